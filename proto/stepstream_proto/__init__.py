@@ -1,0 +1,1 @@
+"""What crosses a process boundary: records, specs, chunks and their codec. NumPy and msgpack only."""

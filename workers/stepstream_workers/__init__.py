@@ -1,0 +1,1 @@
+"""What runs on the device: environments, policies, the compiled unroll and the worker loop. No Ray."""
