@@ -1,0 +1,24 @@
+"""Environments, spaces and wrappers. Importing this module imports JAX."""
+
+from stepstream_proto.spaces import Box, Discrete
+from stepstream_workers.envs import (
+    Environment,
+    FrameStackState,
+    list_envs,
+    make_array_obs_env,
+    make_env,
+    make_frame_stack_env,
+)
+from stepstream_workers.ids import register_env
+
+__all__ = [
+    "Box",
+    "Discrete",
+    "Environment",
+    "FrameStackState",
+    "list_envs",
+    "make_array_obs_env",
+    "make_env",
+    "make_frame_stack_env",
+    "register_env",
+]

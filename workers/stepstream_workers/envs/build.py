@@ -1,0 +1,139 @@
+"""From ids to environments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stepstream_proto.spaces import as_space
+from stepstream_workers import ids
+from stepstream_workers.envs.environment import Environment, as_environment
+from stepstream_workers.envs.settings import with_max_steps
+from stepstream_workers.envs.wrappers import as_frame, make_array_obs_env
+from stepstream_workers.ids import Id
+
+Randomizer = Callable[[Any, Any], Any]  # (key, params) -> params
+
+
+def make_env(id: Id = "cartpole-control", **kwargs: Any) -> Environment:
+    """The environment of a name, `suite/name`, `module:function`, `path/file.py:function` or function."""
+    return _make(id, kwargs)
+
+
+def list_envs() -> dict[str, list[str]]:
+    """Every id that needs no code from the user, under "built-in" or an installed suite's name.
+
+    It imports each installed suite, which takes seconds.
+    """
+    found = {"built-in": ids.env_names()}
+    for suite, make in ids.SUITES.items():
+        if ids.is_installed(suite):
+            names = ids.load(make.replace(":make", ":names"))()
+            found[suite] = [f"{suite}/{name}" for name in sorted(names)]
+    return found
+
+
+def build_env(
+    id: Id,
+    kwargs: Mapping[str, Any] | None = None,
+    obs_to_array: Id | None = None,
+    wrappers: Sequence[tuple[Id, Mapping[str, Any]]] = (),
+    *,
+    max_episode_steps: int | None = None,
+) -> Environment:
+    """The environment that a worker runs, before stacking.
+
+    Its observations are arrays or pytrees of them, its action space is a Discrete or a Box, and its params
+    can be traced. A `max_episode_steps` above `config.max_steps` replaces it, so that the environment does
+    not end the episode first; a lower one is left to the caller.
+    """
+    env = _make(id, kwargs or {})
+    limit = getattr(env.config, "max_steps", None)
+    if max_episode_steps is not None and limit is not None and max_episode_steps > limit:
+        env = env._replace(config=with_max_steps(env.config, max_episode_steps))
+    for wrapper, wrapper_kwargs in wrappers:
+        ids.check_id(wrapper, "function")
+        wrapped = ids.call(wrapper, env, kwargs=wrapper_kwargs)
+        env = as_environment(wrapped, f"what the wrapper {ids.describe(wrapper)} returned")
+    _check_params(env.params, ids.describe(id))
+    if obs_to_array is not None:
+        ids.check_id(obs_to_array, "function")
+    env = make_array_obs_env(env, as_frame if obs_to_array is None else ids.load(obs_to_array))
+    own_space = env.get_action_space
+    return env._replace(get_action_space=lambda config: as_space(own_space(config)))
+
+
+def build_randomizer(env_id: Id, randomize: Id | bool | None, env: Any = None) -> Randomizer | None:
+    """A `(key, params) -> params` that keeps the structure, shapes and dtypes of `params`.
+
+    `randomize=True` takes the `sample_params_fn` of `env`, the built environment. Without `env`, one is
+    made from `env_id` with no kwargs.
+    """
+    if randomize is None or randomize is False:
+        return None
+    if randomize is True:
+        sample = as_environment(_make(env_id, {}) if env is None else env).sample_params_fn
+        name = f"the sample_params_fn of {ids.describe(env_id)}"
+        if sample is None:
+            raise ValueError(
+                f"randomize is true, but {ids.describe(env_id)} has no sample_params_fn; "
+                "set randomize to the id of a function (key, params) -> params"
+            )
+    else:
+        ids.check_id(randomize, "function")
+        sample, name = ids.load(randomize), ids.describe(randomize)
+    takes_params = _takes_params(sample)
+
+    def randomizer(key: Any, params: Any) -> Any:
+        drawn = sample(key, params) if takes_params else sample(key)
+        if _layout(drawn) != _layout(params):
+            raise ValueError(
+                f"{name} returned {_layout(drawn)}, but the environment's params are {_layout(params)}; "
+                "return the same tree with the same shapes"
+            )
+        return jax.tree_util.tree_map_with_path(lambda *leaf: _like(name, *leaf), drawn, params)
+
+    return randomizer
+
+
+def _make(id: Id, kwargs: Mapping[str, Any]) -> Environment:
+    return as_environment(ids.call(id, kwargs=kwargs), f"what {ids.describe(id)} returned")
+
+
+def _check_params(params: Any, name: str) -> None:
+    for path, leaf in jax.tree_util.tree_leaves_with_path(params):
+        if not isinstance(leaf, jax.Array) and not (
+            isinstance(leaf, int | float | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biuf"
+        ):
+            raise ValueError(
+                f"{name}: params{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, which JAX cannot "
+                "trace; make params a dict or NamedTuple of numbers and arrays, and move the rest to config"
+            )
+
+
+def _takes_params(sample: Callable[..., Any]) -> bool:
+    """Tells `(key, params)` from `(key)` and from `(key, scale=0.1)`."""
+    parameters = list(inspect.signature(sample).parameters.values())
+    if len(parameters) < 2 or parameters[1].kind in (parameters[1].KEYWORD_ONLY, parameters[1].VAR_KEYWORD):
+        return False
+    return parameters[1].default is inspect.Parameter.empty or parameters[1].name == "params"
+
+
+def _layout(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [np.shape(leaf) for leaf in leaves]
+
+
+def _like(name: str, path: Any, drawn: Any, given: Any) -> jax.Array:
+    dtype = jnp.result_type(given)
+    if jnp.issubdtype(jnp.result_type(drawn), jnp.floating) and not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(
+            f"{name} drew a float for params{jax.tree_util.keystr(path)}, which is {dtype}; "
+            "make that param a float (1.0, not 1), or draw a whole number"
+        )
+    return jnp.asarray(drawn, dtype)

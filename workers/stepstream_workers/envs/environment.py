@@ -1,0 +1,60 @@
+"""The environment protocol."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]  # obs, state, reward, done, info
+
+
+class Environment(NamedTuple):
+    """One environment, as pure functions. `step` never resets; the caller does.
+
+    Attributes:
+        config: Static settings. `config.max_steps` is the time limit.
+        params: A pytree of numbers, or None. It is traced, so it can change without a recompile.
+        get_action_space: `(config) -> Discrete | Box`.
+        get_obs_shape: `(config) -> shape`, or a pytree of shapes.
+        reset: `(key, params, config) -> (obs, state)`.
+        step: `(key, state, action, params, config) -> (obs, state, reward, done, info)`.
+        sample_params_fn: Optional, for domain randomisation: `(key, params) -> params` or `(key) -> params`.
+    """
+
+    config: Any
+    params: Any
+    get_action_space: Callable[[Any], Any]
+    get_obs_shape: Callable[[Any], Any]
+    reset: Callable[[Any, Any, Any], tuple[Any, Any]]
+    step: Callable[[Any, Any, Any, Any, Any], StepResult]
+    sample_params_fn: Callable[..., Any] | None = None
+
+
+_REQUIRED = Environment._fields[:6]
+
+
+def as_environment(env: Any, origin: str = "the argument") -> Environment:
+    """Reads any object that has an Environment's fields. `origin` says in an error where it came from."""
+    if isinstance(env, Environment):
+        return env
+    missing = [name for name in _REQUIRED if not hasattr(env, name)]
+    if missing:
+        found = "None" if env is None else f"a {type(env).__name__} without {', '.join(missing)}"
+        raise ValueError(
+            f"{origin} is {found}, not an environment; "
+            f"make one with stepstream.envs.Environment({', '.join(_REQUIRED)})"
+        )
+    fields = {name: getattr(env, name) for name in _REQUIRED}
+    return Environment(**fields, sample_params_fn=getattr(env, "sample_params_fn", None))
+
+
+def with_true_obs_shape(env: Environment) -> Environment:
+    """Makes `get_obs_shape` report what `reset` returns. It traces `reset` and computes nothing."""
+
+    def get_obs_shape(config: Any) -> Any:
+        obs = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0), env.params, config)[0])
+        return jax.tree.map(lambda leaf: tuple(leaf.shape), obs)
+
+    return env._replace(get_obs_shape=get_obs_shape)

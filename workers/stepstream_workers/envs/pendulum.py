@@ -1,0 +1,79 @@
+"""`pendulum-control`: swing a pendulum up and hold it, with the dynamics of Gymnasium's Pendulum-v1."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from stepstream_proto.spaces import Box
+from stepstream_workers.envs.environment import Environment, StepResult
+from stepstream_workers.envs.settings import override, scaled
+
+
+class PendulumConfig(NamedTuple):
+    max_steps: int = 200
+    max_torque: float = 2.0  # N·m
+    max_speed: float = 8.0  # rad/s
+
+
+class PendulumParams(NamedTuple):
+    gravity: Any = 10.0  # m/s²
+    mass: Any = 1.0  # kg
+    length: Any = 1.0  # m
+    dt: Any = 0.05  # s
+
+
+class PendulumObs(NamedTuple):
+    cos_theta: jax.Array
+    sin_theta: jax.Array
+    theta_dot: jax.Array
+
+    def to_array(self) -> jax.Array:
+        return jnp.stack(self, axis=-1)
+
+
+class PendulumState(NamedTuple):
+    theta: jax.Array  # 0 is upright
+    theta_dot: jax.Array
+    t: jax.Array
+
+
+def reset(key: Any, params: PendulumParams, config: PendulumConfig) -> tuple[PendulumObs, PendulumState]:
+    start = jax.random.uniform(key, (2,), jnp.float32, -1, 1)
+    state = PendulumState(theta=start[0] * jnp.pi, theta_dot=start[1], t=jnp.int32(0))
+    return _observe(state), state
+
+
+def step(
+    key: Any, state: PendulumState, action: Any, params: PendulumParams, config: PendulumConfig
+) -> StepResult:
+    """The action is a torque of shape (1,), clipped to the space. Only the time limit ends an episode."""
+    torque = jnp.clip(jnp.asarray(action, jnp.float32).reshape(()), -config.max_torque, config.max_torque)
+    from_upright = (state.theta + jnp.pi) % (2 * jnp.pi) - jnp.pi
+    cost = from_upright**2 + 0.1 * state.theta_dot**2 + 0.001 * torque**2
+    inertia = params.mass * params.length**2 / 3
+    theta_acc = 1.5 * params.gravity / params.length * jnp.sin(state.theta) + torque / inertia
+    theta_dot = jnp.clip(state.theta_dot + params.dt * theta_acc, -config.max_speed, config.max_speed)
+    state = PendulumState(state.theta + params.dt * theta_dot, theta_dot, state.t + 1)
+    truncated = state.t >= config.max_steps
+    return _observe(state), state, -cost, truncated, {"terminated": jnp.bool_(False), "truncated": truncated}
+
+
+def sample_params(key: Any, params: PendulumParams) -> Any:
+    return scaled(key, params, ("mass", "length"))
+
+
+def make(**kwargs: Any) -> Environment:
+    """Takes any field of PendulumConfig or PendulumParams."""
+    config, params = override("pendulum-control", PendulumConfig(), PendulumParams(), kwargs)
+    return Environment(config, params, _action_space, lambda _: (3,), reset, step, sample_params)
+
+
+def _action_space(config: PendulumConfig) -> Box:
+    return Box(-config.max_torque, config.max_torque, (1,))
+
+
+def _observe(state: PendulumState) -> PendulumObs:
+    return PendulumObs(jnp.cos(state.theta), jnp.sin(state.theta), state.theta_dot)

@@ -1,0 +1,69 @@
+"""Frame stacking for one environment, on pytrees."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from stepstream_workers.ids import nearest
+
+
+@dataclass(frozen=True)
+class Stacker:
+    """Keeps the last `n_frames` frames, oldest first, in each leaf's own dtype.
+
+    A buffer's leaf is `(n_frames, prod(shape))` in the flat layout and `(n_frames, *shape)` in the stacked
+    one. A leaf under the name `action_mask` is never stacked: buffer and view hold the newest, as it came.
+    """
+
+    n_frames: int
+    padding: str = "zero"
+    layout: str = "flat"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.n_frames, bool) or not isinstance(self.n_frames, Integral) or self.n_frames < 1:
+            raise ValueError(f"n_frames={self.n_frames!r} stacks nothing; give a whole number, 1 or more")
+        for name, known in (("padding", ("zero", "repeat")), ("layout", ("flat", "stacked"))):
+            if (value := getattr(self, name)) not in known:
+                raise ValueError(f"{name}={value!r} is unknown; {nearest(str(value), known)}")
+
+    def start(self, frame: Any) -> Any:
+        """The buffer at an episode's first frame."""
+
+        def start_leaf(leaf: Any) -> jax.Array:
+            slot = self._slot(leaf)
+            pad = slot if self.padding == "repeat" else jnp.zeros_like(slot)
+            return jnp.concatenate([jnp.broadcast_to(pad, (self.n_frames - 1, *slot.shape[1:])), slot])
+
+        return _map_stacked(start_leaf, frame)
+
+    def push(self, buffer: Any, frame: Any) -> Any:
+        """Drops the oldest frame and appends `frame`."""
+        return _map_stacked(lambda leaf, old: jnp.concatenate([old[1:], self._slot(leaf)]), frame, buffer)
+
+    def view(self, buffer: Any) -> Any:
+        """The observation: leaves of `(n_frames * prod(shape),)` if flat, else `(n_frames, *shape)`."""
+        return _map_stacked(jnp.ravel, buffer) if self.layout == "flat" else buffer
+
+    def _slot(self, leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        slot: jax.Array = (leaf.ravel() if self.layout == "flat" else leaf)[None]
+        return slot.astype(slot.dtype)  # drops a weak type, which would cost a second compile
+
+
+def is_action_mask(path: tuple[Any, ...]) -> bool:
+    """Whether a path from `jax.tree_util` passes through a key or field named `action_mask`."""
+    return any(getattr(entry, "name", getattr(entry, "key", None)) == "action_mask" for entry in path)
+
+
+def _map_stacked(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    return jax.tree_util.tree_map_with_path(
+        lambda path, leaf, *rest: jnp.asarray(leaf) if is_action_mask(path) else function(leaf, *rest),
+        tree,
+        *others,
+    )
