@@ -1,0 +1,138 @@
+"""The rules that span keys. Each yields its faults: the key to point at, and the message."""
+
+from collections.abc import Iterator
+
+from stepstream.config.parse import Key
+from stepstream.config.schema import Config
+
+Fault = tuple[Key, str]
+
+MAX_CHUNK_STEPS = 2**29 - 1
+
+
+def worker_faults(config: Config) -> Iterator[Fault]:
+    """Faults that matter with or without replay."""
+    workers = config.workers
+    if config.chunk_steps > MAX_CHUNK_STEPS:
+        yield (
+            ("workers", "envs"),
+            f"workers.envs={workers.envs:_} × workers.unroll={workers.unroll:_} is over the "
+            f"{MAX_CHUNK_STEPS:_} steps that a chunk can hold; lower either",
+        )
+    if config.env.randomize_on_reset and config.env.randomize is None:
+        yield (
+            ("env", "randomize_on_reset"),
+            "env.randomize_on_reset=true has nothing to draw from; set env.randomize to true or a function",
+        )
+
+
+def replay_faults(config: Config) -> Iterator[Fault]:
+    """Settings under which replay could not work, or would wait for ever."""
+    replay, workers = config.replay, config.workers
+    if replay.shards > workers.count:
+        yield (
+            ("replay", "shards"),
+            f"replay.shards={replay.shards} is more than workers.count={workers.count}, and each worker "
+            "feeds one shard; lower replay.shards or raise workers.count",
+        )
+    yield from _queue_faults(config) if replay.mode == "queue" else _lag_faults(config)
+    yield from _capacity_faults(config)
+
+
+def with_enough_capacity(config: Config) -> Config:
+    """Grows a capacity that was left at its default to the least that works. One that was set is kept."""
+    replay = config.replay
+    if "capacity" in replay.model_fields_set:
+        return config
+    chunks = max(config.workers.count * _slots_needed(config), _ceil_div(replay.min_size, config.chunk_steps))
+    if sum(config.slots) >= chunks:
+        return config
+    grown = replay.model_copy(update={"capacity": chunks * config.chunk_steps})
+    grown.model_fields_set.discard("capacity")  # Still a default, to be worked out anew after an override.
+    return config.model_copy(update={"replay": grown})
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _slots_needed(config: Config) -> int:
+    """The least chunks in a worker's ring with which it always holds a complete window."""
+    sequence, unroll = config.replay.sequence, config.workers.unroll
+    window = config.replay.n_step
+    if sequence:
+        # Unless sequences start where chunks do, the ring's first may start most of a period in.
+        window = max(window, sequence.length + (sequence.period - 1 if unroll % sequence.period else 0))
+    return 1 + _ceil_div(window - 1, unroll)
+
+
+def _longest_window(config: Config) -> tuple[int, str]:
+    replay = config.replay
+    if replay.sequence and replay.sequence.length >= replay.n_step:
+        return replay.sequence.length, f"replay.sequence.length={replay.sequence.length}"
+    return replay.n_step, f"replay.n_step={replay.n_step}"
+
+
+def _capacity_faults(config: Config) -> Iterator[Fault]:
+    replay, count, chunk = config.replay, config.workers.count, config.chunk_steps
+    needed = _slots_needed(config)
+    if min(config.slots) < needed:
+        each = "a chunk" if needed == 1 else f"{needed} chunks, for {_longest_window(config)[1]},"
+        yield (
+            ("replay", "capacity"),
+            f"replay.capacity={replay.capacity:_} is too small: each of {count} workers needs {each} of "
+            f"{chunk:_} steps; raise it to {count * needed * chunk:_} or lower workers.envs",
+        )
+    held = sum(config.slots) * chunk
+    if replay.min_size > held:
+        yield (
+            ("replay", "min_size"),
+            f"replay.min_size={replay.min_size:_} is more than the {held:_} steps that replay holds; "
+            "lower it or raise replay.capacity",
+        )
+
+
+def _queue_faults(config: Config) -> Iterator[Fault]:
+    replay = config.replay
+    for name, default in [
+        ("sampler", "uniform"),
+        ("sequence", None),
+        ("n_step", 1),
+        ("samples_per_insert", None),
+        ("prefill", None),
+    ]:
+        if (value := getattr(replay, name)) != default:
+            setting = f"replay.{name}" if name == "sequence" else f"replay.{name}={value}"
+            yield (
+                ("replay", name),
+                f"{setting} needs replay.mode=buffer, as a queue hands out each chunk once and whole; "
+                "remove it or change the mode",
+            )
+
+
+def _lag_faults(config: Config) -> Iterator[Fault]:
+    replay, workers = config.replay, config.workers
+    if workers.max_policy_lag is None:
+        return
+    lag, chunks = f"workers.max_policy_lag={workers.max_policy_lag}", workers.max_policy_lag + 1
+    if replay.samples_per_insert is not None:
+        yield (
+            ("replay", "samples_per_insert"),
+            f"replay.samples_per_insert={replay.samples_per_insert:g} with {lag} can deadlock: the learner "
+            "would wait for steps while workers wait for weights; remove one of them",
+        )
+    made = workers.count * chunks * config.chunk_steps
+    if replay.min_size > made:
+        yield (
+            ("replay", "min_size"),
+            f"replay.min_size={replay.min_size:_} would deadlock: with {lag}, workers make {made:_} steps "
+            "and then wait for new weights; lower replay.min_size or raise the lag",
+        )
+    window, setting = _longest_window(config)
+    if window > chunks * workers.unroll:
+        yield (
+            ("workers", "max_policy_lag"),
+            f"{setting} would deadlock: with {lag}, a lane makes {chunks * workers.unroll} steps and then "
+            f"waits for new weights; raise the lag to {_ceil_div(window, workers.unroll) - 1} or raise "
+            "workers.unroll",
+        )

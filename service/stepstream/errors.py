@@ -1,0 +1,17 @@
+"""The errors that stepstream raises, beside `ValueError` for a bad argument and `TimeoutError` for a wait."""
+
+
+class ConfigError(ValueError):
+    """A setting is wrong. The message names the key, the value, the rule and the fix."""
+
+
+class ServiceError(RuntimeError):
+    """The service failed. Where an actor raised, the message carries its traceback."""
+
+
+class ServiceStopped(ServiceError):
+    """The service has ended, so the call can never succeed."""
+
+
+class ClusterError(ServiceError):
+    """Ray cannot be reached or used."""
