@@ -1,1 +1,79 @@
-"""stepstream."""
+"""Exact, fast rollouts from JAX environments on Ray, streamed to a learner in any process.
+
+Importing this package loads neither JAX nor Ray.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stepstream.errors import ClusterError, ConfigError, ServiceError, ServiceStopped
+from stepstream_proto.params import load_params, save_params
+from stepstream_proto.records import Episodes, Evaluation, Rollout, Sequence, Step, StepBatch, Transition
+from stepstream_proto.spec import ArraySpec, Spec
+from stepstream_workers.policy import Context, Policy
+
+if TYPE_CHECKING:
+    from stepstream.checking import check
+    from stepstream.config import Config, load_config
+    from stepstream.datasets import collect, open_dataset
+    from stepstream.run import Run
+    from stepstream.service import connect, start
+    from stepstream.stats import Stats
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArraySpec",
+    "ClusterError",
+    "Config",
+    "ConfigError",
+    "Context",
+    "Episodes",
+    "Evaluation",
+    "Policy",
+    "Rollout",
+    "Run",
+    "Sequence",
+    "ServiceError",
+    "ServiceStopped",
+    "Spec",
+    "Stats",
+    "Step",
+    "StepBatch",
+    "Transition",
+    "check",
+    "collect",
+    "connect",
+    "load_config",
+    "load_params",
+    "open_dataset",
+    "save_params",
+    "start",
+]
+
+# Loaded on first use: every actor imports this package, and needs few of them.
+_MODULES = {
+    "Config": "config",
+    "Run": "run",
+    "Stats": "stats",
+    "check": "checking",
+    "collect": "datasets",
+    "connect": "service",
+    "envs": "envs",
+    "load_config": "config",
+    "open_dataset": "datasets",
+    "start": "service",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'stepstream' has no attribute {name!r}")
+        module = importlib.import_module(f"stepstream.{_MODULES[name]}")
+        return module if name == "envs" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -251,10 +251,8 @@ def _file_module(file: FileFunction) -> ModuleType:
             return module
         _make_importable(os.path.dirname(file.path))
         name = _module_name(file.path)
-        if module is None and name in sys.modules:
-            module = sys.modules[name]  # a plain import came first
-        else:
-            module = _execute(file, name)
+        imported_plainly = module is None and name in sys.modules
+        module = sys.modules[name] if imported_plainly else _execute(file, name)
         _file_modules[file.path] = file.source, module
         return module
 

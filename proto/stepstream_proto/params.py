@@ -1,0 +1,105 @@
+"""Parameter trees (weights, or an environment's) as bytes, on the wire and in files."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stepstream_proto import codec, tree
+from stepstream_proto.codec import Array, Buffer, DecodeError
+from stepstream_proto.spec import ArraySpec
+from stepstream_proto.tree import Structure, Tree
+
+FILE_VERSION = 1
+Signature = dict[tree.Path, ArraySpec]
+_PYTHON_DTYPES: dict[type, Any] = {bool: np.bool_, int: np.int32, float: np.float32}
+
+
+def to_numpy(params: Tree) -> Tree:
+    """Takes JAX arrays, PyTorch tensors and Python numbers (as 32 bits, like JAX) for leaves."""
+    structure = tree.flatten(params)[1]
+    return structure.unflatten(_leaf_to_numpy(path, leaf) for path, leaf in tree.items(params))
+
+
+def encode_params(params: Tree) -> Array:
+    leaves, structure = tree.flatten(to_numpy(params))
+    return codec.pack({"structure": structure, "leaves": leaves})
+
+
+def decode_params(buffer: Buffer) -> Tree:
+    """A tree of views of `buffer`. Raises only DecodeError."""
+    data = codec.unpack(buffer)
+    try:
+        structure, leaves = Structure.from_data(data["structure"]), data["leaves"]
+        if len(structure.paths()) != len(leaves) or not all(isinstance(a, np.ndarray) for a in leaves):
+            raise ValueError("its arrays do not fit its tree")
+        return structure.unflatten(leaves)
+    except (KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
+        raise DecodeError(f"not a parameter tree: {error}") from error
+
+
+def signature(params: Tree) -> Signature:
+    return {path: ArraySpec.of(leaf) for path, leaf in tree.items(params)}
+
+
+def check_same(found: Signature, expected: Signature, what: str) -> None:
+    """Raises ValueError naming the first leaf that is missing, new, or of another shape or dtype."""
+    for path in {**expected, **found}:
+        if found.get(path) != expected.get(path):
+            raise ValueError(
+                f"{what} differ at {_label(path)}: got {found.get(path, 'nothing')}, expected "
+                f"{expected.get(path, 'nothing')}; the tree, shapes and dtypes must stay those of version 0"
+            )
+
+
+def save_params(path: str | os.PathLike[str], params: Tree) -> None:
+    """Writes a tree of arrays, with a checksum. The file appears whole or not at all."""
+    body = encode_params(params)
+    content = {"params_version": FILE_VERSION, "crc32": zlib.crc32(body.data), "body": body}
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
+        with open(Path(folder, "params"), "wb") as file:
+            file.writelines(codec.pieces(content))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, target)
+
+
+def load_params(path: str | os.PathLike[str]) -> Tree:
+    """Reads what `save_params` wrote, as NumPy arrays. Nothing is unpickled or imported."""
+    try:
+        content = codec.unpack(np.fromfile(path, np.uint8))
+        if not isinstance(content, dict) or not isinstance(content.get("body"), np.ndarray):
+            raise DecodeError("it holds no parameters")
+        if content.get("params_version") != FILE_VERSION:
+            raise DecodeError(
+                f"its version is {content.get('params_version')}; this release reads {FILE_VERSION}"
+            )
+        if zlib.crc32(content["body"].data) != content.get("crc32"):
+            raise DecodeError("its checksum does not match")
+        return decode_params(content["body"])
+    except DecodeError as error:
+        raise DecodeError(f"{os.fspath(path)} is not a sound file from save_params: {error}") from None
+
+
+def _label(path: tree.Path) -> str:
+    return "/".join(path) or "the root"
+
+
+def _leaf_to_numpy(path: tree.Path, leaf: Any) -> Array:
+    if hasattr(leaf, "detach"):
+        leaf = leaf.detach().cpu()
+    try:
+        array = np.asarray(leaf, _PYTHON_DTYPES.get(type(leaf)))
+        codec.dtype_named(array.dtype.name)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(
+            f"the leaf at {_label(path)} is a {type(leaf).__name__}, not a numeric array"
+        ) from error
+    return array

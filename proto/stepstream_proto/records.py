@@ -1,0 +1,181 @@
+"""What a learner receives. Each record is a named tuple of NumPy arrays, and so a pytree."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepstream_proto import tree
+from stepstream_proto.codec import Array
+from stepstream_proto.tree import Tree
+
+WORKER_SHIFT = 48
+"""A step's key, read as one little-endian integer, is `worker << 48 | seq * chunk_steps + lane * unroll + t`."""
+
+
+class Step(NamedTuple):
+    """An action and what came of it, for a batch of environments."""
+
+    act: Tree
+    obs: Tree
+    """The true result of the action, never a reset's observation."""
+    reward: Array
+    is_terminated: Array
+    is_truncated: Array
+    info: Tree
+    init_obs: Tree
+    """The next episode's first observation. Valid where an episode ended, zero elsewhere."""
+
+    @classmethod
+    def new(
+        cls,
+        obs: Any,
+        act: Any,
+        reward: Any,
+        is_terminated: Any,
+        is_truncated: Any,
+        info: Any = None,
+        init_obs: Any = None,
+    ) -> Step:
+        """Takes lists as well as arrays; `reward` becomes float32 and the flags int8."""
+        rewards = np.asarray(reward, np.float32)
+        flags = {"is_terminated": np.asarray(is_terminated), "is_truncated": np.asarray(is_truncated)}
+        for name, flag in flags.items():
+            if flag.shape != rewards.shape or not np.isin(flag, (0, 1)).all():
+                raise ValueError(f"{name}={flag!r} must hold a 0 or 1 for each reward, shape {rewards.shape}")
+        terminated, truncated = (flag.astype(np.int8) for flag in flags.values())
+        return cls(_arrays(act), _arrays(obs), rewards, terminated, truncated, info, _arrays(init_obs))
+
+    def is_done(self) -> Array:
+        """Whether the episode ended, for each environment."""
+        done: Array = (self.is_terminated != 0) | (self.is_truncated != 0)
+        return done
+
+    def any_done(self) -> bool:
+        return bool(self.is_done().any())
+
+
+class Transition(NamedTuple):
+    """A window of up to `n_step` steps, cut short at an episode's end."""
+
+    obs: Tree
+    act: Tree
+    reward: Array
+    """The discounted sum over the window."""
+    next_obs: Tree
+    is_terminated: Array
+    is_truncated: Array
+    discount: Array
+    """`gamma ** steps`, or 0 after a termination: the target is `reward + discount * value(next_obs)`."""
+    info: Tree
+    extras: Tree
+    policy_version: Array
+    key: Array
+    """Opaque `uint32[..., 2]`, for `update_priorities`."""
+    weight: Array
+    """The importance weight, at most 1; all 1 without priorities."""
+
+
+class StepBatch(NamedTuple):
+    """One chunk: `unroll` steps of each of a worker's lanes, under one policy version."""
+
+    step: Step
+    """Axes `[unroll, envs]`."""
+    first_obs: Tree
+    """`[envs]`: what the first action saw."""
+    extras: Tree
+    policy_version: Any
+    worker: Any
+    seq: Any
+    gamma: Any = np.float32(0.99)
+    first_state: Tree = None
+    """`[envs]`: the policy's state before the first action. In queue mode only."""
+
+    def transitions(self) -> Transition:
+        """One-step Transitions, `[unroll, envs]`."""
+        step = self.step
+        unroll, envs = step.reward.shape
+        restarted = np.nonzero(np.asarray(step.is_done())[:-1])
+
+        def seen(first: Array, result: Array, initial: Array) -> Array:
+            obs = np.concatenate([first[None], result[:-1]])
+            obs[1:][restarted] = np.asarray(initial)[restarted]
+            return obs
+
+        first_key = int(self.worker) << WORKER_SHIFT | int(self.seq) * unroll * envs
+        place = np.arange(unroll, dtype=np.uint64)[:, None] + np.arange(envs, dtype=np.uint64) * unroll
+        terminated = np.asarray(step.is_terminated) != 0
+        return Transition(
+            obs=tree.map_leaves(seen, self.first_obs, step.obs, step.init_obs),
+            act=step.act,
+            reward=step.reward,
+            next_obs=step.obs,
+            is_terminated=terminated,
+            is_truncated=np.asarray(step.is_truncated) != 0,
+            discount=np.where(terminated, np.float32(0), np.float32(self.gamma)),
+            info=step.info,
+            extras=self.extras,
+            policy_version=np.full((unroll, envs), self.policy_version, np.int32),
+            key=(place + np.uint64(first_key)).view(np.uint32).reshape(unroll, envs, 2),
+            weight=np.ones((unroll, envs), np.float32),
+        )
+
+
+class Sequence(NamedTuple):
+    """Consecutive steps of one lane, running on across episode ends."""
+
+    transitions: Transition
+    """One-step, `[batch, length]`."""
+    is_first: Array
+    """`[batch, length]`: whether the step is its episode's first."""
+    first_state: Tree
+    """`[batch]`: the policy's state before the first step."""
+    key: Array
+    weight: Array
+
+
+class Rollout(NamedTuple):
+    """The next chunk of every worker, side by side."""
+
+    transitions: Transition
+    """One-step, `[unroll, workers * envs]`; column `i` is always lane `i`."""
+    first_state: Tree
+
+
+class Episodes(NamedTuple):
+    """Finished episodes, one entry each."""
+
+    returns: Array
+    lengths: Array
+    lanes: Array
+    """Counted over all workers."""
+    policy_versions: Array
+    """The version that took the episode's last action."""
+    dropped: int = 0
+    """Episodes that finished too long before the call to be kept."""
+
+
+class Evaluation(NamedTuple):
+    """One episode from each evaluation lane, all under one policy version."""
+
+    policy_version: int
+    returns: Array
+    lengths: Array
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+
+for _record in (Step, Transition, StepBatch, Sequence, Rollout):
+    tree.known(_record)
+
+
+def _arrays(value: Any) -> Tree:
+    """Lists of numbers become arrays; dicts and named tuples keep their form."""
+    if isinstance(value, dict):
+        return {key: _arrays(item) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map(_arrays, value))
+    return np.asarray(value) if isinstance(value, list | tuple | int | float) else value

@@ -1,0 +1,114 @@
+"""The shapes and dtypes of everything that a service produces."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepstream_proto import tree
+from stepstream_proto.codec import dtype_named
+from stepstream_proto.spaces import Box, Discrete, Space
+from stepstream_proto.tree import Path, Structure, Tree
+
+MASK_NAME = "action_mask"
+_TREES = ("frame", "act", "info", "extras", "policy_state")
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @staticmethod
+    def of(array: Any) -> ArraySpec:
+        return ArraySpec(tuple(array.shape), np.dtype(array.dtype))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Trees of ArraySpec for one step of one lane, and how steps are grouped."""
+
+    frame: Tree
+    """One observation before stacking."""
+    act: Tree
+    info: Tree
+    extras: Tree
+    policy_state: Tree
+    action_space: Space
+    envs: int
+    unroll: int
+    n_frames: int | None = None
+    padding: str = "zero"
+    layout: str = "flat"
+    state_period: int | None = None
+    """The policy's state is kept at every step whose index in its lane is a multiple of this."""
+
+    @property
+    def obs(self) -> Tree:
+        """One observation as the policy and the learner see it."""
+        structure = tree.flatten(self.frame)[1]
+        return structure.unflatten(self._stacked(path, leaf) for path, leaf in tree.items(self.frame))
+
+    @property
+    def obs_shape(self) -> Any:
+        """The observation's shape, or a tree of shapes."""
+        return tree.map_leaves(lambda leaf: leaf.shape, self.obs)
+
+    @property
+    def depth(self) -> int:
+        """Frames in a stack: 1 without stacking."""
+        return self.n_frames or 1
+
+    @property
+    def depths(self) -> list[int]:
+        """`depth` for each leaf of the frame; an action mask is never stacked."""
+        return [1 if MASK_NAME in path else self.depth for path, _ in tree.items(self.frame)]
+
+    @property
+    def chunk_steps(self) -> int:
+        return self.envs * self.unroll
+
+    def _stacked(self, path: Path, leaf: ArraySpec) -> ArraySpec:
+        if self.n_frames is None or MASK_NAME in path:
+            return leaf
+        shape = (self.n_frames * leaf.size,) if self.layout == "flat" else (self.n_frames, *leaf.shape)
+        return ArraySpec(shape, leaf.dtype)
+
+    def to_data(self) -> dict[str, Any]:
+        """Plain data, fit for msgpack or JSON."""
+        data = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        for name in _TREES:
+            leaves, structure = tree.flatten(data[name])
+            data[name] = {"structure": structure, "leaves": [(a.shape, a.dtype.name) for a in leaves]}
+        space = self.action_space
+        data["action_space"] = {"dtype": space.dtype.name} | (
+            {"n": space.n}
+            if isinstance(space, Discrete)
+            else {"low": space.low.tolist(), "high": space.high.tolist(), "shape": space.shape}
+        )
+        return data
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> Spec:
+        fields = dict(data)
+        for name in _TREES:
+            leaves = (ArraySpec(tuple(shape), dtype_named(dtype)) for shape, dtype in data[name]["leaves"])
+            fields[name] = Structure.from_data(data[name]["structure"]).unflatten(leaves)
+        space = data["action_space"] | {"dtype": dtype_named(data["action_space"]["dtype"])}
+        fields["action_space"] = Discrete(**space) if "n" in space else Box(**space)
+        return Spec(**fields)

@@ -1,0 +1,52 @@
+"""From a config to what a worker runs. No JAX is imported."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from stepstream.config import Config
+from stepstream.errors import ConfigError
+from stepstream_proto.params import encode_params, load_params
+from stepstream_workers.ids import portable
+from stepstream_workers.job import Job
+
+
+def job_of(config: Config) -> Job:
+    """Carries the text of the user's files and the saved weights, so that a worker needs neither file."""
+    env, replay = config.env, config.replay
+    state_period = replay.sequence.period if replay.sequence else None
+    return Job(
+        env=portable(env.id),
+        env_kwargs=env.kwargs,
+        obs_to_array=None if env.obs_to_array is None else portable(env.obs_to_array),
+        wrappers=tuple((portable(wrapper.id), wrapper.kwargs) for wrapper in env.wrappers),
+        max_episode_steps=env.max_episode_steps,
+        randomize=env.randomize
+        if env.randomize is None or env.randomize is True
+        else portable(env.randomize),
+        randomize_on_reset=env.randomize_on_reset,
+        n_frames=config.frame_stack.n_frames,
+        padding=config.frame_stack.padding,
+        layout=config.frame_stack.layout,
+        policy=portable(config.policy.id),
+        policy_kwargs=config.policy.kwargs,
+        weights=None if config.policy.weights is None else _read_weights(config.policy.weights),
+        seed=config.seed,
+        workers=config.workers.count,
+        envs=config.workers.envs,
+        unroll=config.workers.unroll,
+        reset=config.workers.reset,
+        state_period=config.workers.unroll if replay.mode == "queue" else state_period,
+    )
+
+
+def eval_job_of(job: Job, config: Config) -> Job:
+    """The same environment and policy, with every episode cut at `eval.max_steps` by the evaluator."""
+    return dataclasses.replace(job, is_eval=True, workers=1, envs=config.eval.envs, state_period=None)
+
+
+def _read_weights(path: str) -> bytes:
+    try:
+        return encode_params(load_params(path)).tobytes()
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"policy.weights cannot be read: {error}") from None

@@ -1,0 +1,60 @@
+"""Sets a worker process up for its device. Call `prepare` before anything in the process uses JAX."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+GPU_MEMORY = 0.9
+"""The part of a GPU's memory that its workers divide; CUDA's contexts need the rest."""
+
+
+class DeviceError(RuntimeError):
+    """The worker was given a GPU that it cannot use."""
+
+
+def variables(gpus: float, threads: int) -> dict[str, str]:
+    """The environment for a process with that share of a GPU, or with that many CPU threads."""
+    if gpus:
+        return {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{GPU_MEMORY * gpus:.4f}", "JAX_PLATFORMS": ""}
+    # Left alone, XLA starts a thread for every core in every worker, which halves their speed.
+    return {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "PJRT_NPROC": str(threads)}
+
+
+def cpu_threads(workers_on_node: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // max(1, workers_on_node))
+
+
+def prepare(gpus: float, threads: int = 1) -> str:
+    """Starts JAX on the GPU share or the CPU, with the compilation cache on. Returns the device's name."""
+    os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to start where both spellings are set
+    os.environ.update(variables(gpus, threads))
+    import jax
+
+    jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])  # in case JAX was imported already
+    _use_compilation_cache()
+    if not gpus:
+        return "cpu"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    try:
+        device = jax.devices("gpu")[0]
+    except RuntimeError as error:
+        raise DeviceError(
+            f"this worker was given GPU {visible} (workers.gpus={gpus:g}), but JAX cannot use it: {error}\n"
+            'Install JAX for CUDA on its node (pip install ".[cuda]"), or set workers.gpus=0.'
+        ) from None
+    return f"gpu:{visible} ({device.device_kind})"
+
+
+def _use_compilation_cache() -> None:
+    import jax
+
+    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        try:
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepstream", "jax")
+            folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, RuntimeError):  # no home, or a read-only one: compile each time
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,0 +1,37 @@
+"""What a worker is asked to run, as plain data. No JAX: the driver builds it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepstream_workers.ids import Id
+
+
+@dataclass(frozen=True)
+class Job:
+    env: Id = "cartpole-control"
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    obs_to_array: Id | None = None
+    wrappers: tuple[tuple[Id, Mapping[str, Any]], ...] = ()
+    max_episode_steps: int | None = None
+    randomize: Id | bool | None = None
+    randomize_on_reset: bool = False
+
+    n_frames: int | None = None
+    padding: str = "zero"
+    layout: str = "flat"
+
+    policy: Id = "random"
+    policy_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    weights: bytes | None = field(default=None, repr=False)
+    """Encoded parameters that replace the policy's own as version 0."""
+
+    seed: int = 0
+    workers: int = 1
+    envs: int = 1024
+    unroll: int = 128
+    reset: str = "auto"
+    state_period: int | None = None
+    is_eval: bool = False

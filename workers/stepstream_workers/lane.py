@@ -1,0 +1,285 @@
+"""One lane's rules: how an episode begins, and what one step does. Pure functions, for vmap."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stepstream_proto import params as wire
+from stepstream_proto import tree
+from stepstream_proto.spaces import as_space
+from stepstream_proto.spec import ArraySpec, Spec
+from stepstream_workers import ids, keys
+from stepstream_workers.envs import make_frame_stack_env
+from stepstream_workers.envs.build import build_env, build_randomizer
+from stepstream_workers.envs.stacking import Stacker
+from stepstream_workers.job import Job
+from stepstream_workers.policy import Context, Policy
+from stepstream_workers.random_policy import random_policy
+
+_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+
+
+class Episode(NamedTuple):
+    """What a reset replaces."""
+
+    env_state: Any
+    frame: Any
+    env_params: Any
+    """None unless they are drawn at each reset."""
+
+
+class Memory(NamedTuple):
+    """What goes back to a constant at an episode's start."""
+
+    policy_state: Any
+    prev_action: Any
+    prev_reward: Any
+    episode_return: Any
+    length: Any
+
+
+class Outcome(NamedTuple):
+    episode: Episode
+    memory: Memory
+    terminated: Any
+    truncated: Any
+    info: Any
+    extras: Any
+
+
+class Rules:
+    """A job's environment and policy, built, with every leaf's shape and dtype settled."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.env = env = build_env(
+            job.env, job.env_kwargs, job.obs_to_array, job.wrappers, max_episode_steps=job.max_episode_steps
+        )
+        self.randomize = build_randomizer(job.env, job.randomize, env)
+        self.stacker = Stacker(job.n_frames, job.padding, job.layout) if job.n_frames else None
+        self.policy = self._build_policy()
+        self.env_params = strong(env.params)
+        self.weights = strong(self.policy.params)
+        if job.weights is not None:
+            self.weights = conform(wire.decode_params(job.weights), self.weights, "policy.weights")
+        self._own_limit = getattr(env.config, "max_steps", None)
+        self._episode_types: Episode | None = None
+        self.spec = self._settle()
+
+    def begin(self, reset_key: Any, params_key: Any, env_params: Any) -> Episode:
+        drawn = None
+        if self.randomize is not None and self.job.randomize_on_reset:
+            env_params = drawn = self.randomize(params_key, env_params)
+        frame, state = _unpack(
+            "env.reset", self.env.reset(reset_key, env_params, self.env.config), "obs, state"
+        )
+        episode = Episode(state, frame, drawn)
+        return episode if self._episode_types is None else cast(episode, self._episode_types)
+
+    def observe(self, stack: Any, frame: Any) -> Any:
+        return frame if self.stacker is None else self.stacker.view(stack)
+
+    def step(
+        self,
+        weights: Any,
+        env_params: Any,
+        act_key: Any,
+        step_key: Any,
+        lane: Any,
+        obs: Any,
+        episode: Episode,
+        memory: Memory,
+    ) -> Outcome:
+        """Acts and steps, with no reset. The action and reward are in the outcome's memory."""
+        job = self.job
+        n_lanes, is_first, is_eval = job.workers * job.envs, memory.length == 0, np.bool_(job.is_eval)
+        ctx = Context(lane, n_lanes, memory.prev_action, memory.prev_reward, is_first, is_eval)
+        acted = self.policy.act(weights, act_key, obs, memory.policy_state, ctx)
+        action, policy_state, extras = _unpack("policy.act", acted, "action, state, extras")
+        action = self._as_action(action)
+        env_params = env_params if episode.env_params is None else episode.env_params
+        stepped = self.env.step(step_key, episode.env_state, action, env_params, self.env.config)
+        frame, state, reward, done, info = _unpack("env.step", stepped, "obs, state, reward, done, info")
+        reward, length = _scalar("reward", reward, np.float32), memory.length + 1
+        terminated, truncated, info = self._flags(_scalar("done", done, bool), info, length)
+        outcome = Outcome(
+            Episode(state, frame, episode.env_params),
+            Memory(policy_state, action, reward, memory.episode_return + reward, length),
+            terminated,
+            truncated,
+            _arrays("info", info),
+            _arrays("extras", {} if extras is None else extras),
+        )
+        if self._episode_types is None:
+            return outcome
+        return outcome._replace(episode=cast(outcome.episode, episode), memory=cast(outcome.memory, memory))
+
+    def _build_policy(self) -> Policy:
+        job = self.job
+        seen = self.env
+        if job.n_frames:
+            seen = make_frame_stack_env(seen, job.n_frames, padding=job.padding, layout=job.layout)
+        factory = random_policy if job.policy == "random" else job.policy
+        key = jax.device_put(keys.policy_key(job.seed))
+        policy = ids.call(factory, seen, key, kwargs=job.policy_kwargs)
+        if not callable(getattr(policy, "act", None)):
+            raise ValueError(
+                f"the policy factory {ids.describe(job.policy)} returned a {type(policy).__name__}; "
+                "return stepstream.Policy(act, params, state)"
+            )
+        return Policy(policy.act, getattr(policy, "params", None), getattr(policy, "state", None))
+
+    def _as_action(self, action: Any) -> Any:
+        space, action = self._space, jnp.asarray(action)
+        if action.size != np.prod(space.shape, dtype=int):
+            raise ValueError(
+                f"policy.act returned an action of shape {action.shape}, which is not in {space}"
+            )
+        if jnp.issubdtype(action.dtype, jnp.floating) and space.dtype.kind in "iu":
+            raise ValueError(f"policy.act returned a {action.dtype} action for {space}; return an integer")
+        return action.reshape(space.shape).astype(jax.dtypes.canonicalize_dtype(space.dtype))
+
+    def _flags(self, done: Any, info: Any, length: Any) -> tuple[Any, Any, Any]:
+        """Termination, truncation, and `info` without them."""
+        given: dict[str, Any] = {}
+        if isinstance(info, Mapping):
+            info = dict(info)
+            given = {k: _scalar(k, info.pop(k), bool) for k in ("terminated", "truncated") if k in info}
+        at_own_limit = jnp.bool_(False) if self._own_limit is None else length >= self._own_limit
+        terminated = given.get("terminated", done & ~given.get("truncated", at_own_limit))
+        truncated = given.get("truncated", done & ~terminated)
+        if (limit := self.job.max_episode_steps or self._own_limit) is not None:
+            truncated |= length >= limit
+        return terminated, truncated, {} if info is None else info
+
+    def _settle(self) -> Spec:
+        """Traces one reset and one step. A leaf whose dtype differs between them gets the wider one."""
+        self._space = space = as_space(self.env.get_action_space(self.env.config))
+        action = np.zeros(space.shape, jax.dtypes.canonicalize_dtype(space.dtype))
+        memory = Memory(strong(self.policy.state), action, np.float32(0), np.float32(0), np.int32(0))
+
+        def first_step(key: Any, weights: Any, env_params: Any, memory: Memory) -> tuple[Episode, Outcome]:
+            episode = jax.tree.map(jnp.asarray, self.begin(key, key, env_params))
+            obs = self.observe(self.stacker and self.stacker.start(episode.frame), episode.frame)
+            return episode, self.step(weights, env_params, key, key, jnp.int32(0), obs, episode, memory)
+
+        begun, outcome = jax.eval_shape(first_step, _KEY, self.weights, self.env_params, memory)
+        after = outcome.episode
+        self._episode_types = Episode(
+            _widest("the environment's state", "env.reset", begun.env_state, "env.step", after.env_state),
+            _widest("the observation", "env.reset", begun.frame, "env.step", after.frame),
+            begun.env_params,
+        )
+        state = _widest(
+            "the policy's state",
+            "Policy.state",
+            memory.policy_state,
+            "policy.act",
+            outcome.memory.policy_state,
+        )
+        self.fresh_memory = memory._replace(
+            policy_state=jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), memory.policy_state, state)
+        )
+        if (self._episode_types, state) != (begun, jax.eval_shape(lambda s: s, memory.policy_state)):
+            # Wider inputs can widen `info` and `extras` in turn.
+            outcome = jax.eval_shape(first_step, _KEY, self.weights, self.env_params, self.fresh_memory)[1]
+        job = self.job
+        return Spec(
+            frame=_specs(self._episode_types.frame),
+            act=ArraySpec.of(action),
+            info=_specs(outcome.info),
+            extras=_specs(outcome.extras),
+            policy_state=_specs(state),
+            action_space=space,
+            envs=job.envs,
+            unroll=job.unroll,
+            n_frames=job.n_frames,
+            padding=job.padding,
+            layout=job.layout,
+            state_period=job.state_period,
+        )
+
+
+def is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def strong(values: Any) -> Any:
+    """Python numbers and weakly typed arrays as arrays of a fixed dtype, without compiling anything."""
+
+    def fix(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and is_key(leaf):
+            return leaf
+        array = np.asarray(leaf)
+        if array.dtype.kind in "OUS":
+            raise ValueError(
+                f"params and states may hold only arrays and numbers, not a {type(leaf).__name__}"
+            )
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+    return jax.tree.map(fix, values)
+
+
+def cast(values: Any, like: Any) -> Any:
+    def one(leaf: Any, target: Any) -> Any:
+        return leaf if is_key(target) else jax.lax.convert_element_type(leaf, target.dtype)
+
+    return jax.tree.map(one, values, like)
+
+
+def conform(plain: Any, like: Any, what: str) -> Any:
+    """The leaves of a decoded tree, in the node types of `like`. Refuses any other change."""
+    wire.check_same(wire.signature(plain), wire.signature(like), what)
+    by_path = dict(tree.items(plain))
+    return jax.tree.unflatten(jax.tree.structure(like), [by_path[path] for path, _ in tree.items(like)])
+
+
+def _specs(values: Any) -> Any:
+    return tree.map_leaves(
+        lambda leaf: ArraySpec.of(jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf), values
+    )
+
+
+def _unpack(function: str, result: Any, names: str) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
+        got = f"{len(result)} values" if isinstance(result, tuple | list) else "one value"
+        raise ValueError(f"{function} returned {got}; it must return ({names})")
+    return tuple(result)
+
+
+def _scalar(name: str, value: Any, dtype: Any) -> Any:
+    value = jnp.asarray(value)
+    if value.size != 1:
+        raise ValueError(f"env.step returned a {name} of shape {value.shape}; it must be one number")
+    return value.reshape(()).astype(dtype)
+
+
+def _arrays(name: str, values: Any) -> Any:
+    for path, leaf in jax.tree_util.tree_leaves_with_path(values):
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} is a {type(leaf).__name__}; it must be an array"
+            )
+    return jax.tree.map(jnp.asarray, values)
+
+
+def _widest(what: str, first_name: str, first: Any, second_name: str, second: Any) -> Any:
+    if (a := jax.tree.structure(first)) != (b := jax.tree.structure(second)):
+        raise ValueError(f"{what} is {a} from {first_name} but {b} from {second_name}; they must agree")
+
+    def widen(path: Any, one: Any, other: Any) -> Any:
+        if one.shape != other.shape:
+            raise ValueError(
+                f"{what}{jax.tree_util.keystr(path)} has shape {one.shape} from {first_name} but "
+                f"{other.shape} from {second_name}; they must agree"
+            )
+        # A weak type is a Python number's: it gives way, as it would in arithmetic.
+        types = [x.dtype.type(0).item() if getattr(x, "weak_type", False) else x.dtype for x in (one, other)]
+        return jax.ShapeDtypeStruct(one.shape, one.dtype if is_key(one) else jnp.result_type(*types))
+
+    return jax.tree_util.tree_map_with_path(widen, first, second)

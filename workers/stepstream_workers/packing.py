@@ -1,0 +1,99 @@
+"""Writes values into a chunk's sections on the device, and a worker's state to and from bytes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from stepstream_proto import tree
+from stepstream_proto.codec import Array
+from stepstream_proto.layout import Column
+from stepstream_workers.lane import is_key
+
+Sections = dict[str, Any]
+
+
+def as_bits(leaf: Any, leading: int) -> Any:
+    """The same bits as unsigned integers, with all axes after the `leading` ones made one."""
+    leaf = jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)
+    unsigned = np.dtype(f"u{leaf.dtype.itemsize}")
+    bits = leaf.astype(unsigned) if leaf.dtype == bool else lax.bitcast_convert_type(leaf, unsigned)
+    return bits.reshape(*leaf.shape[:leading], math.prod(leaf.shape[leading:]))
+
+
+def _pairs(columns: Any, values: Any) -> list[tuple[Column, Any]]:
+    pairs = zip(tree.leaves(columns), jax.tree.leaves(values), strict=True)
+    return [(column, leaf) for column, leaf in pairs if column.spec.size]
+
+
+def write(
+    sections: Sections, columns: Any, values: Any, corner: tuple[Any, ...], axis: int | None
+) -> Sections:
+    """Puts `values`, in place, with their first record at `corner`.
+
+    The values have the section's leading axes, but for `axis`, along which they are one record long.
+    """
+    sections = dict(sections)
+    for column, leaf in _pairs(columns, values):
+        bits = as_bits(leaf, len(corner) - (axis is not None))
+        bits = bits if axis is None else jnp.expand_dims(bits, axis)
+        start = [jnp.asarray(index, np.int32) for index in (*corner, column.offset)]
+        sections[column.section] = lax.dynamic_update_slice(sections[column.section], bits, start)
+    return sections
+
+
+def scatter(sections: Sections, columns: Any, values: Any, rows: Any) -> Sections:
+    """Puts each of `values` at its row. Rows past the end are dropped."""
+    sections = dict(sections)
+    for column, leaf in _pairs(columns, values):
+        place = sections[column.section].at[rows, column.offset : column.offset + column.spec.size]
+        sections[column.section] = place.set(as_bits(leaf, 1), mode="drop")
+    return sections
+
+
+class StateCodec:
+    """A tree of device arrays as flat bytes: its leaves in order, the widest elements first."""
+
+    def __init__(self, like: Any) -> None:
+        self._leaves, self._structure = jax.tree.flatten(like)
+        self._raw = [jax.eval_shape(jax.random.key_data, x) if is_key(x) else x for x in self._leaves]
+        self._order = sorted(range(len(self._raw)), key=lambda i: -self._raw[i].dtype.itemsize)
+        self.nbytes = sum(raw.size * raw.dtype.itemsize for raw in self._raw)
+
+    def split(self, state: Any) -> Sections:
+        """On the device: one flat array for each element width."""
+        leaves = jax.tree.leaves(state)
+        groups: dict[str, list[Any]] = {}
+        for i in self._order:
+            groups.setdefault(f"state{self._raw[i].dtype.itemsize}", []).append(as_bits(leaves[i], 0))
+        return {name: jnp.concatenate(parts) for name, parts in groups.items()}
+
+    def take(self, sections: dict[str, Array]) -> Array:
+        """On the host: removes what `split` made from `sections`, and joins it."""
+        parts = [
+            sections.pop(name).view(np.uint8)
+            for width in (8, 4, 2, 1)
+            if (name := f"state{width}") in sections
+        ]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def restore(self, data: Array) -> Any:
+        if data.size != self.nbytes:
+            raise ValueError(
+                f"the saved state has {data.size} bytes, but this environment and policy keep {self.nbytes}; "
+                "resume with the code and settings that saved it"
+            )
+        leaves: list[Any] = [None] * len(self._raw)
+        offset = 0
+        for i in self._order:
+            raw, like = self._raw[i], self._leaves[i]
+            size = raw.size * raw.dtype.itemsize
+            leaf = jnp.array(data[offset : offset + size].view(raw.dtype).reshape(raw.shape))
+            leaves[i] = jax.random.wrap_key_data(leaf, impl=like.dtype._impl) if is_key(like) else leaf
+            offset += size
+        return jax.tree.unflatten(self._structure, leaves)

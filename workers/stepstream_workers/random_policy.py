@@ -1,0 +1,48 @@
+"""The built-in policy: uniform over the action space, or over what the observation's action mask allows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stepstream_proto.spaces import Discrete, Space, as_space
+from stepstream_workers.envs.stacking import is_action_mask
+from stepstream_workers.policy import Context, Policy
+
+
+def random_policy(env: Any, key: Any) -> Policy:
+    space = as_space(env.get_action_space(env.config))
+
+    def act(params: Any, key: Any, obs: Any, state: Any, ctx: Context) -> tuple[Any, Any, Any]:
+        masks = [leaf for path, leaf in jax.tree_util.tree_leaves_with_path(obs) if is_action_mask(path)]
+        if masks:
+            return _masked(key, masks[0], space).astype(space.dtype), state, {}
+        if isinstance(space, Discrete) and space.n <= 1024:
+            # A worker's keys are hashes already, and for so few actions the modulo's bias is under 1e-6.
+            return (key[1] % np.uint32(space.n)).astype(space.dtype), state, {}
+        return space.sample(key), state, {}
+
+    return Policy(act)
+
+
+def _masked(key: Any, mask: Any, space: Space) -> Any:
+    if isinstance(space, Discrete):
+        if mask.shape == (space.n,):
+            return _choose(key[1], mask)
+    elif space.dtype.kind in "iu" and len(space.shape) == 1:
+        sizes = tuple(int(n) for n in space.high - space.low + 1)
+        if mask.shape == sizes:
+            return jnp.stack(jnp.unravel_index(_choose(key[1], mask.ravel()), sizes)) + space.low
+        if mask.shape == (len(sizes), max(sizes)):
+            return jax.vmap(_choose)(jax.random.bits(key, space.shape, np.uint32), mask) + space.low
+    raise ValueError(f"the random policy cannot apply an action_mask of shape {mask.shape} to {space}")
+
+
+def _choose(bits: Any, mask: Any) -> Any:
+    """One of the allowed indices, or any index where none is allowed."""
+    allowed = (mask != 0) | ~jnp.any(mask != 0)
+    so_far = jnp.cumsum(allowed, dtype=np.uint32)
+    return jnp.argmax(so_far > bits % so_far[-1])
