@@ -1,0 +1,7 @@
+"""Starting, finding and sharing a Ray cluster. Importing this does not import Ray."""
+
+from stepstream.cluster.discovery import find_cluster
+from stepstream.cluster.resources import Node, plan_gpus, wait_for_gpus
+from stepstream.cluster.session import NAMESPACE, Cluster, open_cluster
+
+__all__ = ["NAMESPACE", "Cluster", "Node", "find_cluster", "open_cluster", "plan_gpus", "wait_for_gpus"]

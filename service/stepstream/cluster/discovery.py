@@ -1,0 +1,59 @@
+"""Finding, from a second process, the cluster that a named service runs on."""
+
+import os
+import time
+
+from stepstream.cluster import records, session
+from stepstream.cluster.session import Cluster
+from stepstream.errors import ClusterError
+
+_POLL_S = 0.1
+
+
+def find_cluster(name: str, address: str | None = None, timeout: float | None = 60) -> Cluster:
+    """The cluster on which to look for the service `name`. It never starts one.
+
+    Without `address` it tries a live `ray.init`, RAY_ADDRESS, the embedded services of this user, and the
+    other clusters on this machine, waiting up to `timeout` seconds for one of the last two.
+
+    Raises:
+        TimeoutError: naming the services that were found instead.
+        ClusterError: if the cluster cannot be reached or used.
+    """
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout={timeout!r} must be at least 0 seconds, or None")
+    if address and address != "local":
+        record = records.find(name)
+        if record and record.address == address:
+            return session.attach(address, record.token)
+        return session.open_cluster(address)
+    if cluster := session.current():
+        record = records.find(name)
+        if not (cluster.embedded and record and record.address != cluster.address):
+            return cluster
+        with cluster:
+            return session.attach(record.address, record.token)  # Which explains why it cannot.
+    if not address and os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
+        return session.open_cluster()
+    return _wait_on_this_machine(name, timeout)
+
+
+def _wait_on_this_machine(name: str, timeout: float | None) -> Cluster:
+    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    while True:
+        if record := records.find(name):
+            try:
+                return session.attach(record.address, record.token)
+            except ClusterError:
+                if records.find(name) == record:  # Otherwise it stopped just now, and may start again.
+                    raise
+        elif addresses := session.local_addresses():
+            return session.attach(addresses[0])
+        if time.monotonic() >= deadline:
+            running = ", ".join(map(repr, records.names()))
+            raise TimeoutError(
+                f"waited {timeout:g} s for a service named {name!r} on this machine; "
+                + (f"those running are {running}" if running else "none is running")
+                + ". Start it with `stepstream serve`, or give its cluster's address"
+            )
+        time.sleep(_POLL_S)
