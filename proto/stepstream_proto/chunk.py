@@ -46,7 +46,10 @@ class Chunk:
     @staticmethod
     def decode(buffer: Buffer, layout: Layout) -> Chunk:
         """Views of `buffer`, with the sections that `layout` demands. Raises only DecodeError."""
-        fields = codec.unpack(buffer)
+        return Chunk.from_fields(codec.unpack(buffer), layout)
+
+    @staticmethod
+    def from_fields(fields: Any, layout: Layout) -> Chunk:
         try:
             resume = fields["resume"] and ResumeState(*fields["resume"])
             chunk = Chunk(**fields | {"resume": resume})

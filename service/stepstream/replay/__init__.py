@@ -1,0 +1,1 @@
+"""A replay shard and its parts, as plain objects. Neither Ray nor JAX is imported here."""

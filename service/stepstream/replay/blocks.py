@@ -1,0 +1,84 @@
+"""A block: many sampled rows in one flat buffer, which crosses Ray whole and is cut into batches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stepstream_proto import tree
+from stepstream_proto.codec import Array, aligned, empty_bytes
+from stepstream_proto.records import Sequence, Transition
+from stepstream_proto.spec import ArraySpec, Spec
+
+
+def _spec(dtype: Any, *shape: int) -> ArraySpec:
+    return ArraySpec(shape, np.dtype(dtype))
+
+
+class BlockType:
+    """Rows of Transitions, or with `length` of Sequences."""
+
+    def __init__(self, spec: Spec, length: int | None = None) -> None:
+        self.length = length
+        number, flag, key = _spec(np.float32), _spec(bool), _spec(np.uint32, 2)
+        row: Any = Transition._make(
+            (
+                spec.obs,
+                spec.act,
+                number,
+                spec.obs,
+                flag,
+                flag,
+                number,
+                spec.info,
+                spec.extras,
+                _spec(np.int32),
+                key,
+                number,
+            )
+        )
+        if length is not None:
+            steps = tree.map_leaves(lambda leaf: _spec(leaf.dtype, length, *leaf.shape), (row, flag))
+            row = Sequence._make((*steps, spec.policy_state, key, number))
+        self._leaves, self.structure = tree.flatten(row)
+        self._build = self.structure.builder()
+        self.row_bytes = sum(leaf.nbytes for leaf in self._leaves)
+
+    def offsets(self, n: int) -> list[int]:
+        """Where each leaf begins in a block of `n` rows, and where the last ends."""
+        return list(itertools.accumulate((aligned(n * leaf.nbytes) for leaf in self._leaves), initial=0))
+
+    def block(self, n: int, buffer: Array | None = None) -> Block:
+        offsets = self.offsets(n)
+        if buffer is None:
+            buffer = empty_bytes(offsets[-1] + n)  # the gather puts `is_first` here if no leaf is for it
+        leaves = [
+            np.ndarray((n, *leaf.shape), leaf.dtype, buffer.data, offset)
+            for leaf, offset in zip(self._leaves, offsets, strict=False)
+        ]
+        return Block(self, n, buffer, leaves)
+
+    def record(self, leaves: Any) -> Any:
+        return self._build(iter(leaves))
+
+
+class Block:
+    def __init__(self, kind: BlockType, n: int, buffer: Array, leaves: list[Array]) -> None:
+        self.kind, self.n, self.buffer, self.leaves = kind, n, buffer, leaves
+        self.record = kind.record(leaves)
+
+    def take(self, other: Block, places: Array) -> None:
+        """Copies `other`'s rows to `places`, which are in rising order."""
+        if other.n == self.n:
+            self.buffer[...] = other.buffer
+            return
+        for mine, theirs in zip(self.leaves, other.leaves, strict=True):
+            mine[places] = theirs
+
+    def batches(self, size: int) -> Iterator[Any]:
+        """Records of `size` rows each, as views. `size` divides the block."""
+        cut = (leaf.reshape(self.n // size, size, *leaf.shape[1:]) for leaf in self.leaves)
+        return map(self.kind.record, zip(*cut, strict=True))

@@ -1,0 +1,69 @@
+"""The returns and lengths of finished episodes."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+
+import numpy as np
+
+from stepstream_proto.chunk import Chunk
+from stepstream_proto.layout import Layout
+from stepstream_proto.records import Episodes
+
+KEPT = 1 << 18
+"""Episodes that a shard keeps for `Run.episodes`, in at most `_KEPT_CHUNKS` chunks."""
+_KEPT_CHUNKS = 1 << 13
+
+
+def join(parts: Iterable[Episodes]) -> Episodes:
+    parts = [Episodes(np.empty(0, np.float32), *(np.empty(0, np.int32) for _ in range(3))), *parts]
+    returns, lengths, lanes, versions, dropped = zip(*parts, strict=True)
+    return Episodes._make((*map(np.concatenate, (returns, lengths, lanes, versions)), sum(dropped)))
+
+
+class EpisodeLog:
+    def __init__(self, layout: Layout, workers: Iterable[int]) -> None:
+        self._layout = layout
+        self.count = 0
+        self.count_at_start = 0
+        """What a checkpoint had counted."""
+        self.latest = {worker: np.zeros(layout.spec.envs, np.float32) for worker in workers}
+        """Each lane's latest return, where `finished`."""
+        self.finished = {worker: np.zeros(layout.spec.envs, bool) for worker in self.latest}
+        self._recent: collections.deque[Episodes] = collections.deque()
+        self._kept = 0
+
+    def add(self, chunk: Chunk) -> None:
+        if not chunk.n_ends:
+            return
+        ends = self._layout.ends.columns
+        returns, lengths = (
+            ends.episode_return.read(chunk.sections).copy(),
+            ends.length.read(chunk.sections).copy(),
+        )
+        lanes = ends.lane.read(chunk.sections).astype(np.intp)
+        self.latest[chunk.worker][lanes] = returns  # of a lane's several episodes, the last is assigned last
+        self.finished[chunk.worker][lanes] = True
+        versions = np.broadcast_to(np.int32(chunk.policy_version), lanes.shape)
+        lanes = (lanes + chunk.worker * self._layout.spec.envs).astype(np.int32)
+        self._recent.append(Episodes(returns, lengths, lanes, versions))
+        self.count += len(lanes)
+        self._kept += len(lanes)
+        while len(self._recent) > _KEPT_CHUNKS or (self._kept > KEPT and len(self._recent) > 1):
+            self._kept -= len(self._recent.popleft().lanes)
+
+    def since(self, cursor: int) -> Episodes:
+        """Those after the first `cursor`, which is an earlier `count`."""
+        parts, wanted = [], self.count - cursor
+        for part in reversed(self._recent):
+            if wanted <= 0:
+                break
+            parts.append(part)
+            wanted -= len(part.lanes)
+        return join(reversed(parts))._replace(dropped=max(0, wanted))
+
+    def latest_totals(self) -> tuple[float, int]:
+        """The sum of each lane's latest return, and how many lanes have one."""
+        total = sum(float(returns.sum(dtype=np.float64)) for returns in self.latest.values())
+        return total, sum(int(finished.sum()) for finished in self.finished.values())

@@ -1,0 +1,235 @@
+"""Compiled loops that choose windows in a ring and copy them out as transitions.
+
+A *row* names a step as (slot, lane, t, seq). Writers run meanwhile, so whatever is read from a slot may be
+torn: it is never trusted as an index, and `gather` reports the rows whose slot changed under it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stepstream.replay import native
+from stepstream.replay.native import inlined, kernel
+from stepstream_proto.codec import Array
+from stepstream_proto.layout import AGE_SHIFT, ENDED, MAX_AGE, RANK_SHIFT, TERMINATED, TRUNCATED
+from stepstream_proto.records import WORKER_SHIFT
+
+_AHEAD = 12
+"""Rows between a prefetch and its use: enough to cover a miss to main memory."""
+
+
+class Geometry(NamedTuple):
+    """In bytes, where not a count."""
+
+    address: int
+    slot_bytes: int
+    envs: int
+    unroll: int
+    depth: int
+    repeat: int
+    """1 to pad a stack with the episode's first frame, 0 with zeros."""
+    marks_at: int
+    """In a slot. The reward follows the marks."""
+    marks_stride: int
+    ends_before_at: int
+
+
+class Outputs(NamedTuple):
+    """Where, in a block, the fields that every transition has begin."""
+
+    reward: int
+    is_terminated: int
+    is_truncated: int
+    discount: int
+    policy_version: int
+    key: int
+    weight: int
+    is_first: int
+
+
+# The columns of a table of leaves. Other leaves than a frame's use the first four.
+AT, STRIDE, NBYTES, OUT, NEXT_OUT, DEPTH, END_AT, END_STRIDE = range(8)
+
+
+@inlined
+def _record(g: Geometry, lane: int, t: int) -> int:
+    return lane * (g.depth + g.unroll) + g.depth - 1 + t
+
+
+@inlined
+def _marks_address(g: Geometry, slot: int, record: int) -> int:
+    return g.address + slot * g.slot_bytes + g.marks_at + record * g.marks_stride
+
+
+@inlined
+def _below(bits: np.uint64, n: int) -> int:
+    """Uniform under `n`, from a word's top 53 bits."""
+    return int((bits >> np.uint64(11)) * (n * 2.0**-53))
+
+
+@inlined
+def _random(counter: np.uint64) -> np.uint64:
+    x = (counter ^ (counter >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+@kernel
+def draw_uniform(
+    g: Geometry,
+    seqs: Array,
+    next_slots: Array,
+    live: Array,
+    period: int,
+    length: int,
+    cut: bool,
+    seed: int,
+    rows: Array,
+) -> int:
+    """Fills `rows` with first steps of complete windows, all equally likely. Returns how many it found.
+
+    A window starts every `period` steps and has `length` steps, or with `cut` stops at an episode's end.
+    """
+    per_lane = -(-g.unroll // period)
+    state, step = np.uint64(seed), np.uint64(0x9E3779B97F4A7C15)
+    found = misses = 0
+    while found < len(rows) and misses < 4096 + 64 * length:
+        misses += 1
+        state += step
+        slot = live[_below(_random(state), len(live))]
+        state += step
+        lane, j = divmod(np.uint32(_below(_random(state), g.envs * per_lane)), np.uint32(per_lane))
+        seq = seqs[slot]
+        t = np.int64(j) if period == 1 else -(seq * g.unroll) % period + j * period
+        if seq < 0 or t >= g.unroll:
+            continue
+        last, chunks = slot, 1
+        while chunks * g.unroll < t + length and seqs[next_slots[last]] == seq + chunks:
+            last, chunks = next_slots[last], chunks + 1
+        complete = chunks * g.unroll >= t + length
+        if cut and not complete:
+            at, u = slot, t
+            for _ in range(chunks * g.unroll - t):
+                complete |= (native.load_u32(_marks_address(g, at, _record(g, lane, u))) & ENDED) != 0
+                at, u = (next_slots[at], 0) if u + 1 == g.unroll else (at, u + 1)
+        if complete:
+            rows[found, 0], rows[found, 1], rows[found, 2], rows[found, 3] = slot, lane, t, seq
+            found, misses = found + 1, 0
+    return found
+
+
+@kernel
+def extend(unroll: int, next_slots: Array, rows: Array, length: int) -> Array:
+    """Each row, followed by the rows of its lane's next `length - 1` steps."""
+    out = np.empty((len(rows) * length, 4), np.int64)
+    for i in range(len(rows)):
+        slot, t, seq = rows[i, 0], rows[i, 2], rows[i, 3]
+        for j in range(i * length, (i + 1) * length):
+            out[j, 0], out[j, 1], out[j, 2], out[j, 3] = slot, rows[i, 1], t, seq
+            t += 1
+            if t == unroll:
+                slot, t, seq = next_slots[slot], 0, seq + 1
+    return out
+
+
+@inlined
+def _copy_stack(to: int, newest: int, stride: int, nbytes: int, depth: int, age: int, repeat: int) -> None:
+    """The `depth` frames up to the one at `newest`, of which `age` earlier ones are of its episode."""
+    for back in range(depth - 1, -1, -1):
+        if back <= age or repeat:
+            native.copy(to, newest - min(back, age) * stride, nbytes)
+        else:
+            native.zero(to, nbytes)
+        to += nbytes
+
+
+@kernel
+def gather(
+    g: Geometry,
+    seqs: Array,
+    versions: Array,
+    next_slots: Array,
+    slot_workers: Array,
+    frames: Array,
+    others: Array,
+    out: Outputs,
+    block: int,
+    rows: Array,
+    places: Array,
+    n_step: int,
+    gamma: float,
+) -> Array:
+    """Writes the window at each row to its place in the block at address `block`. Returns which are sound."""
+    sound = np.ones(len(rows), np.bool_)
+    span = min((g.depth + n_step) * g.marks_stride, 256)
+    for i in range(len(rows)):
+        if i + _AHEAD < len(rows):
+            soon = _record(g, rows[i + _AHEAD, 1], rows[i + _AHEAD, 2])
+            line = _marks_address(g, rows[i + _AHEAD, 0], soon - g.depth + 1)
+            for offset in range(0, span, 64):
+                native.prefetch(line + offset)
+            native.prefetch(line + span - 1)
+        slot, lane, t, seq, place = rows[i, 0], rows[i, 1], rows[i, 2], rows[i, 3], places[i]
+        if seqs[slot] != seq:
+            sound[i] = False
+            continue
+        native.fence()
+        record = _record(g, lane, t)
+        age = native.load_u32(_marks_address(g, slot, record)) >> AGE_SHIFT & MAX_AGE
+
+        # Walk to the window's last step. The sum starts at -0.0, which leaves any reward as it is.
+        last_slot, last_t, last_seq, marks, reward, discount = slot, t, seq, 0, -0.0, 1.0
+        for m in range(n_step):
+            address = _marks_address(g, last_slot, _record(g, lane, last_t))
+            marks = native.load_u32(address)
+            reward += discount * native.load_f32(address + 4)
+            discount *= gamma
+            if marks & ENDED or m == n_step - 1:
+                break
+            last_t += 1
+            if last_t == g.unroll:
+                last_slot, last_t, last_seq = next_slots[last_slot], 0, last_seq + 1
+                if seqs[last_slot] != last_seq:
+                    sound[i] = False
+                native.fence()
+
+        base, last_base = g.address + slot * g.slot_bytes, g.address + last_slot * g.slot_bytes
+        last_record, last_age, end = _record(g, lane, last_t), marks >> AGE_SHIFT & MAX_AGE, 0
+        if marks & ENDED:
+            end = native.load_u32(last_base + g.ends_before_at + 4 * last_t) + (marks >> RANK_SHIFT)
+            end = min(end, g.envs * g.unroll - 1)
+        for k in range(len(frames)):
+            at, stride, nbytes, depth = frames[k, AT], frames[k, STRIDE], frames[k, NBYTES], frames[k, DEPTH]
+            to = block + frames[k, OUT] + place * depth * nbytes
+            _copy_stack(to, base + at + record * stride, stride, nbytes, depth, age, g.repeat)
+            to, seen = (
+                block + frames[k, NEXT_OUT] + place * depth * nbytes,
+                last_base + at + last_record * stride,
+            )
+            _copy_stack(to, seen, stride, nbytes, depth - 1, last_age, g.repeat)
+            final = last_base + frames[k, END_AT] + end * frames[k, END_STRIDE]
+            native.copy(to + (depth - 1) * nbytes, final if marks & ENDED else seen + stride, nbytes)
+        for k in range(len(others)):
+            nbytes = others[k, NBYTES]
+            native.copy(
+                block + others[k, OUT] + place * nbytes,
+                base + others[k, AT] + record * others[k, STRIDE],
+                nbytes,
+            )
+
+        native.store_f32(block + out.reward + 4 * place, reward)
+        native.store_u8(block + out.is_terminated + place, marks & TERMINATED != 0)
+        native.store_u8(block + out.is_truncated + place, marks & TRUNCATED != 0)
+        native.store_u8(block + out.is_first + place, age == 0)
+        native.store_f32(block + out.discount + 4 * place, 0.0 if marks & TERMINATED else discount)
+        native.store_i32(block + out.policy_version + 4 * place, versions[slot])
+        native.store_f32(block + out.weight + 4 * place, 1.0)
+        key = slot_workers[slot] << WORKER_SHIFT | (seq * g.envs + lane) * g.unroll + t
+        native.store_i64(block + out.key + 8 * place, key)
+        # A ring is overwritten oldest first, so the window's later slots are whole if its first one is.
+        native.fence()
+        if seqs[slot] != seq:
+            sound[i] = False
+    return sound

@@ -1,0 +1,31 @@
+"""Holds sampled steps at `ratio` times inserted steps."""
+
+from __future__ import annotations
+
+
+class Limiter:
+    """Sampling never gets ahead of the ratio; inserts get ahead of it by a bounded slack.
+
+    With chunks of n steps, requests of up to k steps and ratio r, the slack is r·n + k. So whenever a request
+    has to wait, a chunk is allowed, and the two never wait for each other.
+    """
+
+    def __init__(self, ratio: float, chunk_steps: int, workers: int) -> None:
+        self._ratio, self._chunk_steps, self._workers = ratio, chunk_steps, workers
+        self.inserted = 0
+        self.sampled = 0
+        self._largest_request = 0
+
+    def take(self, steps: int) -> bool:
+        """Counts the request, if it may go ahead."""
+        self._largest_request = max(self._largest_request, steps)
+        if self.sampled + steps > self._ratio * self.inserted:
+            return False
+        self.sampled += steps
+        return True
+
+    def chunks_allowed(self) -> int:
+        """How many more chunks each worker may start."""
+        per_chunk = self._ratio * self._chunk_steps
+        room = self.sampled + per_chunk + self._largest_request - self._ratio * self.inserted
+        return 0 if room < per_chunk else max(1, int(room / per_chunk / self._workers))

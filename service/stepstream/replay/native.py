@@ -1,0 +1,98 @@
+"""Raw memory access for the Numba kernels, so that one compiled kernel serves every shape and dtype."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+F = TypeVar("F", bound=Callable[..., Any])
+_BYTES = ir.IntType(8).as_pointer()
+_I32 = ir.IntType(32)
+
+
+def kernel(function: F) -> F:
+    """Compiled on first use and cached on disk. It runs without the GIL."""
+    try:
+        return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    except RuntimeError:  # no folder to cache in
+        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+def inlined(function: F) -> F:
+    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+
+
+def _native(signature: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
+    """An intrinsic whose body is `emit(builder, *arguments)`."""
+
+    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        result = emit(builder, *arguments)
+        return context.get_dummy_value() if signature.return_type == types.void else result
+
+    typers: list[Callable[..., Any]] = [
+        lambda context: (signature, build),
+        lambda context, a: (signature, build),
+        lambda context, a, b: (signature, build),
+        lambda context, a, b, c: (signature, build),
+    ]
+    return cast(Callable[..., Any], intrinsic(typers[len(signature.args)]))
+
+
+def _loader(kind: Any, llvm: Any) -> Callable[..., Any]:
+    return _native(kind(types.int64), lambda b, at: b.load(b.inttoptr(at, llvm.as_pointer()), align=1))
+
+
+def _storer(kind: Any, llvm: Any) -> Callable[..., Any]:
+    return _native(
+        types.void(types.int64, kind), lambda b, at, x: b.store(x, b.inttoptr(at, llvm.as_pointer()), align=1)
+    )
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, _BYTES), _I32(0), _I32(3), _I32(1)])
+
+
+load_u32 = _loader(types.uint32, _I32)
+load_f32 = _loader(types.float32, ir.FloatType())
+store_u8 = _storer(types.uint8, ir.IntType(8))
+store_i32 = _storer(types.int32, _I32)
+store_i64 = _storer(types.int64, ir.IntType(64))
+store_f32 = _storer(types.float32, ir.FloatType())
+prefetch = _native(types.void(types.int64), _prefetch)
+fence = _native(types.void(), lambda b: b.fence("acquire"))
+"""Keeps the compiler from moving a load across it."""
+_memcpy = _native(
+    types.void(types.int64, types.int64, types.int64),
+    lambda b, to, source, n: cgutils.raw_memcpy(b, b.inttoptr(to, _BYTES), b.inttoptr(source, _BYTES), n, 1),
+)
+_memzero = _native(
+    types.void(types.int64, types.int64), lambda b, to, n: cgutils.memset(b, b.inttoptr(to, _BYTES), n, 0)
+)
+
+
+@inlined
+def copy(to: int, source: int, n: int) -> None:
+    """Short copies are two overlapping moves of a fixed size, which costs less than a call."""
+    if n > 32 or n < 4:
+        _memcpy(to, source, n)
+    elif n >= 16:
+        _memcpy(to, source, 16)
+        _memcpy(to + n - 16, source + n - 16, 16)
+    elif n >= 8:
+        _memcpy(to, source, 8)
+        _memcpy(to + n - 8, source + n - 8, 8)
+    else:
+        _memcpy(to, source, 4)
+        _memcpy(to + n - 4, source + n - 4, 4)
+
+
+@inlined
+def zero(to: int, n: int) -> None:
+    _memzero(to, n)

@@ -1,0 +1,146 @@
+"""Fills blocks from a ring: in the shard, or in a learner that has mapped the ring's memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from stepstream.replay import kernels
+from stepstream.replay.blocks import Block, BlockType
+from stepstream.replay.ring import Ring
+from stepstream_proto import tree
+from stepstream_proto.codec import Array
+from stepstream_proto.layout import Column
+
+Draw = Callable[[int], tuple[Array, Array | None]]
+"""Up to that many rows, and their priorities ** alpha if they have any."""
+
+_ATTEMPTS = 8
+
+
+class Reader:
+    """Reads n-step transitions, or sequences if `kind` has a length."""
+
+    def __init__(self, ring: Ring, kind: BlockType, n_step: int, gamma: float) -> None:
+        self._ring, self.kind, self._gamma = ring, kind, float(gamma)
+        self._n_step = 1 if kind.length else n_step
+        spec = ring.layout.spec
+        self._period = spec.state_period if kind.length and spec.state_period else 1
+        self._geometry = kernels.Geometry(
+            ring.address,
+            ring.slot_bytes,
+            spec.envs,
+            spec.unroll,
+            spec.depth,
+            int(spec.padding == "repeat"),
+            *self._locate(ring.layout.steps.columns.marks),
+            ring.section_at["ends_before"],
+        )
+        # Numba compiles a kernel again for read-only arguments, as a learner's mapping would give it.
+        self._seqs, self._versions = (_as_if_writable(table) for table in (ring.seqs, ring.versions))
+        self._tables = functools.lru_cache(maxsize=64)(self._tables_for)
+        self._rng = np.random.default_rng()
+
+    def draw_uniform(self, n: int) -> tuple[Array, None]:
+        rows = np.empty((n, 4), np.int64)
+        live = np.flatnonzero(self._seqs >= 0)
+        if not live.size:
+            return rows[:0], None
+        length, seed = self.kind.length, int(self._rng.integers(2**63))
+        found = kernels.draw_uniform(
+            self._geometry,
+            self._seqs,
+            self._ring.next_slots,
+            live,
+            self._period,
+            length or self._n_step,
+            not length,
+            seed,
+            rows,
+        )
+        return rows[:found], None
+
+    def fill(self, block: Block, places: Array, draw: Draw) -> Array:
+        """Draws again for rows that were overwritten meanwhile. Returns the places still unfilled."""
+        for _ in range(_ATTEMPTS):
+            rows, priorities = draw(len(places))
+            places = self.read(block, places, rows, priorities)
+            if not len(places) or not len(rows):
+                break
+        return places
+
+    def read(self, block: Block, places: Array, rows: Array, priorities: Array | None) -> Array:
+        """Copies `rows` to the first of `places`. Returns the places still unfilled."""
+        used, length = places[: len(rows)], self.kind.length
+        if priorities is not None or length:
+            rows = np.array(rows)  # writable, also if it came through Ray
+        if length is None:
+            sound = self._gather(block, rows, used)
+        else:
+            self._read_states(block, rows, used)  # first, so that the gather's last check covers it
+            steps = kernels.extend(self._geometry.unroll, self._ring.next_slots, rows, length)
+            sound = self._gather(block, steps, (used[:, None] * length + np.arange(length)).ravel())
+            sound = sound.reshape(-1, length).all(axis=1)
+            block.record.key[used] = block.record.transitions.key[used, 0]
+            block.record.weight[used] = 1
+        if priorities is not None:
+            block.record.weight[used] = priorities
+        return np.concatenate([used[~sound], places[len(rows) :]])
+
+    def _gather(self, block: Block, rows: Array, places: Array) -> Array:
+        ring = self._ring
+        return kernels.gather(
+            self._geometry,
+            self._seqs,
+            self._versions,
+            ring.next_slots,
+            ring.slot_workers,
+            *self._tables(block.n),
+            block.buffer.ctypes.data,
+            rows,
+            places,
+            self._n_step,
+            self._gamma,
+        )
+
+    def _read_states(self, block: Block, rows: Array, places: Array) -> None:
+        stored = self._ring.layout.starts.read(self._ring.sections)
+        for out, states in zip(tree.leaves(block.record.first_state), tree.leaves(stored), strict=True):
+            out[places] = states[rows[:, 0], rows[:, 2] // self._period, rows[:, 1]]
+
+    def _locate(self, column: Column) -> tuple[int, int]:
+        """The column's first byte in a slot, and the bytes from one record to the next."""
+        section = self._ring.sections[column.section]
+        at = self._ring.section_at[column.section] + column.offset * section.itemsize
+        return at, section.shape[-1] * section.itemsize
+
+    def _tables_for(self, n: int) -> tuple[Array, Array, kernels.Outputs]:
+        layout, offsets = self._ring.layout, self.kind.offsets(n)
+        at = self.kind.record(offsets)
+        out, is_first = (at.transitions, at.is_first) if self.kind.length else (at, offsets[-1])
+        steps = layout.steps.columns
+        frame_parts = map(tree.leaves, (steps.frame, out.obs, out.next_obs, layout.ends.columns.frame))
+        frames = [
+            (*self._locate(column), column.spec.nbytes, obs, next_obs, depth, *self._locate(end))
+            for column, obs, next_obs, end, depth in zip(*frame_parts, layout.spec.depths, strict=True)
+        ]
+        other_parts = map(
+            tree.leaves, ((steps.act, steps.info, steps.extras), (out.act, out.info, out.extras))
+        )
+        others = [
+            (*self._locate(column), column.spec.nbytes, to) for column, to in zip(*other_parts, strict=True)
+        ]
+        outputs = kernels.Outputs._make(
+            [*(getattr(out, name) for name in kernels.Outputs._fields[:-1]), is_first]
+        )
+        return np.array(frames, np.int64).reshape(-1, 8), np.array(others, np.int64).reshape(-1, 4), outputs
+
+
+def _as_if_writable(table: Array) -> Array:
+    class Same:
+        source = table  # keeps the memory mapped
+        __array_interface__ = table.__array_interface__ | {"data": (table.ctypes.data, False)}
+
+    return np.asarray(Same())

@@ -1,0 +1,130 @@
+"""The store: for each of a shard's workers, a ring of slots that hold one chunk each.
+
+A slot keeps a chunk's sections as the device made them, so an insert is a plain copy. Each ring has one
+writer. Readers take no lock: a slot's `seq` is negative while it is written, and a reader that finds the same
+`seq` before and after its copy has read a whole chunk.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stepstream.replay.memory import Memory
+from stepstream_proto.chunk import Chunk, ResumeState
+from stepstream_proto.codec import Array, aligned
+from stepstream_proto.layout import Layout
+from stepstream_proto.spec import ArraySpec
+
+EMPTY = -1
+
+
+def _writing(seq: int) -> int:
+    return EMPTY - 1 - seq
+
+
+def _offsets(specs: Mapping[str, ArraySpec]) -> tuple[dict[str, int], int]:
+    ends = list(itertools.accumulate((aligned(spec.nbytes) for spec in specs.values()), initial=0))
+    return dict(zip(specs, ends, strict=False)), ends[-1]
+
+
+def _view(data: Array, offset: int, spec: ArraySpec) -> Array:
+    return data[..., offset : offset + spec.nbytes].view(spec.dtype).reshape(data.shape[:-1] + spec.shape)
+
+
+class Ring:
+    """`slots` maps each worker to its ring's size. `open_memory(size)` supplies the bytes."""
+
+    def __init__(
+        self, layout: Layout, state_bytes: int, slots: Mapping[int, int], open_memory: Callable[[int], Memory]
+    ) -> None:
+        self.layout, self.slots = layout, dict(slots)
+        self.n_slots = n = sum(slots.values())
+        self.first_slot = dict(zip(slots, itertools.accumulate(slots.values(), initial=0), strict=False))
+        self._index = {worker: i for i, worker in enumerate(slots)}
+        i64 = np.dtype(np.int64)
+        tables = {
+            **{name: ArraySpec((n,), i64) for name in ("seqs", "versions", "most_ends")},
+            "writes": ArraySpec((len(slots),), i64),
+            # Two resume states a worker, so that one is whole when it dies while writing the other.
+            "state_heads": ArraySpec((len(slots), 2, 3), i64),
+            "state_data": ArraySpec((len(slots), 2, state_bytes), np.dtype(np.uint8)),
+        }
+        # The ends come last, with room for the worst case. Their pages are touched only as needed.
+        sections = layout.fixed | layout.ends.shaped(layout.spec.chunk_steps)
+        table_at, self._table_bytes = _offsets(tables)
+        self.section_at, self.slot_bytes = _offsets(sections)
+
+        self.memory = open_memory(self._table_bytes + n * self.slot_bytes)
+        self.seqs, self.versions, self._most_ends, self._writes, self._state_heads, self._state_data = (
+            _view(self.memory.bytes, table_at[name], spec) for name, spec in tables.items()
+        )
+        body = self.memory.bytes[self._table_bytes :].reshape(n, self.slot_bytes)
+        self.address: int = body.ctypes.data
+        self.sections = {name: _view(body, self.section_at[name], spec) for name, spec in sections.items()}
+        self.slot_workers = np.repeat(np.array(list(slots), np.int64), list(slots.values()))
+        self.next_slots = np.concatenate([np.roll(self.slots_of(worker), -1) for worker in slots])
+
+    def slots_of(self, worker: int) -> Array:
+        return np.arange(self.slots[worker], dtype=np.int64) + self.first_slot[worker]
+
+    def slot(self, worker: int, write: int) -> int:
+        """Where the worker's `write`-th chunk goes."""
+        return self.first_slot[worker] + write % self.slots[worker]
+
+    def writes(self, worker: int) -> int:
+        return int(self._writes[self._index[worker]])
+
+    def clear(self, worker: int) -> None:
+        self.seqs[self.slots_of(worker)] = EMPTY
+        self._state_heads[self._index[worker]] = EMPTY
+
+    def write(self, chunk: Chunk) -> None:
+        """Replaces the worker's oldest chunk. Cut off at any point, it leaves the last resume state whole."""
+        i, write = self._index[chunk.worker], self.writes(chunk.worker)
+        slot = self.slot(chunk.worker, write)
+        self.seqs[slot] = _writing(chunk.seq)
+        for name, section in chunk.sections.items():
+            self.sections[name][slot, : len(section)] = section
+        self.versions[slot] = chunk.policy_version
+        self._most_ends[slot] = max(self._most_ends[slot], chunk.n_ends)
+        self._put_state(i, write + 1, chunk.resume)
+        self._writes[i] = write + 1
+        self.seqs[slot] = chunk.seq
+
+    def repair(self, worker: int) -> None:
+        """Finishes a write whose writer died between its last two stores."""
+        state, slot = self.state(worker), self.slot(worker, self.writes(worker) - 1)
+        if state is not None and self.seqs[slot] == _writing(state.seq - 1):
+            self.seqs[slot] = state.seq - 1
+
+    def state(self, worker: int) -> ResumeState | None:
+        i, side = self._index[worker], self.writes(worker) % 2
+        seq, version, streak = self._state_heads[i, side].tolist()
+        return None if seq == EMPTY else ResumeState(seq, version, streak, self._state_data[i, side].copy())
+
+    def set_state(self, worker: int, state: ResumeState | None) -> None:
+        self._put_state(self._index[worker], self.writes(worker), state)
+
+    def view(self, slot: int) -> Chunk:
+        """The slot's chunk, not copied: valid only while `seqs[slot]` is still its seq."""
+        seq = int(self.seqs[slot])
+        sections: dict[str, Any] = {name: section[slot] for name, section in self.sections.items()}
+        for name in self.layout.ends.sections:
+            sections[name] = sections[name][: max(0, sections["ends_before"][-1])]
+        return Chunk(int(self.slot_workers[slot]), seq, int(self.versions[slot]), sections)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory touched so far."""
+        used = sum(min(self.writes(worker), n) for worker, n in self.slots.items())
+        ends = int(self._most_ends.sum()) * self.layout.ends.nbytes
+        return self._table_bytes + used * self.layout.fixed_bytes + ends
+
+    def _put_state(self, i: int, write: int, state: ResumeState | None) -> None:
+        self._state_heads[i, write % 2] = EMPTY if state is None else state[:3]
+        if state is not None:
+            self._state_data[i, write % 2] = state.data

@@ -1,0 +1,60 @@
+"""What a shard needs to know of the config, as plain data."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stepstream.config import Config
+
+
+@dataclass(frozen=True)
+class ShardSettings:
+    index: int
+    all_slots: tuple[int, ...]
+    """Every worker's ring size, in chunks."""
+    shards: int = 1
+    queue: bool = False
+    min_size: int = 1
+    alpha: float | None = None
+    """None samples uniformly."""
+    n_step: int = 1
+    gamma: float = 0.99
+    sequence_length: int | None = None
+    samples_per_insert: float | None = None
+    max_policy_lag: int | None = None
+    lease_s: float = 6.0
+    shared_memory: bool = True
+    prefill: str | None = None
+
+    @staticmethod
+    def of(config: Config, index: int) -> ShardSettings:
+        replay = config.replay
+        return ShardSettings(
+            index=index,
+            all_slots=config.slots,
+            shards=replay.shards,
+            queue=replay.mode == "queue",
+            min_size=replay.min_size,
+            alpha=replay.alpha if replay.sampler == "prioritized" else None,
+            n_step=replay.n_step,
+            gamma=replay.gamma,
+            sequence_length=replay.sequence.length if replay.sequence else None,
+            samples_per_insert=replay.samples_per_insert,
+            max_policy_lag=config.workers.max_policy_lag,
+            lease_s=replay.lease_s,
+            shared_memory=replay.shared_memory,
+            prefill=replay.prefill,
+        )
+
+    @property
+    def slots(self) -> dict[int, int]:
+        """The ring size of each worker that feeds this shard."""
+        return {w: n for w, n in enumerate(self.all_slots) if w % self.shards == self.index}
+
+    @property
+    def min_size_share(self) -> int:
+        """This shard's part of `min_size`, which it can always reach."""
+        return math.ceil(self.min_size * sum(self.slots.values()) / sum(self.all_slots))

@@ -1,0 +1,74 @@
+"""A shard's whole content as plain data, for a checkpoint, and the way back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stepstream.replay.messages import Shape
+from stepstream.replay.shard import Feed, Shard
+from stepstream_proto.chunk import Chunk, ResumeState
+
+
+def snapshot(shard: Shard) -> dict[str, Any]:
+    """Chunks are views of the ring, so hold inserts back until they are written. The rest is copied."""
+    table = shard.table
+    if table is None:
+        raise ValueError(f"shard {shard.settings.index} has not heard from a worker since it started")
+    shard.absorb_all()
+    priorities, limiter, workers = table.priorities, shard.limiter, []
+    for worker, feed in shard.feeds.items():
+        slots = table.slots_in_order(worker)
+        if shard.settings.queue:
+            slots = slots[table.seqs[slots] >= shard.leases.floors[worker]]
+        workers.append(
+            {
+                "worker": worker,
+                "ledger": (feed.head, feed.stored, feed.lost),
+                "floor": shard.leases.floors[worker],
+                "acked": sorted(shard.leases.acked[worker]),
+                "state": table.ring.state(worker),
+                "chunks": [vars(table.ring.view(slot)) for slot in slots],
+                "priorities": priorities and priorities.by_slot[slots],
+                "latest_returns": table.episodes.latest[worker].copy(),
+                "finished": table.episodes.finished[worker].copy(),
+            }
+        )
+    return {
+        "shape": table.shape,
+        "workers": workers,
+        "sampled": shard.sampled,
+        "episodes": table.episodes.count,
+        "limiter": limiter and (limiter.inserted, limiter.sampled),
+        "priorities": priorities and (priorities.default, priorities.stale_updates),
+    }
+
+
+def restore(shard: Shard, data: dict[str, Any]) -> None:
+    """Fills a new shard. If this raises, discard the shard."""
+    table = shard.allocate(Shape(*data["shape"]), prefill=False)
+    if sorted(entry["worker"] for entry in data["workers"]) != sorted(shard.feeds):
+        raise ValueError("it is of other workers than this shard's")
+    for entry in data["workers"]:
+        worker, first_write = entry["worker"], table.ring.writes(entry["worker"])
+        for fields in entry["chunks"]:
+            table.insert(Chunk.from_fields(fields | {"worker": worker}, table.layout))
+        if table.priorities is not None:
+            for i, leaves in enumerate(entry["priorities"]):
+                slot = table.ring.slot(worker, first_write + i)
+                table.priorities.by_slot[slot] = leaves
+                table.priorities.refresh(slot)
+        head, stored, lost = map(int, entry["ledger"])
+        shard.feeds[worker] = Feed(head=head, produced=head, stored=stored, lost=lost)
+        shard.leases.restore(worker, int(entry["floor"]), map(int, entry["acked"]))
+        table.ring.set_state(worker, entry["state"] and ResumeState(*entry["state"]))
+        table.episodes.latest[worker][:] = entry["latest_returns"]
+        table.episodes.finished[worker][:] = entry["finished"]
+    shard.sampled = int(data["sampled"])
+    table.episodes.count = table.episodes.count_at_start = int(data["episodes"])
+    if shard.limiter is not None and data["limiter"]:
+        shard.limiter.inserted, shard.limiter.sampled = map(int, data["limiter"])
+    if table.priorities is not None:
+        table.priorities.default, table.priorities.stale_updates = (
+            float(data["priorities"][0]),
+            int(data["priorities"][1]),
+        )
