@@ -10,7 +10,10 @@ for this. The dashboard, its agent and the usage reporter, which are all that ca
 
 import contextlib
 import ctypes
+import gc
+import importlib
 import os
+import runpy
 import select
 import shlex
 import shutil
@@ -72,7 +75,17 @@ class RuntimeEnvAgent:
         self.process = subprocess.Popen(self.command, stdin=subprocess.PIPE)
 
 
-def start_node(folder: str, agent: RuntimeEnvAgent) -> Any:
+def start_fork_server(folder: str, replies: TextIO) -> str:
+    """Returns the script that the raylet is to start workers with."""
+    script = os.path.join(os.path.dirname(__file__), "forks.py")
+    if sys.platform == "linux":  # Elsewhere, system libraries do not survive a fork.
+        importlib.import_module("ray")
+        gc.freeze()  # So that collections in the workers leave the pages that they share alone.
+        runpy.run_path(script)["start_server"](os.path.join(folder, "forks"), replies.close)
+    return script
+
+
+def start_node(folder: str, worker_script: str, agent: RuntimeEnvAgent) -> Any:
     from ray._private import node, parameter, services
 
     raylet: Any = sys.modules["ray._raylet"]
@@ -104,6 +117,7 @@ def start_node(folder: str, agent: RuntimeEnvAgent) -> Any:
         node_ip_address="127.0.0.1",
         temp_dir=folder,
         session_name="session_0",  # Short, as socket paths are limited to 103 bytes.
+        worker_path=worker_script,
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
@@ -115,8 +129,9 @@ def start_node(folder: str, agent: RuntimeEnvAgent) -> Any:
 
 def serve(folder: str, parent: int, replies: TextIO) -> None:
     """Returns when the parent has gone, or a part of Ray has."""
+    forks = start_fork_server(folder, replies)
     agent = RuntimeEnvAgent()
-    node = start_node(folder, agent)
+    node = start_node(folder, forks, agent)
     print(node.gcs_address, file=replies)
 
     from ray._private.log_monitor import LogMonitor, is_proc_alive
