@@ -5,8 +5,8 @@
     oracle.check(run.sample(64))              # also a StepBatch, a Sequence or a Rollout
     run.publish(probe.weights(1))             # version n must be probe.weights(n)
 
-A frame says which episode and which step it is. Episodes last from 1 to `max_steps` steps, and end by failure,
-by the time limit, or by both. Only the two factories import JAX.
+A frame says which episode and which step it is. Episodes last from 1 to `max_steps` steps, and end by
+failure, by the time limit, or by both. Only the two factories import JAX.
 """
 
 from itertools import pairwise
@@ -266,7 +266,7 @@ class Oracle:
         return steps, total
 
     def episodes(self, worker, first, stop):
-        """(returns, lengths, lanes over all workers) of those ending in steps `first` to `stop - 1`, in order."""
+        """(returns, lengths, lanes over all workers) of those ending in `range(first, stop)`, in order."""
         t, lane = np.nonzero(np.logical_or(*self.flags(worker, *self._grid(first, stop))))
         lengths = self.age(worker, lane, t + first) + 1
         returns = self.window(worker, lane, t + first - lengths + 1, 1)[1]

@@ -10,6 +10,7 @@ import numpy as np
 from stepstream_proto import codec
 from stepstream_proto.codec import Array, Buffer, DecodeError
 from stepstream_proto.layout import ENDED, RANK_SHIFT, Layout
+from stepstream_proto.records import WORKER_SHIFT
 from stepstream_proto.spec import ArraySpec
 
 
@@ -76,7 +77,8 @@ class Chunk:
             numbers += self.resume[:3]
             if self.resume.data.dtype != np.uint8 or self.resume.data.ndim != 1:
                 raise ValueError("its resume state is not bytes")
-        if not all(type(n) is int and 0 <= n < 2**63 for n in numbers) or self.policy_version >= 2**31:
+        limits = 1 << 63 - WORKER_SHIFT, (1 << WORKER_SHIFT) // layout.spec.chunk_steps, 2**31, *[2**63] * 3
+        if not all(type(n) is int and 0 <= n < limit for n, limit in zip(numbers, limits, strict=False)):
             raise ValueError(f"its counters are {numbers}")
         found = {name: ArraySpec.of(section) for name, section in self.sections.items()}
         expected = layout.fixed | layout.ends.shaped(self.n_ends)

@@ -4,7 +4,7 @@ A chunk is a few arrays, its *sections*. A step's values lie side by side in one
 records follow each other, so that a whole transition is a few neighbouring cache lines. Values are grouped
 by element width into one section each, which needs no padding and no conversion on the device.
 
-    steps<width>   [envs, depth + unroll, n]   record `depth - 1 + t` has the newest frame that action `t` saw,
+    steps<width>   [envs, depth + unroll, n]   record `depth - 1 + t`: the newest frame that action `t` saw,
                                                and that action's results; the others hold a frame only
     ends<width>    [episodes ended, n]         the final frame, return, length and lane, in order of (t, lane)
     ends_before    [unroll + 1]                how many episodes had ended before step `t`
@@ -99,6 +99,10 @@ class Layout:
     def __init__(self, spec: Spec) -> None:
         if spec.envs > MAX_ENVS:
             raise ValueError(f"workers.envs={spec.envs} is over the limit of {MAX_ENVS}; use more workers")
+        if spec.depth > MAX_AGE + 1:
+            raise ValueError(
+                f"frame_stack.n_frames={spec.depth} is over the limit of {MAX_AGE + 1}; lower it"
+            )
         self.spec = spec
         self.steps = RecordType("steps", StepFields(_U32, _F32, spec.frame, spec.act, spec.info, spec.extras))
         self.ends = RecordType("ends", EndFields(_F32, _I32, _I32, spec.frame))

@@ -75,15 +75,14 @@ def load_params(path: str | os.PathLike[str]) -> Tree:
     """Reads what `save_params` wrote, as NumPy arrays. Nothing is unpickled or imported."""
     try:
         content = codec.unpack(np.fromfile(path, np.uint8))
-        if not isinstance(content, dict) or not isinstance(content.get("body"), np.ndarray):
-            raise DecodeError("it holds no parameters")
-        if content.get("params_version") != FILE_VERSION:
-            raise DecodeError(
-                f"its version is {content.get('params_version')}; this release reads {FILE_VERSION}"
-            )
-        if zlib.crc32(content["body"].data) != content.get("crc32"):
-            raise DecodeError("its checksum does not match")
-        return decode_params(content["body"])
+        match content:
+            case {"params_version": int(version)} if version != FILE_VERSION:
+                raise DecodeError(f"its version is {version}; this release reads {FILE_VERSION}")
+            case {"params_version": int(), "crc32": int(crc32), "body": np.ndarray(ndim=1) as body}:
+                if zlib.crc32(body.view(np.uint8).data) != crc32:
+                    raise DecodeError("its checksum does not match")
+                return decode_params(body)
+        raise DecodeError("it holds no parameters")
     except DecodeError as error:
         raise DecodeError(f"{os.fspath(path)} is not a sound file from save_params: {error}") from None
 

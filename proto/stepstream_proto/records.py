@@ -11,7 +11,7 @@ from stepstream_proto.codec import Array
 from stepstream_proto.tree import Tree
 
 WORKER_SHIFT = 48
-"""A step's key, read as one little-endian integer, is `worker << 48 | seq * chunk_steps + lane * unroll + t`."""
+"""A step's key, as one little-endian integer, is `worker << 48 | seq * chunk_steps + lane * unroll + t`."""
 
 
 class Step(NamedTuple):

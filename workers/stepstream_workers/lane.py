@@ -22,6 +22,7 @@ from stepstream_workers.policy import Context, Policy
 from stepstream_workers.random_policy import random_policy
 
 _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+_NUMBERS = jax.Array | np.ndarray | np.generic | int | float
 
 
 class Episode(NamedTuple):
@@ -135,7 +136,12 @@ class Rules:
         return Policy(policy.act, getattr(policy, "params", None), getattr(policy, "state", None))
 
     def _as_action(self, action: Any) -> Any:
-        space, action = self._space, jnp.asarray(action)
+        space = self._space
+        if not isinstance(action, _NUMBERS | list | tuple):
+            raise ValueError(
+                f"policy.act returned a {type(action).__name__} for the action; pick from {space}"
+            )
+        action = jnp.asarray(action)
         if action.size != np.prod(space.shape, dtype=int):
             raise ValueError(
                 f"policy.act returned an action of shape {action.shape}, which is not in {space}"
@@ -253,6 +259,8 @@ def _unpack(function: str, result: Any, names: str) -> tuple[Any, ...]:
 
 
 def _scalar(name: str, value: Any, dtype: Any) -> Any:
+    if not isinstance(value, _NUMBERS | list | tuple):
+        raise ValueError(f"env.step returned a {type(value).__name__} for {name}; it must be one number")
     value = jnp.asarray(value)
     if value.size != 1:
         raise ValueError(f"env.step returned a {name} of shape {value.shape}; it must be one number")
@@ -261,7 +269,7 @@ def _scalar(name: str, value: Any, dtype: Any) -> Any:
 
 def _arrays(name: str, values: Any) -> Any:
     for path, leaf in jax.tree_util.tree_leaves_with_path(values):
-        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+        if not isinstance(leaf, _NUMBERS):
             raise ValueError(
                 f"{name}{jax.tree_util.keystr(path)} is a {type(leaf).__name__}; it must be an array"
             )

@@ -81,8 +81,8 @@ class Unroll:
         """Times both ways to reset. On an accelerator, a loop whose length depends on data can be dear."""
         scan = Scan(self.rules, self.layout, None)
         timed = []
-        for self._scan, self._run in ((self._scan, self._run), (scan, self._compiled(scan))):
-            self._spare = []
+        for candidate in ((self._scan, self._run), (scan, self._compiled(scan))):
+            (self._scan, self._run), self._spare = candidate, []
             self.start()
             seconds = []
             for _ in range(4):

@@ -26,6 +26,8 @@ class Limiter:
 
     def chunks_allowed(self) -> int:
         """How many more chunks each worker may start."""
-        per_chunk = self._ratio * self._chunk_steps
-        room = self.sampled + per_chunk + self._largest_request - self._ratio * self.inserted
-        return 0 if room < per_chunk else max(1, int(room / per_chunk / self._workers))
+        # The same arithmetic as in `take`, so that no rounding can make both sides wait.
+        owed = self.sampled + self._largest_request - self._ratio * self.inserted
+        if owed < 0:
+            return 0
+        return max(1, int((1 + owed / (self._ratio * self._chunk_steps)) / self._workers))

@@ -39,7 +39,8 @@ class Priorities:
 
     def add(self, slot: int, gained: list[tuple[int, Array]]) -> None:
         """`slot` has a new chunk; `gained` is from `Windows.add`."""
-        self.default = max(self.tree.highest, self.highest_elsewhere) or self.default
+        if (highest := max(self.tree.highest, self.highest_elsewhere)) > TINY:
+            self.default = highest
         self._rings[self._ring.slot_workers[slot], 2] = slot
         self.by_slot[slot] = 0
         for at, counts in gained:
@@ -53,6 +54,14 @@ class Priorities:
         for at in {slot, *(at for at, _ in gained)}:
             self.refresh(at)
 
+    def restore(self, slot: int, saved: Array) -> None:
+        """Gives the slot's complete windows the priorities that a copy of `by_slot` had for them."""
+        leaves = self.by_slot[slot]
+        if saved.shape != leaves.shape or not np.isfinite(saved).all():
+            raise ValueError(f"its priorities are not {leaves.shape} finite numbers for each chunk")
+        np.copyto(leaves, saved, where=(leaves != 0) & (saved != 0))
+        self.refresh(slot)
+
     def refresh(self, slot: int) -> None:
         self.tree.refresh_range(slot * self._per_slot, (slot + 1) * self._per_slot)
 
@@ -65,6 +74,8 @@ class Priorities:
 
     def update(self, keys: Array, priorities: Array) -> None:
         """`keys` are int64. Those of windows that are no longer stored are ignored and counted."""
+        if not np.isfinite(priorities).all():
+            raise ValueError(f"a priority is {priorities[~np.isfinite(priorities)][0]}; each must be finite")
         spec, windows = self._spec, self._windows
         leaves = _leaves(
             np.array(keys), self._seqs, self._rings, spec.envs, spec.unroll, windows.per_lane, windows.period

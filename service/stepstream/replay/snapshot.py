@@ -52,11 +52,9 @@ def restore(shard: Shard, data: dict[str, Any]) -> None:
         worker, first_write = entry["worker"], table.ring.writes(entry["worker"])
         for fields in entry["chunks"]:
             table.insert(Chunk.from_fields(fields | {"worker": worker}, table.layout))
-        if table.priorities is not None:
-            for i, leaves in enumerate(entry["priorities"]):
-                slot = table.ring.slot(worker, first_write + i)
-                table.priorities.by_slot[slot] = leaves
-                table.priorities.refresh(slot)
+        if table.priorities is not None and entry["priorities"] is not None:
+            for i in range(len(entry["chunks"]))[-table.ring.slots[worker] :]:
+                table.priorities.restore(table.ring.slot(worker, first_write + i), entry["priorities"][i])
         head, stored, lost = map(int, entry["ledger"])
         shard.feeds[worker] = Feed(head=head, produced=head, stored=stored, lost=lost)
         shard.leases.restore(worker, int(entry["floor"]), map(int, entry["acked"]))
@@ -67,8 +65,6 @@ def restore(shard: Shard, data: dict[str, Any]) -> None:
     table.episodes.count = table.episodes.count_at_start = int(data["episodes"])
     if shard.limiter is not None and data["limiter"]:
         shard.limiter.inserted, shard.limiter.sampled = map(int, data["limiter"])
-    if table.priorities is not None:
-        table.priorities.default, table.priorities.stale_updates = (
-            float(data["priorities"][0]),
-            int(data["priorities"][1]),
-        )
+    if table.priorities is not None and data["priorities"]:
+        default, stale_updates = data["priorities"]
+        table.priorities.default, table.priorities.stale_updates = float(default), int(stale_updates)

@@ -117,10 +117,11 @@ class Table:
 
     def encoded(self, worker: int, seq: int) -> Array | None:
         """A copy of that chunk, or None if it is not stored."""
-        newest = self.ring.slot(worker, self._indexed[worker] - 1)
-        slot = self.ring.slot(worker, self._indexed[worker] - 1 - int(self.seqs[newest] - seq))
-        if self.ring.seqs[slot] != seq:
+        first = self.ring.first_slot[worker]
+        found = np.flatnonzero(self.ring.seqs[first : first + self.ring.slots[worker]] == seq)
+        if seq < 0 or not found.size:
             return None
+        slot = first + int(found[0])
         encoded = self.ring.view(slot).encode()
         return encoded if self.ring.seqs[slot] == seq else None
 

@@ -1,0 +1,58 @@
+"""The rate limiter, alone and in a shard."""
+
+import itertools
+import random
+
+import pytest
+
+from probe_chunks import STATE_BYTES, Chunks
+from stepstream.replay.limiter import Limiter
+from stepstream.replay.messages import Progress, Request, Shape
+from stepstream.replay.settings import ShardSettings
+from stepstream.replay.shard import Shard
+
+
+@pytest.mark.parametrize("ratio", [0.01, 0.1, 1 / 3, 0.7, 1, 8, 1000])
+def test_it_holds_the_ratio_and_never_stops_both_sides(ratio):
+    for batch, chunk, workers in itertools.product([1, 32, 5000], [1, 30, 4096], [1, 3]):
+        limiter, rng = Limiter(ratio, chunk, workers), random.Random(0)
+        for _ in range(300):
+            if rng.random() < 0.5:  # every worker uses all that it is allowed, at once
+                limiter.inserted += limiter.chunks_allowed() * workers * chunk
+            elif not limiter.take(batch):
+                assert limiter.chunks_allowed()
+            ahead = ratio * limiter.inserted - limiter.sampled
+            assert 0 <= ahead <= ratio * chunk * workers + batch + 1e-6
+
+
+def test_rounding_cannot_stop_both_sides():
+    for tenths, inserted, chunk in itertools.product(range(1, 30), range(0, 400, 10), [7, 30, 1000]):
+        limiter = Limiter(tenths / 10, chunk, 1)
+        limiter.inserted = inserted
+        assert limiter.take(tenths * inserted // 10) or limiter.chunks_allowed()
+
+
+@pytest.mark.parametrize(
+    ("ratio", "batch", "settings"),
+    [
+        (0.5, 4, {}),
+        (4, 64, {"min_size": 96}),
+        (16, 300, {"alpha": 0.6, "n_step": 10}),
+        (3, 2, {"sequence_length": 12}),
+    ],
+)
+def test_a_shard_keeps_within_five_percent(ratio, batch, settings):
+    chunks = Chunks(envs=2, n_step=settings.get("n_step", 1), state_period=4)
+    shard = Shard(ShardSettings(0, (5, 5), samples_per_insert=ratio, **settings))
+    for worker in (0, 1):
+        shard.resume(worker, Shape(chunks.spec.to_data(), STATE_BYTES), 0, Progress())
+    request = Request(batch, "sequence_length" in settings, gather=False)
+    while shard.report()["steps_stored"] < 1600:
+        moved = shard.draw(request).granted
+        for worker in (0, 1):
+            if (credit := shard.credit(worker)).head < credit.limit:
+                shard.put(worker, 1, [chunks.make(worker, credit.head).encode()], credit.head + 1)
+                moved = True
+        assert moved
+    report = shard.report()
+    assert report["steps_sampled"] / report["steps_stored"] == pytest.approx(ratio, rel=0.05)

@@ -1,0 +1,77 @@
+"""Random streams, finding ended lanes, and setting a process up for its device."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from stepstream_workers import device
+from stepstream_workers.ended import Ended
+from stepstream_workers.keys import Purpose, lane_keys, policy_key, spread, step_keys
+
+
+def all_keys(seed, worker):
+    return spread(step_keys(seed, worker, 0, 64).reshape(-1, 2).T[..., None], np.arange(128))
+
+
+def test_no_key_is_shared_between_seeds_workers_lanes_steps_or_purposes():
+    keys = np.stack([all_keys(seed, worker) for seed in range(4) for worker in range(4)]).view(np.uint64)
+    assert len(np.unique(keys)) == keys.size
+    assert policy_key(0).tolist() != policy_key(1).tolist()
+
+
+def test_neighbouring_keys_differ_in_half_their_bits():
+    keys = all_keys(0, 0)
+    for a, b in (
+        (keys[1:], keys[:-1]),
+        (keys[:, 1:], keys[:, :-1]),
+        (keys, all_keys(1, 0)),
+        (keys, all_keys(0, 1)),
+    ):
+        flipped = np.unpackbits((a ^ b).view(np.uint8), axis=-1).mean((0, 1))
+        assert np.abs(flipped - 0.5).max() < 0.02
+
+
+def test_keys_depend_on_the_step_and_not_on_the_chunk():
+    assert (step_keys(1, 2, 5, 3) == step_keys(1, 2, 0, 8)[5:]).all()
+    assert (lane_keys(0, 0, 5, 128, Purpose.RESET) == all_keys(0, 0)[5 * len(Purpose) + Purpose.RESET]).all()
+
+
+@pytest.mark.parametrize("envs", [1, 95, 4200])
+def test_ended_lanes_and_their_ranks(envs):
+    @jax.jit
+    def find(done):
+        ended = Ended(done)
+        return ended.count, ended.ranks(), ended.lanes(np.arange(envs + 3, dtype=np.int32))
+
+    for share in (0, 0.02, 0.5, 1):
+        done = np.random.default_rng(0).random(envs) < share
+        count, ranks, lanes = jax.device_get(find(done))
+        assert (ranks == done.cumsum() - done).all()
+        assert lanes[:count].tolist() == np.flatnonzero(done).tolist() and (lanes[count:] >= envs).all()
+
+
+def test_workers_that_share_a_gpu_share_its_memory_and_others_see_none():
+    assert device.variables(0.5, 1)["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.4500"
+    assert device.variables(0, 1)["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_a_worker_that_cannot_use_its_gpu_fails_saying_why(tmp_path):
+    code = "from stepstream_workers.device import prepare; prepare(0.5)"
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "99", "XDG_CACHE_HOME": str(tmp_path)}
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 1
+    assert "was given GPU 99 (workers.gpus=0.5), but JAX cannot use it" in result.stderr
+    assert "set workers.gpus=0" in result.stderr
+
+
+def test_replay_and_the_wire_format_never_import_jax():
+    modules = "stepstream.replay.snapshot, stepstream.replay.reader, stepstream.replay.priorities"
+    code = f"import sys, {modules}, stepstream_proto.stacks, stepstream_proto.params; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).split()
+    assert "numba" in loaded and "jax" not in loaded and "ray" not in loaded
