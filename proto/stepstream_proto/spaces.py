@@ -35,6 +35,9 @@ class Discrete:
         action = _as_array(action)
         return action.shape == () and (action >= 0) & (action < self.n) & (action % 1 == 0)
 
+    def __repr__(self) -> str:
+        return f"Discrete(n={self.n}{'' if self.dtype == np.int32 else f', dtype={self.dtype}'})"
+
 
 class Box:
     """Arrays of `shape` between `low` and `high`, both included. An integer `dtype` makes it a grid."""
@@ -97,7 +100,7 @@ def as_space(space: Any) -> Space:
     """Reads any library's space that has `n`, or `low`, `high` and `shape`."""
     if isinstance(space, Discrete | Box):
         return space
-    if hasattr(space, "n") and not getattr(space, "shape", ()):
+    if hasattr(space, "n") and not getattr(space, "shape", ()) and not getattr(space, "start", 0):
         return Discrete(int(space.n))
     if all(hasattr(space, name) for name in ("low", "high", "shape")):
         dtype = np.dtype(getattr(space, "dtype", np.float32))

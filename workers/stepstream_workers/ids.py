@@ -34,6 +34,9 @@ SUITES = {
     for suite in ("brax", "craftax", "gymnax", "jumanji", "myriad", "navix", "xminigrid")
 }
 
+_SEVERAL_PLAYERS = "its games have several players, and a step holds one action and one reward"
+REFUSED_SUITES = {"pgx": _SEVERAL_PLAYERS, "jaxmarl": _SEVERAL_PLAYERS}
+
 _FORMS = "module:function or path/file.py:function"
 _registered: dict[str, Function] = {}
 _file_modules: dict[str, tuple[str, ModuleType]] = {}  # path -> (source, module)
@@ -76,6 +79,11 @@ def is_installed(suite: str) -> bool:
     return spec is not None and spec.origin is not None  # a mere folder of that name has no origin
 
 
+def suite_ids(suite: str) -> list[str]:
+    """It imports the suite, which takes seconds."""
+    return [f"{suite}/{name}" for name in sorted(load(SUITES[suite].replace(":make", ":names"))())]
+
+
 def install_command(suite: str) -> str:
     return f'pip install ".[{suite}]"'
 
@@ -113,6 +121,8 @@ def check_id(id: Id, kind: Kind, *, extras: bool = True) -> None:
             _existing_file(where)
     elif kind == "env" and "/" in id:
         suite, name = id.split("/", 1)
+        if suite in REFUSED_SUITES:
+            raise ValueError(f"{id} is not supported: {REFUSED_SUITES[suite]}")
         if suite not in SUITES:
             raise ValueError(f"unknown suite {suite!r} in {id!r}; {nearest(suite, SUITES)}")
         if not name:

@@ -30,12 +30,8 @@ def list_envs() -> dict[str, list[str]]:
 
     It imports each installed suite, which takes seconds.
     """
-    found = {"built-in": ids.env_names()}
-    for suite, make in ids.SUITES.items():
-        if ids.is_installed(suite):
-            names = ids.load(make.replace(":make", ":names"))()
-            found[suite] = [f"{suite}/{name}" for name in sorted(names)]
-    return found
+    installed = filter(ids.is_installed, ids.SUITES)
+    return {"built-in": ids.env_names()} | {suite: ids.suite_ids(suite) for suite in installed}
 
 
 def build_env(

@@ -50,6 +50,14 @@ def as_environment(env: Any, origin: str = "the argument") -> Environment:
     return Environment(**fields, sample_params_fn=getattr(env, "sample_params_fn", None))
 
 
+def unpack(function: str, result: Any, names: str) -> tuple[Any, ...]:
+    """What a user's function returned, if that is one value for each of the comma-separated `names`."""
+    if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
+        got = f"{len(result)} values" if isinstance(result, tuple | list) else "one value"
+        raise ValueError(f"{function} returned {got}; it must return ({names})")
+    return tuple(result)
+
+
 def with_true_obs_shape(env: Environment) -> Environment:
     """Makes `get_obs_shape` report what `reset` returns. It traces `reset` and computes nothing."""
 

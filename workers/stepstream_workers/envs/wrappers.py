@@ -5,7 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stepstream_workers.envs.environment import Environment, StepResult, as_environment, with_true_obs_shape
+from stepstream_workers.envs.environment import (
+    Environment,
+    StepResult,
+    as_environment,
+    unpack,
+    with_true_obs_shape,
+)
 from stepstream_workers.envs.stacking import Stacker
 
 
@@ -29,11 +35,12 @@ def make_array_obs_env(env: Any, obs_to_array: Callable[[Any], Any] | None = Non
         raise ValueError(f"obs_to_array={convert!r} cannot be called; pass a function of one observation")
 
     def reset(key: Any, params: Any, config: Any) -> tuple[Any, Any]:
-        obs, state = inner.reset(key, params, config)
+        obs, state = unpack("env.reset", inner.reset(key, params, config), "obs, state")
         return convert(obs), state
 
     def step(key: Any, state: Any, action: Any, params: Any, config: Any) -> StepResult:
-        obs, state, reward, done, info = inner.step(key, state, action, params, config)
+        stepped = inner.step(key, state, action, params, config)
+        obs, state, reward, done, info = unpack("env.step", stepped, "obs, state, reward, done, info")
         return convert(obs), state, reward, done, info
 
     return with_true_obs_shape(inner._replace(reset=reset, step=step))
