@@ -1,0 +1,107 @@
+"""The checks in their order: each runs only where those before it leave that possible."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from stepstream.checking import speed as timing
+from stepstream.checking.findings import Fatal, running
+from stepstream.checking.plan import Sizes, memory_faults, plan_memory
+from stepstream.checking.probe import play
+from stepstream.checking.report import CheckError, Report
+from stepstream.checking.tracing import trace_faults
+from stepstream.config import Overrides, load_config
+from stepstream.jobs import job_of
+from stepstream_workers.envs import Environment, build_env
+from stepstream_workers.ids import describe
+from stepstream_workers.job import Job
+from stepstream_workers.lane import Rules
+from stepstream_workers.unroll import Unroll
+
+
+def check(
+    config: Any = None,
+    overrides: Overrides = None,
+    *,
+    steps: int | None = None,
+    measure: bool = True,
+    tune: bool = False,
+) -> Report:
+    """Looks for faults in an environment and a policy, and works out what a run of them needs.
+
+    Args:
+        config: whatever `start` takes; or an environment, or a function that returns one.
+        steps: how many to play in each lane. By default, enough to pass the time limit: 256 to 1,024.
+        measure: False skips the steps/s, and so the compile of a whole unroll.
+        tune: also time other sizes, a compile for each, and suggest `envs` and `unroll`.
+
+    Raises:
+        CheckError: a ValueError that lists the errors found. Warnings are only in the report.
+    """
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise ValueError(f"steps={steps!r} plays nothing; give a whole number, 1 or more")
+    if hasattr(config, "reset") or hasattr(config, "step"):
+        config = _factory(config, "the environment")
+    report = Report(load_config({"env": {"id": config}} if callable(config) else config, overrides))
+    try:
+        _run_checks(report, steps, measure or tune, tune)
+    except Fatal as fatal:
+        report.findings.append(fatal.finding)
+        raise CheckError(report) from fatal.__cause__
+    if report.errors:
+        raise CheckError(report)
+    return report
+
+
+def _run_checks(report: Report, steps: int | None, measure: bool, tune: bool) -> None:
+    config, job = report.config, job_of(report.config)
+    with running(f"making {describe(job.env)}"):
+        env = build_env(
+            job.env, job.env_kwargs, job.obs_to_array, job.wrappers, max_episode_steps=job.max_episode_steps
+        )
+    report.findings += trace_faults(env)
+    if any(finding.kind == "shape" for finding in report.findings):
+        return
+    job = _with_built(job, env)
+    with running(f"the policy {describe(job.policy)}" + (", or env.randomize," if job.randomize else "")):
+        rules = Rules(job)
+    report.spec = rules.spec
+
+    played = play(rules, steps)
+    report.findings += played.findings
+    report.steps, report.episodes = played.steps, played.episodes
+    with running("the unroll"):
+        lane_state_bytes = Unroll(dataclasses.replace(job, envs=1)).state_bytes
+    weights_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(rules.weights))
+    sizes = Sizes(rules.spec, lane_state_bytes, weights_bytes, played.episodes / played.steps)
+    report.memory = plan_memory(config, sizes)
+    report.findings += memory_faults(report.memory)
+
+    if measure and not report.errors:
+        least_steps_per_s = played.steps / max(played.seconds, 1e-9)
+        with running("the unroll"):
+            report.speed = timing.measure(
+                job, *timing.measurable(sizes, job.envs, job.unroll, least_steps_per_s)
+            )
+            if tune:
+                report.tuning = timing.tune(
+                    config, sizes, report.speed, functools.partial(timing.measure, job)
+                )
+
+
+def _with_built(job: Job, env: Environment) -> Job:
+    """Some suites take many seconds to make an environment, so it is made once."""
+    factory = _factory(env, describe(job.env))
+    return dataclasses.replace(job, env=factory, env_kwargs={}, obs_to_array=None, wrappers=())
+
+
+def _factory(env: Any, name: str) -> Any:
+    def factory() -> Any:
+        return env
+
+    factory.__qualname__ = name
+    return factory

@@ -1,0 +1,71 @@
+"""What a check finds, and how an exception in the user's code becomes a finding."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+
+_OWN_PACKAGES = ("stepstream", "stepstream_workers", "stepstream_proto")
+_PLUMBING = (*_OWN_PACKAGES, "jax", "jaxlib", "contextlib", "importlib")
+_NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class Finding(NamedTuple):
+    kind: str
+    """Of errors: setup, crash, jit, vmap, shape, dtype, nan, action or self-reset.
+
+    Of warnings: reset-key, no-end, memory, and the harmless cases of dtype and nan.
+    """
+    message: str
+    is_error: bool = True
+    traceback: str = ""
+    """The user's own frames, where their code raised."""
+
+    def __str__(self) -> str:
+        heading = f"{'error' if self.is_error else 'warning'} [{self.kind}]: {self.message}"
+        return f"{heading}\n{self.traceback}".rstrip()
+
+
+class Fatal(Exception):
+    """A finding after which no other check can run."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.message)
+        self.finding = finding
+
+
+@contextlib.contextmanager
+def running(what: str, *, under_vmap: bool = False) -> Iterator[None]:
+    """Raises Fatal for whatever the block raises. `under_vmap` says that it worked for one lane."""
+    try:
+        yield
+    except Exception as error:
+        raise Fatal(_finding(what, error, under_vmap)) from error
+
+
+def _finding(what: str, error: Exception, under_vmap: bool) -> Finding:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
+    theirs = [entry for entry, package in zip(frames, packages, strict=True) if package not in _PLUMBING]
+    where = "".join(traceback.StackSummary.extract(iter(theirs)).format())
+    said = f"{type(error).__name__}: {error}"
+    if isinstance(error, _NEEDS_A_VALUE):
+        message = (
+            f"{what} cannot be jitted: it needs the value of a traced array. Use jnp.where or lax.cond for "
+            "`if`, jax.numpy for NumPy, and keep sizes in config"
+        )
+        return Finding("jit", message, traceback=where + said.partition("\n")[0])
+    if isinstance(error, ValueError) and packages[-1] in _OWN_PACKAGES:
+        return Finding("setup", str(error), traceback=where)
+    if under_vmap:
+        return Finding("vmap", f"{what} works for one lane, but cannot be vmapped", traceback=where + said)
+    return Finding("crash", f"{what} raised {type(error).__name__}", traceback=where + said)

@@ -1,0 +1,119 @@
+"""A check's result, as text and as data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepstream.checking.findings import Finding
+from stepstream.checking.plan import MemoryPlan, show_bytes
+from stepstream.checking.speed import Speed, Tuning
+from stepstream.config import Config
+from stepstream_proto import tree
+from stepstream_proto.spec import ArraySpec, Spec
+from stepstream_workers.ids import describe
+
+
+@dataclass
+class Report:
+    """A field is None where an error came first, or where it was not asked for."""
+
+    config: Config
+    findings: list[Finding] = field(default_factory=list)
+    spec: Spec | None = None
+    steps: int = 0
+    """How many were played and looked at."""
+    episodes: int = 0
+    memory: MemoryPlan | None = None
+    speed: Speed | None = None
+    tuning: Tuning | None = None
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.is_error]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.is_error]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        shapes = {name: {"shape": list(s.shape), "dtype": s.dtype.name} for name, s in self._shapes()}
+        tuning = self.tuning
+        return {
+            "ok": not self.errors,
+            "env": describe(self.config.env.id),
+            "policy": describe(self.config.policy.id),
+            "findings": [finding._asdict() for finding in self.findings],
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "shapes": shapes or None,
+            "action_space": self.spec and repr(self.spec.action_space),
+            "memory_bytes": self.memory and self.memory._asdict(),
+            "speed": self.speed and self.speed._asdict(),
+            "tuning": tuning and tuning._asdict() | {"trials": [t._asdict() for t in tuning.trials]},
+        }
+
+    def __str__(self) -> str:
+        config = self.config
+        parts = [f"{describe(config.env.id)}, with the policy {describe(config.policy.id)}"]
+        if self.spec is not None:
+            rows = [(name, repr(spec)) for name, spec in self._shapes()]
+            parts.append(
+                _table(
+                    "A learner gets, for each step", [*rows, ("action space", repr(self.spec.action_space))]
+                )
+            )
+        if self.memory is not None:
+            parts.append(_table("Memory", list(_memory_rows(config, self.memory))))
+        if self.speed is not None:
+            parts.append(_table("Speed of one worker, without replay", [_speed_row(self.speed)]))
+        if self.tuning is not None:
+            options = " ".join(f"--set {key}={value}" for key, value in self.tuning.overrides.items())
+            rows = [*map(_speed_row, sorted(self.tuning.trials)), ("suggested", options)]
+            parts.append(_table("Tuning", rows))
+        parts += map(str, self.findings)
+        verdict = f"{_counted(len(self.errors), 'error')}, {_counted(len(self.warnings), 'warning')}"
+        played = f" in {self.steps:,} steps and {_counted(self.episodes, 'episode')}" if self.steps else ""
+        return "\n\n".join([*parts, f"{'FAILED' if self.errors else 'OK'}: {verdict}{played}"])
+
+    def _shapes(self) -> Iterator[tuple[str, ArraySpec]]:
+        if (spec := self.spec) is not None:
+            for name in ("obs", "info", "extras", "policy_state", "act"):
+                for path, leaf in tree.items(getattr(spec, name)):
+                    yield ".".join((name, *path)), leaf
+
+
+class CheckError(ValueError):
+    """The check found errors. `report` has them, and all else that it learned."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__("\n".join(map(str, report.errors)))
+        self.report = report
+
+
+def _memory_rows(config: Config, plan: MemoryPlan) -> Iterator[tuple[str, str]]:
+    workers, shards = config.workers, config.replay.shards
+    yield "a step", f"{plan.step:,.1f} bytes in replay"
+    yield "a chunk", f"{show_bytes(plan.chunk)} ({workers.envs:,} envs × {workers.unroll:,} steps)"
+    split = f", up to {show_bytes(plan.largest_shard)} in each of {shards} shards" if shards > 1 else ""
+    yield "replay", f"{show_bytes(plan.replay)} for {sum(config.slots) * config.chunk_steps:,} steps{split}"
+    yield "device", f"{show_bytes(plan.device)} a worker, and the environment's and policy's working space"
+    where = " on another node than its shard, else none" if config.replay.shared_memory else ""
+    yield "object store", f"{show_bytes(plan.object_store)} a worker{where}"
+    if plan.worker_heap:
+        yield "worker heap", f"up to {show_bytes(plan.worker_heap)} a worker, for unacknowledged chunks"
+
+
+def _speed_row(speed: Speed) -> tuple[str, str]:
+    return f"{speed.envs:,} envs × {speed.unroll:,}", f"{speed.steps_per_s:,.0f} steps/s on {speed.device}"
+
+
+def _table(title: str, rows: list[tuple[str, str]]) -> str:
+    width = max(len(label) for label, _ in rows)
+    return "\n".join([title, *(f"  {label:{width}}  {text}" for label, text in rows)])
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,71 @@
+"""Two faults that show only in a sample: a reset that ignores its key, and a step that resets by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from stepstream.checking.findings import Finding
+from stepstream_proto.codec import Array
+
+Leaves = dict[str, Array]  # by path
+
+_NEARLY_ALL = 0.9
+_SOME = 0.25
+_LEAST_ENDINGS = 8
+
+
+class Ending(NamedTuple):
+    """One lane's last step."""
+
+    state_before: Leaves
+    state_after: Leaves
+    frame_after: Leaves
+
+
+def key_faults(starts: Leaves, under_other_keys: Leaves) -> Iterator[Finding]:
+    if all(leaf.tobytes() == under_other_keys[path].tobytes() for path, leaf in starts.items()):
+        message = "env.reset ignores its key, so every episode starts alike; draw from it with jax.random"
+        yield Finding("reset-key", message, is_error=False)
+
+
+def self_reset_faults(states: Leaves, frames: Leaves, groups: Iterable[list[Ending]]) -> Iterator[Finding]:
+    """`states` and `frames` are samples of resets. Each group of endings is judged alone.
+
+    A step has reset if its observation looks like a reset's, and most of the state's leaves that had moved
+    away from a reset's values are back among them.
+    """
+    for endings in groups:
+        if len(endings) < _LEAST_ENDINGS:
+            continue
+        before = _shares_like(states, [ending.state_before for ending in endings])
+        after = _shares_like(states, [ending.state_after for ending in endings])
+        frame = _shares_like(frames, [ending.frame_after for ending in endings])
+        moved = [path for path in states if 1 - before[path] >= _SOME]
+        back = [path for path in moved if after[path] >= _NEARLY_ALL]
+        if 2 * len(back) > len(moved) and min(frame.values(), default=1) >= _NEARLY_ALL:
+            yield Finding(
+                "self-reset",
+                f"env.step resets by itself: when an episode ends, state{back[0]} is back at its start, so "
+                "the final observation is lost. Return the state that the action led to; stepstream resets",
+            )
+
+
+def _shares_like(resets: Leaves, samples: list[Leaves]) -> dict[str, float]:
+    return {path: _share_like(leaf, np.stack([s[path] for s in samples])) for path, leaf in resets.items()}
+
+
+def _share_like(resets: Array, samples: Array) -> float:
+    """The share of `samples` that lie, element by element, in the range of `resets`."""
+    known, held_out = np.array_split(_rows(resets), 2)
+    margin = np.ptp(known, axis=0) / 8
+    low, high = known.min(0) - margin, known.max(0) + margin
+    usual, strays = (np.sum((rows < low) | (rows > high), axis=1) for rows in (held_out, _rows(samples)))
+    # In a large leaf, such as a random map, a few elements of every reset are new.
+    return float(np.mean(strays <= np.quantile(usual, 0.97)))
+
+
+def _rows(leaf: Array) -> Array:
+    return np.nan_to_num(leaf.reshape(len(leaf), -1).astype(np.float32), posinf=1e30, neginf=-1e30)

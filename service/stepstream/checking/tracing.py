@@ -1,0 +1,84 @@
+"""The checks that need only a trace: jit, vmap, and types that stay the same from step to step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stepstream.checking.findings import Fatal, Finding, running
+from stepstream_workers.envs import Environment
+
+_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+_LANES = 2
+
+
+def trace_faults(env: Environment) -> list[Finding]:
+    with running("env.get_action_space"):
+        space = env.get_action_space(env.config)
+    action = jax.ShapeDtypeStruct(space.shape, jax.dtypes.canonicalize_dtype(space.dtype))
+
+    def reset(key: Any, params: Any) -> Any:
+        return env.reset(key, params, env.config)
+
+    def step(key: Any, state: Any, action: Any, params: Any) -> Any:
+        return env.step(key, state, action, params, env.config)[:2]
+
+    first = _traced("env.reset", reset, _KEY, params=env.params)
+    second = _traced("env.step", step, _KEY, first[1], action, params=env.params)
+    found = list(_changes(first, "env.reset", second, "env.step"))
+    if not any(finding.is_error for finding in found):
+        third = _traced("env.step", step, _KEY, second[1], action, params=env.params)
+        found += _changes(second, "the first step", third, "the second")
+    return found
+
+
+def _traced(name: str, function: Any, *lane_args: Any, params: Any) -> Any:
+    """The types of a lane's `(obs, state)`. Raises Fatal unless the function takes jit and vmap."""
+    try:
+        with running(name):
+            result = jax.eval_shape(function, *lane_args, params)
+    except Fatal as fatal:
+        # Such as `items[index] = value`, which fails only because the arrays are no longer NumPy's.
+        if fatal.finding.kind == "crash" and _runs_eagerly(function, lane_args, params):
+            fatal.finding = fatal.finding._replace(kind="jit", message=f"{name} cannot be jitted")
+        raise
+    batched = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((_LANES, *leaf.shape), leaf.dtype), lane_args)
+    with running(name, under_vmap=True):
+        jax.eval_shape(jax.vmap(function, (*[0] * len(lane_args), None)), *batched, params)
+    return result
+
+
+def _runs_eagerly(function: Any, lane_args: Any, params: Any) -> bool:
+    try:
+        function(*jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), lane_args), params)
+    except Exception:
+        return False
+    return True
+
+
+def _changes(before: Any, before_name: str, after: Any, after_name: str) -> Iterator[Finding]:
+    def differ(what: str, old: Any, new: Any) -> str:
+        return f"{what} {old} after {before_name}, but {new} after {after_name}"
+
+    for name, old_tree, new_tree in zip(("obs", "state"), before, after, strict=True):
+        trees = jax.tree.structure(old_tree), jax.tree.structure(new_tree)
+        if trees[0] != trees[1]:  # type: ignore[operator]
+            yield Finding("shape", f"{differ(f'{name} is', *trees)}; return the same tree from both")
+            continue
+        pairs = zip(jax.tree_util.tree_leaves_with_path(old_tree), jax.tree.leaves(new_tree), strict=True)
+        for (path, old), new in pairs:
+            leaf = name + jax.tree_util.keystr(path)
+            if old.shape != new.shape:
+                yield Finding("shape", f"{differ(f'{leaf} has shape', old.shape, new.shape)}; keep one shape")
+            elif old.dtype != new.dtype:
+                message = f"{differ(f'{leaf} is', old.dtype, new.dtype)}; give both the same dtype"
+                yield Finding("dtype", message, is_error=not _gives_way(old, new))
+
+
+def _gives_way(old: Any, new: Any) -> bool:
+    """Whether `old` is a Python number, as in `total=0`, that takes the dtype of `new` without loss."""
+    return bool(old.weak_type and jnp.result_type(old.dtype.type(0).item(), new.dtype) == new.dtype)
