@@ -18,13 +18,16 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config | None
 Overrides = Mapping[str, Any] | Sequence[str] | None
 
 
-def load_config(source: ConfigSource = None, overrides: Overrides = None, *, replay: bool = True) -> Config:
+def load_config(
+    source: ConfigSource = None, overrides: Overrides = None, *, replay: bool = True, suites: bool = True
+) -> Config:
     """Reads and checks a config. Its paths come back absolute, and neither argument is changed.
 
     Args:
         source: a YAML or JSON file, nested dicts, a Config, or None for the defaults.
         overrides: nested dicts, dotted keys, or `key=value` strings. They win over `source`.
         replay: False skips the rules that only a run with replay needs.
+        suites: False accepts an environment suite that is not installed on this machine.
 
     Raises:
         ConfigError: naming the key, its value, the rule and the fix.
@@ -45,7 +48,7 @@ def load_config(source: ConfigSource = None, overrides: Overrides = None, *, rep
     for layer in _layers(overrides):
         draft.merge(layer, Origin(folders[::-1]))
 
-    config = resolve_references(_validate(draft), draft)
+    config = resolve_references(_validate(draft), draft, suites=suites)
     faults = list(worker_faults(config))
     if replay:
         config = with_enough_capacity(config)

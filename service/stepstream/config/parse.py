@@ -88,6 +88,19 @@ def _by_spelling(text: str) -> Any:
     return text
 
 
+def _likely_fix(text: str, mark: Any) -> str:
+    """From the line where parsing failed and the one before, which is often the cause."""
+    near = "\n".join(text.splitlines()[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
+    causes = {
+        r"^ *\t": "indent with spaces",
+        r"^```": "remove the ``` lines",
+        r"^\s*//": "start a comment with #",
+        "\u00a0": "replace the no-break space, here or on the line above, with a plain one",
+    }
+    fixes = (fix for pattern, fix in causes.items() if re.search(pattern, near, re.MULTILINE))
+    return next(fixes, "check indents, colons and quotes")
+
+
 class _Composer(yaml.BaseLoader):
     """Marks the scalars that have neither quotes nor a tag."""
 
@@ -119,10 +132,7 @@ class _Reader:
                 )
             return self._convert(documents[0], key) if documents else None
         except yaml.MarkedYAMLError as error:
-            fix = (
-                "indent with spaces" if "'\\t'" in str(error.problem) else "check indents, colons and quotes"
-            )
-            problem = f"not valid YAML: {error.problem}; {fix}"
+            problem = f"not valid YAML: {error.problem}; {_likely_fix(text, error.problem_mark)}"
             raise self._error(error.problem_mark, problem) from None
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1

@@ -11,7 +11,7 @@ from stepstream_workers.ids import Kind, check_id
 S = TypeVar("S", bound=Section)
 
 
-def resolve_references(config: Config, draft: Draft) -> Config:
+def resolve_references(config: Config, draft: Draft, *, suites: bool) -> Config:
     def checked(id: Any, kind: Kind, *key: str | int) -> Any:
         if not isinstance(id, str):
             return id
@@ -20,7 +20,7 @@ def resolve_references(config: Config, draft: Draft) -> Config:
             id = f"{_existing_file(file, key, draft)}:{function}"
         try:
             # A runtime_env may bring the workers a suite that is not installed here.
-            check_id(id, kind, extras=not config.runtime_env)
+            check_id(id, kind, extras=suites and not config.runtime_env)
         except ValueError as error:
             raise draft.error(key, f"{dotted(key)}: {error}") from None
         return id
