@@ -1,4 +1,4 @@
-"""How far the connected cluster can grow. Ray has no call for that, so this reads the signs that there are."""
+"""How far the connected cluster can grow. Ray has no call for that, so this reads what signs there are."""
 
 import contextlib
 import math

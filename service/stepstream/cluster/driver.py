@@ -75,8 +75,8 @@ def gcs_client(address: str) -> Iterator[Any]:
         "RAY_gcs_rpc_server_connect_timeout_s": str(_CONNECT_TIMEOUT_S),
     }
     try:
-        with _variables(impatient):
-            _reread_settings()
+        with variables(impatient):
+            reread_settings()
             load("ray._private.authentication.authentication_token_setup").ensure_token_if_auth_enabled(
                 create_token_if_missing=False
             )
@@ -102,17 +102,17 @@ class Connection:
     def __init__(self, address: str, token: str | None) -> None:
         self.address, self.token = address, token
         self._patches = contextlib.ExitStack()
-        variables = {
+        settings = {
             "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", ""),  # `ray.init` overwrites it.
-            # Ray ends a driver that has lost its GCS for this long, or the process that it takes for its raylet.
+            # Ray ends a driver that loses its GCS for this long, or the process that it takes for its raylet.
             "RAY_gcs_rpc_server_reconnect_timeout_s": str(_NEVER_S),
             "RAY_RAYLET_PID": str(os.getpid()),
         }
         if token is not None:
-            variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+            settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
         load()
         try:
-            with _variables(variables):
+            with variables(settings):
                 self._connect()
         except BaseException as error:
             self.close()
@@ -167,7 +167,7 @@ class Connection:
             with self._patches:
                 if disconnect:
                     load().shutdown()
-                    _reread_settings()
+                    reread_settings()
 
         if not disconnect or is_listening(self.address):
             leave()
@@ -201,7 +201,7 @@ def _check_usable(address: str, nodes: list[Any], metadata: Mapping[str, Any] | 
         )
 
 
-def _reread_settings() -> None:
+def reread_settings() -> None:
     """Ray keeps the token and the variables that it first saw."""
     raylet = load("ray._raylet")
     raylet.Config.initialize("")
@@ -209,7 +209,8 @@ def _reread_settings() -> None:
 
 
 @contextlib.contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the block."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

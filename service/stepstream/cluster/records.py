@@ -110,7 +110,9 @@ def _folder() -> Path:
     except OSError as error:
         raise ClusterError(f"cannot make {folder}: {error.strerror}; {fix}") from None
     if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise ClusterError(f"{folder} holds tokens, so it must be yours alone (mode 700); remove it, or {fix}")
+        raise ClusterError(
+            f"{folder} holds tokens, so it must be yours alone (mode 700); remove it, or {fix}"
+        )
     return folder
 
 

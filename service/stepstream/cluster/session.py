@@ -32,7 +32,7 @@ _session: _Session | None = None
 
 
 class Cluster:
-    """One share of this process's connection, which ends with the last. A user's own `ray.init` never does."""
+    """One share of this process's connection, which ends with the last. A user's `ray.init` never does."""
 
     def __init__(self, session: _Session) -> None:
         self._session = session
@@ -43,7 +43,7 @@ class Cluster:
         session.shares.append(self)
 
     def alive(self) -> bool:
-        """Whether this share is open and the head still listens. Ray's own calls wait on one that has gone."""
+        """Whether this share is open and the head still listens. Ray's own calls wait on a dead one."""
         return self in self._session.shares and driver.is_listening(self.address)
 
     def announce(self, name: str) -> None:
@@ -124,7 +124,7 @@ def attach(address: str, token: str | None = None) -> Cluster:
         if not _same_head(address, cluster.address):
             cluster.close()
             raise ClusterError(
-                f"this process is connected to the Ray cluster at {cluster.address}, and Ray allows only one; "
+                f"this process is connected to the cluster at {cluster.address}, and Ray allows only one; "
                 f"close that first, or use another process for {address}"
             )
         return cluster

@@ -1,0 +1,87 @@
+"""`stepstream submit`."""
+
+import json
+import math
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from stepstream.cli.options import ConfigArgument, JsonOption, SetOption
+
+
+def submit(
+    config: ConfigArgument,
+    address: Annotated[
+        str | None, typer.Option(metavar="URL", help="The Ray dashboard, as in http://HEAD:8265.")
+    ] = None,
+    overrides: SetOption = None,
+    wait: Annotated[bool, typer.Option(help="Follow the log, and exit with the job's code.")] = True,
+    seconds: Annotated[float | None, typer.Option(help="Serve for this long.")] = None,
+    steps: Annotated[str | None, typer.Option(metavar="N", help="Collect this many steps.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="The dataset's folder or URI.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue a checkpoint or a dataset.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run serve as a Ray job; with --steps and --out, collect."""
+    from stepstream.config import load_config
+    from stepstream.submission.api import Jobs, dashboard_url
+    from stepstream.submission.launch import exit_code, launch, new_job_id
+
+    arguments = job_arguments(seconds, steps, out, resume)
+    serves = arguments[0] == "serve"
+    settings = load_config(config, overrides, replay=serves, suites=False)
+    job = new_job_id(settings.name)
+    if serves and settings.name is None:  # A learner needs to know it, and nothing may be following the log.
+        settings = settings.model_copy(update={"name": job})
+    jobs = Jobs(dashboard_url(address))
+    launch(jobs, job, settings, arguments, _say)
+
+    if as_json:
+        print(json.dumps({"job": job, "name": settings.name, "address": jobs.url}), flush=True)
+    else:
+        print(f"submitted job {job}" + f", serving {settings.name!r}" * serves, flush=True)
+    target = shlex.join(["--address", jobs.url, job])
+    hint = f"follow it: ray job logs --follow {target}\nstop it:   ray job stop {target}"
+    if not wait:
+        _say(hint)
+        return
+    log = sys.stderr if as_json else sys.stdout
+    try:
+        info = jobs.follow(job, lambda text: print(text, end="", file=log, flush=True))
+    except KeyboardInterrupt:
+        _say(f"\nthe job is still running\n{hint}")
+        raise typer.Exit(130) from None
+    code = exit_code(info)
+    _say(f"job {job} {info.status.value.lower()}")
+    raise typer.Exit(code)
+
+
+def job_arguments(seconds: float | None, steps: str | None, out: str | None, resume: bool) -> list[str]:
+    """The command for the cluster, less its config. What it would refuse is refused here, sooner."""
+    from stepstream.config.values import count
+
+    flags = ["--resume"] * resume
+    if steps is None and out is None:
+        if seconds is not None and not 0 < seconds < math.inf:
+            raise ValueError(f"--seconds={seconds:g} must be above 0; leave it out to serve until stopped")
+        return ["serve", *flags, *([] if seconds is None else [f"--seconds={seconds}"])]
+    if steps is None or out is None or seconds is not None:
+        raise ValueError("to collect, give both --steps and --out, and no --seconds")
+    if not out.startswith("/") and "://" not in out:
+        raise ValueError(
+            f"--out={out} is relative, and Ray deletes a job's own folder; "
+            "give a URI, or an absolute path that every node shares"
+        )
+    try:
+        return ["collect", *flags, f"--steps={count(1)(steps)}", f"--out={out}"]
+    except ValueError as error:
+        raise ValueError(f"--steps={steps} {error}") from None
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+COMMANDS = [submit]

@@ -1,0 +1,1 @@
+"""Running `serve` or `collect` on a cluster through Ray's Jobs API."""

@@ -1,0 +1,159 @@
+"""The archive that goes with a job: stepstream, the config, and the user's code and weights.
+
+Ray unpacks it on every node and puts it on the import path.
+"""
+
+import ast
+import importlib.machinery
+import importlib.util
+import io
+import os
+import site
+import sys
+import sysconfig
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stepstream.config import Config
+from stepstream.config.schema import Section
+from stepstream.errors import ConfigError
+
+PACKAGE = "stepstream_job"
+_OWN = ("stepstream", "stepstream_proto", "stepstream_workers")
+_MAX_BYTES = 100 << 20
+
+
+def make_bundle(config: Config) -> bytes:
+    """A zip in which `stepstream_job/config.yaml` points at the copies. It has no `runtime_env`."""
+    settings = _settings(config)
+    bundle = _Bundle(settings.pop("runtime_env", {}).get("working_dir"))
+    env, policy = settings.get("env", {}), settings.get("policy", {})
+    ids = [(env, "id"), (env, "obs_to_array"), (env, "randomize"), (policy, "id")]
+    for section, key in ids + [(wrapper, "id") for wrapper in env.get("wrappers", [])]:
+        if isinstance(section.get(key), str):
+            section[key] = bundle.add_id(section[key])
+    if policy.get("weights"):
+        bundle.add(f"{PACKAGE}/weights", Path(policy["weights"]))
+        policy["weights"] = "weights"
+    return bundle.zipped(yaml.dump(settings, Dumper=_Dumper, sort_keys=False))
+
+
+class _Bundle:
+    def __init__(self, working_dir: str | None) -> None:
+        self._working_dir = Path(working_dir).resolve() if working_dir else None
+        self._files: dict[str, Path] = {}
+        for name in _OWN:
+            self._add_tree(name, Path(importlib.import_module(name).__path__[0]))
+        self.add(f"{PACKAGE}/__main__.py", Path(__file__).with_name("entry.py"))
+        self.add(f"{PACKAGE}/survey.py", Path(__file__).with_name("survey.py"))
+
+    def add(self, name: str, path: Path) -> bool:
+        """Whether it is new."""
+        if name not in self._files:
+            self._files[name] = path
+            return True
+        if not self._files[name].samefile(path):
+            raise ConfigError(f"{self._files[name]} and {path} would both be {name} in the job; rename one")
+        return False
+
+    def add_id(self, id: str) -> str:
+        """Adds the code that `id` needs, and returns what the id is called in the job."""
+        where, _, function = id.rpartition(":")
+        if not where.endswith(".py"):
+            if where:
+                self._add_module(where.partition(".")[0], Path.cwd())
+            return id
+        path = Path(where).resolve()
+        if self._working_dir and path.is_relative_to(self._working_dir):  # There it keeps its data files.
+            return f"./{path.relative_to(self._working_dir)}:{function}"
+        # At the top, its siblings can import it; but there it must not hide another module.
+        on_top = _own_module(path.stem, path.parent) == path and self._files.get(path.name, path) == path
+        name = path.name if on_top else f"{PACKAGE}/{len(self._files)}/{path.name}"
+        self._add_source(name, path, path.parent)
+        return f"../{name}:{function}"
+
+    def zipped(self, config_text: str) -> bytes:
+        sizes = {path: path.stat().st_size for path in self._files.values()}
+        if sum(sizes.values()) > _MAX_BYTES:
+            largest = max(sizes, key=sizes.__getitem__)
+            raise ConfigError(
+                f"the job's files are over {_MAX_BYTES >> 20} MB, and the largest is {largest} "
+                f"({sizes[largest] >> 20} MB); keep large files on storage that the cluster can read"
+            )
+        contents = {name: path.read_bytes() for name, path in self._files.items()}
+        contents[f"{PACKAGE}/config.yaml"] = config_text.encode()
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w") as archive:
+            for name in sorted(contents):  # With no dates, so that the same files are uploaded once.
+                archive.writestr(zipfile.ZipInfo(name), contents[name], zipfile.ZIP_DEFLATED)
+        return data.getvalue()
+
+    def _add_module(self, name: str, folder: Path) -> None:
+        path = _own_module(name, folder)
+        if path is None:
+            return
+        if path.is_file():
+            self._add_source(path.name, path, path.parent)
+            return
+        for file in self._add_tree(name, path):
+            for imported in _imports(file):
+                self._add_module(imported, path.parent)
+
+    def _add_source(self, name: str, path: Path, folder: Path) -> None:
+        if self.add(name, path):
+            for imported in _imports(path):
+                self._add_module(imported, folder)
+
+    def _add_tree(self, name: str, root: Path) -> list[Path]:
+        """Returns the files that are new."""
+        added = []
+        for folder, folders, files in os.walk(root):
+            folders[:] = [each for each in folders if each != "__pycache__" and not each.startswith(".")]
+            for path in (Path(folder, file) for file in files if not file.startswith(".")):
+                if path.is_file() and self.add(f"{name}/{path.relative_to(root).as_posix()}", path):
+                    added.append(path)
+        return added
+
+
+def _own_module(name: str, folder: Path) -> Path | None:
+    """The file or folder of a top-level module of the user's, or None for an installed or a missing one."""
+    if not name.isidentifier() or name in _OWN or name in sys.stdlib_module_names or name == "__main__":
+        return None
+    spec = importlib.util.find_spec(name) or importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+    if spec is None or not (place := next(iter(spec.submodule_search_locations or [spec.origin]), None)):
+        return None
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    path = Path(place).resolve()
+    return None if any(path.is_relative_to(Path(each).resolve()) for each in installed) else path
+
+
+def _imports(path: Path) -> Iterator[str]:
+    if path.suffix != ".py":
+        return
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):  # If the job loads this file, it reports that with a traceback.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _settings(value: Any) -> Any:
+    """Only the keys that were set, so that the others are still defaults in the job."""
+    if isinstance(value, Section):
+        return {key: _settings(item) for key, item in value if key in value.model_fields_set}
+    return [_settings(item) for item in value] if isinstance(value, tuple) else value
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes all text, so that `"1e3"` is not read back as a number."""
+
+
+_Dumper.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))

@@ -1,0 +1,72 @@
+"""From a config to a running Ray job, and from the job's end to an exit code."""
+
+import json
+import re
+import secrets
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stepstream.cluster import driver
+from stepstream.config import Config
+from stepstream.errors import ClusterError, ConfigError
+from stepstream.submission import needs
+from stepstream.submission.api import Jobs
+from stepstream.submission.bundle import PACKAGE, make_bundle
+from stepstream.submission.survey import MARK
+
+_OWN_PYTHON = {"conda", "container", "image_uri", "py_executable"}
+_STOP_WAIT_S = "30"  # After `ray job stop`, Ray's own 3 s are too few to write a checkpoint.
+
+
+def new_job_id(name: str | None) -> str:
+    """Unique, and safe in a URL and a file name."""
+    words = re.findall(r"[A-Za-z0-9]+", (name or "")[:40])
+    return "-".join(["stepstream", *words, secrets.token_hex(4)])
+
+
+def launch(
+    jobs: Jobs, job: str, config: Config, arguments: Sequence[str], report: Callable[[str], None]
+) -> None:
+    """Starts `stepstream ARGUMENTS`, with the config after the first of them, as the job `job`."""
+    needs.check_ray(jobs.ray_version)
+    runtime_env = _parsed(config.runtime_env)
+    bundle = jobs.upload(make_bundle(config))
+    python = "python"  # Where a runtime_env makes an environment, Ray activates it.
+    if not _OWN_PYTHON & set(runtime_env):
+        survey = _survey(jobs, job, bundle, config.cluster.start_timeout_s)
+        if missing := needs.missing_packages(config, survey):
+            report(f"the cluster lacks {', '.join(missing)}; Ray installs them on each node first")
+            runtime_env = needs.with_packages(runtime_env, missing)
+        if not {"pip", "uv"} & set(runtime_env):
+            python = shlex.quote(survey.python)
+    python = runtime_env.get("py_executable", python)
+    runtime_env["py_modules"] = [*runtime_env.get("py_modules", []), bundle]
+    runtime_env["env_vars"] = {"RAY_JOB_STOP_WAIT_TIME_S": _STOP_WAIT_S, **runtime_env.get("env_vars", {})}
+    jobs.start(job, f"exec {python} -m {PACKAGE} {shlex.join(arguments)}", runtime_env)
+
+
+def exit_code(info: Any) -> int:
+    """The job's own, as a shell gives it, or 0 after `ray job stop`. Raises if it never got to exit."""
+    if info.status != "FAILED":
+        return 0
+    if not info.driver_exit_code:
+        raise ClusterError(f"the job {info.submission_id} failed: {info.message}")
+    return int(info.driver_exit_code if info.driver_exit_code > 0 else 128 - info.driver_exit_code)
+
+
+def _parsed(runtime_env: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(driver.load("ray.runtime_env").RuntimeEnv(**runtime_env))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"Ray refuses the runtime_env: {error}") from None
+
+
+def _survey(jobs: Jobs, job: str, bundle: str, timeout_s: float) -> needs.Survey:
+    command = f'"$(command -v python3 || echo python)" -m {PACKAGE}.survey'
+    jobs.start(f"{job}-survey", command, {"py_modules": [bundle]})
+    output = jobs.output(f"{job}-survey", timeout_s)
+    for line in output.splitlines():
+        if line.startswith(MARK):
+            return needs.Survey(**json.loads(line.removeprefix(MARK)))
+    raise ClusterError(f"the cluster could not run a Python job:\n{output[-2000:]}")

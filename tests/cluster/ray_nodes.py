@@ -1,0 +1,175 @@
+"""A cluster of real `ray start` nodes, each with its own network, processes, /dev/shm and Ray folder.
+
+The nodes share a bridge and have no other route. They run a Python that has every package but stepstream.
+Their GPUs are declared, not real: `gpu_stand_in.py` says what takes their place.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from pathlib import Path
+
+import psutil
+
+HEAD = "10.77.0.1"
+DASHBOARD = f"http://{HEAD}:8265"
+METRICS_PORT = 8080
+_UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+_PATH = os.pathsep.join([os.defpath, os.environ["PATH"], "/usr/sbin", "/sbin"])
+
+
+def can_make_nodes():
+    command = [*_UNSHARE, "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]
+    tools = all(shutil.which(tool, path=_PATH) for tool in ("unshare", "nsenter", "ip"))
+    return tools and subprocess.run(command, env={"PATH": _PATH}, capture_output=True).returncode == 0
+
+
+def wait_until(condition, what, timeout_s=180):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what}"
+        time.sleep(0.5)
+    return result
+
+
+class Host:
+    """A set of namespaces. All that runs in it ends with `close`, or with this process."""
+
+    def __init__(self, ip, variables):
+        self.ip, self.variables = ip, {"PATH": _PATH, "NODE_IP": ip} | variables
+        # Process 1 is a shell, so that it reaps orphans. It ends when its input closes.
+        self._holder = subprocess.Popen(
+            [*_UNSHARE, "bash", "-c", "echo; read"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=self.variables,
+        )
+        self._holder.stdout.readline()
+        self.pid = psutil.Process(self._holder.pid).children()[0].pid
+        self.check("ip", "link", "set", "lo", "up")
+        self.check("mount", "-t", "tmpfs", "shm", "/dev/shm")
+
+    def start(self, *command, cwd="/", **variables):
+        enter = ["nsenter", f"--target={self.pid}", "--net", "--pid", "--mount", "env", f"--chdir={cwd}"]
+        return subprocess.Popen(
+            [*enter, *map(str, command)],
+            env={name: value for name, value in (self.variables | variables).items() if value is not None},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def run(self, *command, **options):
+        """The exit code, and all that it printed."""
+        return finish(self.start(*command, **options))
+
+    def check(self, *command, **options):
+        code, output = self.run(*command, **options)
+        assert code == 0, output
+        return output
+
+    def close(self):
+        self._holder.communicate(timeout=60)
+
+
+def finish(process):
+    output = process.communicate(timeout=300)[0]
+    return process.returncode, output
+
+
+class RayNodes:
+    """A head without GPUs, a node for each of `gpus`, and `laptop`, the only host that sees `project`."""
+
+    def __init__(self, folder, gpus):
+        self.folder, self.gpus = folder, gpus
+        self.project, self.jax_imports = folder / "project", folder / "jax-imports"
+        self.python = folder / "venv/bin/python"
+        self._hosts = contextlib.ExitStack()
+
+    def __enter__(self):
+        with self._hosts:
+            self._start()
+            self._hosts = self._hosts.pop_all()
+        return self
+
+    def __exit__(self, *exc_info):
+        self._hosts.close()
+
+    def _start(self):
+        for name in ("project", "jax-imports", "home", "ray"):
+            (self.folder / name).mkdir()
+        (self.folder / "home/ray_bootstrap_config.yaml").write_text("{}")  # Or Ray looks for a cloud.
+        self._make_python()
+        variables = {
+            "HOME": str(self.folder / "home"),
+            "JAX_IMPORTS": str(self.jax_imports),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_TMPDIR": "/mnt",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_metrics_report_interval_ms": "1000",
+            "RAY_raylet_start_wait_time_s": "120",
+        }
+        hosts = [Host(f"10.77.0.{n + 1}", variables) for n in range(len(self.gpus) + 2)]
+        self.head, *self.nodes, self.laptop = hosts
+        for host in hosts:
+            self._hosts.callback(host.close)
+        self._connect(hosts[1:])
+        for host in hosts[:-1]:
+            (self.folder / "ray" / host.ip).mkdir()
+            host.check("mount", "--bind", self.folder / "ray" / host.ip, "/mnt")
+            host.check("mount", "-t", "tmpfs", "hidden", self.project)
+        head = ["--head", f"--dashboard-host={HEAD}", "--disable-usage-stats"]
+        for group in (
+            [(self.head, 0, head)],
+            [
+                (node, gpus, [f"--address={HEAD}:6379"])
+                for node, gpus in zip(self.nodes, self.gpus, strict=True)
+            ],
+        ):
+            for code, output in map(finish, [self._ray_start(*each) for each in group]):
+                assert code == 0, output
+
+    def _make_python(self):
+        venv.create(self.folder / "venv", symlinks=True)
+        [packages] = (self.folder / "venv").glob("lib/python*/site-packages")
+        # Python does not read the .pth files of a folder named here, and so misses the editable stepstream.
+        (packages / "nodes.pth").write_text(f"{sysconfig.get_path('purelib')}\nimport gpu_stand_in\n")
+        shutil.copy(Path(__file__).with_name("gpu_stand_in.py"), packages)
+
+    def _connect(self, others):
+        bridge = ["ip link add hub type bridge", f"ip addr add {HEAD}/24 dev hub", "ip link set hub up"]
+        for n, host in enumerate(others):
+            # Run from here, since only here do both hosts' process ids mean something.
+            link = f"ip link add port{n} type veth peer name eth0 netns {host.pid}".split()
+            subprocess.run(["nsenter", f"-t{self.head.pid}", "--net", *link], env={"PATH": _PATH}, check=True)
+            host.check("sh", "-ec", f"ip addr add {host.ip}/24 dev eth0; ip link set eth0 up")
+            bridge.append(f"ip link set port{n} master hub up")
+        self.head.check("sh", "-ec", "; ".join(bridge))
+
+    def _ray_start(self, host, gpus, flags):
+        common = [f"--node-ip-address={host.ip}", f"--num-gpus={gpus}", "--num-cpus=2"]
+        common += [f"--metrics-export-port={METRICS_PORT}", "--object-store-memory=100000000"]
+        return host.start(self.python, "-m", "ray.scripts.scripts", "start", *common, *flags)
+
+    def stepstream(self, *arguments, **variables):
+        """Starts the command on the laptop, in the project."""
+        return self.laptop.start(
+            sys.executable, "-m", "stepstream", *arguments, cwd=self.project, **variables
+        )
+
+    def get(self, url):
+        script = (
+            "import os, sys, urllib.request as u;"
+            "headers = {'Authorization': 'Bearer ' + os.environ['RAY_AUTH_TOKEN']};"
+            "sys.stdout.write(u.urlopen(u.Request(sys.argv[1], headers=headers), timeout=60).read().decode())"
+        )
+        return self.laptop.check(sys.executable, "-S", "-c", script, url)

@@ -1,0 +1,192 @@
+"""The embedded Ray, seen from outside the process that owns it."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from ray_nodes import Host, can_make_nodes, wait_until
+
+from stepstream import ClusterError, ConfigError
+from stepstream.cluster import driver, records
+
+OWNER = """
+import os, signal, subprocess, sys
+from stepstream.cluster import open_cluster
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cluster = open_cluster()
+import ray
+
+@ray.remote(num_cpus=0, max_restarts=-1)
+class Actor:
+    def pid(self):
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        return os.getpid()
+
+actor = Actor.options(name="actor").remote()
+ray.get(actor.pid.remote())
+cluster.announce("mine")
+print(cluster.address, flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def owner_process():
+    with tempfile.TemporaryDirectory() as folder:  # Short, for Ray's sockets.
+        places = dict.fromkeys(["HOME", "RAY_TMPDIR", "STEPSTREAM_RUNTIME_DIR"], folder)
+        variables = {
+            name: value for name, value in os.environ.items() if not name.startswith("RAY_")
+        } | places
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(
+            [sys.executable, "-c", OWNER], env=variables, process_group=0, **pipes
+        ) as owner:
+            owner.address, owner.variables, owner.folder = (
+                owner.stdout.readline().strip(),
+                variables,
+                Path(folder),
+            )
+            assert owner.address
+            yield owner
+
+
+@pytest.fixture(scope="module")
+def owner():
+    with owner_process() as process:
+        yield process
+
+
+def second_process(owner, script):
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=owner.variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_every_socket_is_on_loopback(owner):
+    ends = []
+    for process in [psutil.Process(owner.pid), *psutil.Process(owner.pid).children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            ends += [end for each in process.net_connections() for end in (each.laddr, each.raddr) if end]
+    assert driver.split_address(owner.address)[1] in {end.port for end in ends}
+    assert {end.ip for end in ends} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+def test_a_process_without_the_token_is_refused(owner):
+    script = f"""
+import os
+from stepstream.cluster import open_cluster
+for variables in [{{"RAY_AUTH_MODE": "disabled"}}, {{"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "wrong"}}]:
+    os.environ.update(variables)
+    try:
+        open_cluster({owner.address!r})
+    except RuntimeError as error:
+        print(error)
+"""
+    assert second_process(owner, script).count("wants a token") == 2
+
+
+def test_a_second_process_finds_it_by_name_and_a_killed_actor_comes_back(owner):
+    script = """
+import contextlib, os
+from stepstream.cluster import find_cluster
+with find_cluster("mine") as cluster:
+    import ray
+    actor = ray.get_actor("actor")
+    pid = first = ray.get(actor.pid.remote())
+    os.kill(first, 9)
+    while pid == first:
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            pid = ray.get(actor.pid.remote())
+    print(cluster.address)
+"""
+    assert second_process(owner, script).split() == [owner.address]
+    assert owner.poll() is None
+
+
+def test_a_name_is_taken_once_and_a_wrong_one_lists_the_others(owner, monkeypatch):
+    monkeypatch.setenv("STEPSTREAM_RUNTIME_DIR", str(owner.folder))
+    with pytest.raises(ConfigError, match=f"in use by process {owner.pid}"):
+        records.announce(records.Record("mine", "127.0.0.1:1", "token", os.getpid()))
+    script = """
+from stepstream.cluster import discovery, session
+session.local_addresses = list  # Whatever else runs on this machine is not the test's.
+try:
+    discovery.find_cluster("mien", timeout=0)
+except TimeoutError as error:
+    print(error)
+"""
+    assert "those running are 'mine'" in second_process(owner, script)
+
+
+@pytest.mark.parametrize("end", ["exit", "kill -9", pytest.param("Ctrl-C", marks=pytest.mark.slow)])
+def test_nothing_is_left_behind(end, monkeypatch):
+    with owner_process() as owner:
+        monkeypatch.setenv("STEPSTREAM_RUNTIME_DIR", str(owner.folder))
+        family = psutil.Process(owner.pid).children(recursive=True)
+        assert {"gcs_server", "raylet", "sleep"} <= {process.name() for process in family}
+        assert records.names() == ["mine"]
+        if end == "exit":
+            owner.stdin.close()
+        else:
+            os.killpg(owner.pid, signal.SIGKILL if end == "kill -9" else signal.SIGINT)
+        owner.wait(120)
+        if end == "kill -9":
+            wait_until(lambda: not any(map(is_running, family)), "Ray's processes to end")
+        assert list(filter(is_running, family)) == []
+        assert records.names() == []
+        assert [path.name for path in owner.folder.iterdir()] == [f"stepstream-{os.getuid()}"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not can_make_nodes(), reason="needs the right to make network namespaces, and iproute2")
+def test_no_packet_is_sent_off_the_machine(tmp_path):
+    """Its default route is a dead end inside the test's own namespace, which counts what it is handed."""
+    with contextlib.closing(Host("10.77.0.1", {"HOME": str(tmp_path)})) as host:
+        host.check(
+            "sh",
+            "-ec",
+            """ip link add out type veth peer name end
+            for link in out end; do ip link set $link addrgenmode none arp off multicast off up || :; done
+            ip addr add 10.77.0.1/24 dev out
+            ip route add default dev out""",
+        )
+
+        def sent():
+            return json.loads(host.check("ip", "-json", "-stats", "link", "show", "out"))[0]["stats64"]["tx"]
+
+        before = sent()
+        host.check(sys.executable, "-c", OWNER + "import time; time.sleep(3)")
+        assert sent() == before
+        host.check("bash", "-c", "echo >/dev/udp/10.77.0.2/9")
+        assert sent() != before
+
+
+@pytest.mark.parametrize("address", ["http://head:8265", "ray://head:10001", "head", "head:port"])
+def test_a_malformed_address_says_what_to_give(address):
+    with pytest.raises(ClusterError, match="give the head's HOST:PORT"):
+        driver.split_address(address)
+
+
+def test_an_address_where_nothing_listens_fails_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(ClusterError, match=f"nothing answers at {address}"), driver.gcs_client(address):
+            pass

@@ -1,0 +1,72 @@
+import pytest
+
+from stepstream import ConfigError
+from stepstream.cluster import Node, plan_gpus, wait_for_gpus
+from stepstream.cluster.autoscaler import launcher_gpu_limit
+from stepstream.config import load_config
+
+
+def config(count, gpus, **sections):
+    return load_config({"workers": {"count": count, "gpus": gpus}, **sections})
+
+
+@pytest.mark.parametrize(
+    ("count", "gpus", "nodes", "share"),
+    [
+        (2, "auto", [], 0),
+        (2, 0, [Node(2, 2)], 0),
+        (2, "auto", [Node(4, 4)], 1),
+        (3, "auto", [Node(1, 1)], 0.3333),
+        (3, "auto", [Node(1, 1), Node(1, 1)], 0.5),
+        (2, "auto", [Node(2, 0.5)], 0.25),
+        (10, 0.1, [Node(1, 1)], 0.1),
+    ],
+)
+def test_each_workers_share(count, gpus, nodes, share):
+    assert plan_gpus(config(count, gpus), nodes) == share
+
+
+def test_evaluation_workers_take_a_share_too():
+    assert plan_gpus(config(1, "auto", eval={"workers": 1}), [Node(1, 1)]) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("count", "gpus", "nodes", "message"),
+    [
+        (2, 1, [], "needs 2 GPUs, but the cluster has 0 GPUs; set workers.gpus to auto or 0"),
+        (3, 0.6, [Node(2, 2)], "needs 3 GPUs"),  # A share never spans two.
+        (2, 1, [Node(2, 1)], "has 2 GPUs, 1 of them free"),
+        (1, "auto", [Node(1, 0)], "finds no room"),
+    ],
+)
+def test_too_few_gpus(count, gpus, nodes, message):
+    with pytest.raises(ConfigError, match=message):
+        plan_gpus(config(count, gpus), nodes)
+
+
+def test_a_launcher_files_limit():
+    types = {"head": {"resources": {"GPU": 1}, "max_workers": 0}, "big": {"resources": {"GPU": 4}}}
+    launcher = {"head_node_type": "head", "max_workers": 2, "available_node_types": types}
+    assert launcher_gpu_limit(launcher) == 9
+    types["unstated"] = {"max_workers": 1}
+    assert launcher_gpu_limit(launcher) is None
+
+
+def test_a_cluster_that_cannot_grow_refuses_without_waiting(cluster):
+    with pytest.raises(ConfigError, match="needs 999 GPUs"):
+        wait_for_gpus(config(999, 1), pytest.fail)
+
+
+def test_waiting_for_an_autoscaler_is_reported_and_ends(cluster, monkeypatch):
+    import ray
+
+    monkeypatch.setattr("stepstream.cluster.resources.gpu_limit", lambda: 100)
+    reports = []
+    with pytest.raises(TimeoutError, match="waited 3 s for the autoscaler"):
+        wait_for_gpus(config(100, 1, cluster={"autoscale_timeout_s": 3}), reports.append)
+    assert "waiting for the autoscaler to add" in reports[0]
+    assert "of 100 workers" in reports[0]
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+    with pytest.raises(ConfigError, match="even at the autoscaler's limit"):
+        wait_for_gpus(config(101, 1), pytest.fail)
