@@ -1,0 +1,114 @@
+"""The files in deploy/, against the schemas of the tools that read them."""
+
+import copy
+import importlib.util
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from stepstream.cluster.autoscaler import launcher_gpu_limit
+from stepstream.config import load_config
+
+ROOT = Path(__file__).resolve().parents[2]
+DEPLOY = ROOT / "deploy"
+RAYJOB_SCHEMA = Path(os.environ.get("RAYJOB_SCHEMA") or ROOT.parent / "shared/data/rayjob-v1.schema.json")
+CONFIG_MAP, RAYJOB = yaml.safe_load_all((DEPLOY / "rayjob.yaml").read_text())
+LAUNCHER = yaml.safe_load((DEPLOY / "ray-cluster.yaml").read_text())
+
+
+def test_the_example_configs_load_and_can_share_a_cluster():
+    names = [load_config(path).name for path in (DEPLOY / "configs").iterdir()]
+    assert len(set(names)) == len(names) >= 4
+
+
+def test_the_launcher_file_meets_rays_schema():
+    ray = Path(importlib.util.find_spec("ray").origin).parent
+    schema = json.loads((ray / "autoscaler/ray-schema.json").read_text())
+    jsonschema.validate(LAUNCHER, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(LAUNCHER | {"max_worker": 1}, schema)
+
+
+def test_the_launcher_file_can_supply_its_example_config():
+    workers = load_config(DEPLOY / "configs/gpu-cluster.yaml").workers
+    assert launcher_gpu_limit(LAUNCHER) == workers.count * workers.gpus
+
+
+def closed(schema):
+    """Also refuses unknown fields, as Kubernetes does."""
+    if not isinstance(schema, dict):
+        return schema
+    copied = {key: closed(value) for key, value in schema.items()}
+    return {"additionalProperties": False} | copied if "properties" in schema else copied
+
+
+@pytest.mark.skipif(
+    not RAYJOB_SCHEMA.exists(), reason="set RAYJOB_SCHEMA to the schema in KubeRay's RayJob CRD"
+)
+def test_the_rayjob_meets_kuberays_schema():
+    validator = jsonschema.Draft7Validator(closed(json.loads(RAYJOB_SCHEMA.read_text())))
+    validator.validate(RAYJOB)
+    misspelt = copy.deepcopy(RAYJOB)
+    misspelt["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["maxReplica"] = 1
+    assert not validator.is_valid(misspelt)
+
+
+def test_the_rayjob_serves_its_config_map_on_enough_gpus(tmp_path):
+    cluster = RAYJOB["spec"]["rayClusterSpec"]
+    head = cluster["headGroupSpec"]["template"]["spec"]
+    [volume], [mount] = head["volumes"], head["containers"][0]["volumeMounts"]
+    assert (volume["name"], volume["configMap"]["name"]) == (mount["name"], CONFIG_MAP["metadata"]["name"])
+    [(name, text)] = CONFIG_MAP["data"].items()
+    assert shlex.split(RAYJOB["spec"]["entrypoint"]) == [
+        "stepstream",
+        "serve",
+        f"{mount['mountPath']}/{name}",
+    ]
+
+    (tmp_path / name).write_text(text)
+    config, [group] = load_config(tmp_path / name), cluster["workerGroupSpecs"]
+    each = group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert config.frame_stack.n_frames == 4
+    assert config.workers.count * config.workers.gpus == group["maxReplicas"] * each
+
+
+def test_the_dockerfile_copies_what_exists_and_has_the_rayjobs_ray():
+    text = (DEPLOY / "Dockerfile").read_text()
+    sources = [source for line in re.findall(r"^COPY (.*)", text, re.M) for source in line.split()[:-1]]
+    allowed = (DEPLOY / "Dockerfile.dockerignore").read_text().split()
+    assert {"proto", "workers", "service", "pyproject.toml"} <= set(sources)
+    assert [each for each in sources if not (ROOT / each).exists() or f"!{each}" not in allowed] == []
+    assert f"ARG RAY={RAYJOB['spec']['rayClusterSpec']['rayVersion']}\n" in text
+
+
+def test_the_slurm_script_starts_every_node_and_passes_on_the_commands_exit_code(tmp_path):
+    mocks = {
+        "scontrol": "printf 'n1\\nn2\\n'",
+        "getent": "echo 192.0.2.1 STREAM",
+        "srun": 'echo "$*" >>started',
+        "python": '[ "$(wc -l <started)" -ge "$4" ]',
+        "sleep": "",
+        "ray": "",
+    }
+    for name, script in mocks.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"SLURM_JOB_NODELIST": "n[1-2]", "SLURM_CPUS_ON_NODE": "8", "SLURM_GPUS_ON_NODE": "4"}
+    result = subprocess.run(
+        ["bash", DEPLOY / "slurm.sbatch", "sh", "-c", 'echo "$RAY_ADDRESS"; exit 3'],
+        env=slurm | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stdout) == (3, "192.0.2.1:6379\n")
+    head, worker = (set(line.split()) for line in (tmp_path / "started").read_text().splitlines())
+    assert {"--nodelist=n1", "--head", "--num-gpus=4"} <= head
+    assert {"--nodelist=n2", "--address=192.0.2.1:6379", "--num-gpus=4"} <= worker
