@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from stepstream.config import Config, load_config
     from stepstream.datasets import collect, open_dataset
     from stepstream.run import Run
-    from stepstream.service import connect, start
+    from stepstream.service import connect, start, stop
     from stepstream.stats import Stats
 
 __version__ = "0.1.0"
@@ -50,6 +50,7 @@ __all__ = [
     "open_dataset",
     "save_params",
     "start",
+    "stop",
 ]
 
 # Loaded on first use: every actor imports this package, and needs few of them.
@@ -64,6 +65,7 @@ _MODULES = {
     "load_config": "config",
     "open_dataset": "datasets",
     "start": "service",
+    "stop": "service",
 }
 
 if not TYPE_CHECKING:

@@ -15,6 +15,8 @@ class _Learner:
     heard: int | None
     """None: a worker says that it was there before the shard restarted."""
     silent_s: float = 0.0
+    serial: int = 0
+    """Of its latest complete claim."""
 
 
 class Leases:
@@ -49,11 +51,16 @@ class Leases:
         for learner in learners:
             self._learners.setdefault(learner, _Learner(next(self._events), None))
 
-    def hear(self, claim: Claim, *, complete: bool = False) -> int:
-        """Returns a number that changes if the learner's leases have expired.
+    def state(self) -> tuple[object, ...]:
+        """What workers are told."""
+        return (
+            tuple(self.floors.values()),
+            sum(map(len, self.acked.values())),
+            self.learners,
+            self.min_version,
+        )
 
-        With `complete`, the learner holds nothing but what it lists, and any other lease is taken back.
-        """
+    def hear(self, claim: Claim) -> None:
         now = next(self._events)
         learner = self._learners.setdefault(claim.learner, _Learner(now, now))
         learner.heard, learner.silent_s = now, 0.0
@@ -65,16 +72,19 @@ class Leases:
             if seq >= self.floors[worker]:
                 self.acked[worker].add(seq)
                 self._raise_floor(worker)
-        if complete:
+        if claim.serial < learner.serial:
+            return
+        if claim.complete:
+            learner.serial = claim.serial
             self._release(claim.learner)
         for name in claim.holding:
             if not self._is_acked(name):
                 self._holders.setdefault(name, claim.learner)
-        return learner.since
 
-    def take(self, learner: str, heads: Mapping[int, int], *, from_each: bool) -> list[Name]:
+    def take(self, claim: Claim, heads: Mapping[int, int], *, from_each: bool) -> list[Name]:
         """The oldest free chunk of the worker whose turn it is, or of every worker; else nothing."""
-        if not self._may_take(learner):
+        learner = claim.learner
+        if not self._may_take(learner) or claim.serial < self._learners[learner].serial:
             return []
         names = []
         for worker in list(self.floors) if from_each else self._turns:
@@ -95,12 +105,15 @@ class Leases:
         self._release(learner)
         self._learners.pop(learner, None)
 
-    def tick(self, seconds: float) -> None:
+    def tick(self, seconds: float) -> bool:
+        """Returns whether a learner expired."""
+        before = len(self._learners)
         for name, learner in list(self._learners.items()):
             learner.silent_s += seconds
             if learner.silent_s > self._lease_s:
                 self.redelivered += sum(who == name for who in self._holders.values())
                 self.leave(name)
+        return len(self._learners) < before
 
     def _may_take(self, name: str) -> bool:
         """A newcomer waits until those who may hold older chunks have spoken, or expired, to keep order."""

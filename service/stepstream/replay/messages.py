@@ -14,6 +14,10 @@ Name = tuple[int, int]
 NO_LIMIT = 1 << 62
 
 
+class Unavailable(Exception):
+    """The actor is restarting or out of reach. The call may or may not have run."""
+
+
 class Unknown(Exception):
     """The shard has restarted since the worker joined it; the worker must join again."""
 
@@ -141,11 +145,13 @@ class Claim(NamedTuple):
     seen: dict[int, int]
     """The highest seq that it has had from each worker."""
     version: int
+    serial: int = 0
+    """Orders a learner's claims, which can arrive out of order."""
+    complete: bool = True
+    """The learner holds nothing else and awaits no earlier call, so any other lease is taken back."""
 
 
 class Leased(NamedTuple):
-    ticket: str
-    """Changes when the shard restarts or the learner's leases expire."""
     settled: dict[int, int]
     """Each worker knows that all its chunks below this seq are acknowledged."""
     chunks: tuple[Array, ...] = ()

@@ -82,8 +82,9 @@ class Shard:
             shape.state_bytes,
         ):
             raise ConfigError(
-                f"a worker makes {Spec.from_data(shape.spec)} with {shape.state_bytes} bytes of state, but the "
-                f"replay holds {self.table.spec} with {self.table.shape.state_bytes}; the code must be the same"
+                f"a worker makes {Spec.from_data(shape.spec)} with {shape.state_bytes} bytes of state, "
+                f"but the replay holds {self.table.spec} with {self.table.shape.state_bytes}; "
+                "the code must be the same"
             )
         return self.table
 
@@ -135,7 +136,7 @@ class Shard:
         return Joined(feed.incarnation, self.credit(worker), table.ring.memory.handle)
 
     def put(self, worker: int, incarnation: int, chunks: Iterable[Array], produced: int) -> Credit:
-        """Takes these chunks, and any that the worker wrote to shared memory. One sent twice is stored once."""
+        """Takes these chunks, and any in shared memory. A chunk sent twice is stored once."""
         feed = self.check(worker, incarnation)
         assert self.table is not None
         self._absorb(worker)
@@ -235,14 +236,15 @@ class Shard:
 
     # Learners, in queue mode
 
-    def hear(self, claim: Claim, *, complete: bool = False) -> Leased:
-        since = self.leases.hear(claim, complete=complete)
-        return Leased(f"{self.epoch}/{since}", {worker: feed.settled for worker, feed in self.feeds.items()})
+    def hear(self, claim: Claim) -> Leased:
+        self.leases.hear(claim)
+        return Leased({worker: feed.settled for worker, feed in self.feeds.items()})
 
-    def lease(self, learner: str, *, from_each: bool) -> tuple[Array, ...]:
+    def lease(self, claim: Claim, *, from_each: bool) -> tuple[Array, ...]:
+        """For a claim that was heard: one chunk, or one of every worker, or none."""
         self.absorb_all()
         heads = {worker: feed.head for worker, feed in self.feeds.items() if feed.joined}
-        return tuple(self._must_have(*name) for name in self.leases.take(learner, heads, from_each=from_each))
+        return tuple(self._must_have(*name) for name in self.leases.take(claim, heads, from_each=from_each))
 
     # Reports
 

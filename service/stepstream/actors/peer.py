@@ -1,0 +1,98 @@
+"""Calls to a named actor that may be restarting, or gone for good."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from stepstream.cluster.driver import NAMESPACE, load
+from stepstream.errors import ServiceError, ServiceStopped
+from stepstream.replay.messages import Superseded, Unavailable, Unknown
+from stepstream.waiting import Deadline
+
+RETRY_S = 0.05
+_CHECK_S = 0.1
+_ANSWER_S = 2.0
+"""Past a deadline, a call that was already made still has this long to answer."""
+
+
+def find_actor(name: str) -> Any:
+    """The actor's handle, or None."""
+    try:
+        return load().get_actor(name, namespace=NAMESPACE)
+    except ValueError:
+        return None
+
+
+def was_restarted() -> bool:
+    """Whether the calling actor has died before."""
+    with warnings.catch_warnings(action="ignore"):  # the property uses one of Ray's own deprecated ones
+        return bool(load().get_runtime_context().was_current_actor_reconstructed)
+
+
+class Peer:
+    """`guard` runs before each call and while waiting, and raises to give up. Ray itself never resends."""
+
+    def __init__(self, name: str, guard: Callable[[], None] = lambda: None, handle: Any = None) -> None:
+        self._name, self._guard, self._handle = name, guard, handle
+        self._ray, self._errors = load(), load("ray.exceptions")
+
+    def call(self, method: str, *args: Any, deadline: Deadline | None = None) -> Any:
+        """Tries until the actor answers, so the method must be safe to repeat."""
+        while True:
+            try:
+                return self.attempt(method, *args, deadline=deadline)
+            except Unavailable:
+                if deadline is not None:
+                    deadline.check()
+                time.sleep(RETRY_S)
+
+    def attempt(self, method: str, *args: Any, deadline: Deadline | None = None) -> Any:
+        """Raises Unavailable if the actor is away. The call may have run all the same."""
+        return self.result(self.submit(method, *args), deadline)
+
+    def submit(self, method: str, *args: Any) -> Any:
+        self._check()
+        self._handle = self._handle or find_actor(self._name)
+        if self._handle is None:
+            raise self._stopped()
+        return getattr(self._handle, method).remote(*args)
+
+    def result(self, reference: Any, deadline: Deadline | None = None) -> Any:
+        errors = self._errors
+        while True:
+            self._check()
+            try:
+                return self._ray.get(reference, timeout=_CHECK_S)
+            except errors.RayTaskError as error:
+                if isinstance(error.cause, Unknown | Superseded | ValueError | ServiceError):
+                    raise error.cause from None
+                raise ServiceError(f"{self._name} failed:\n{error}") from None
+            except errors.GetTimeoutError:
+                pass
+            except errors.RuntimeEnvSetupError as error:
+                raise ServiceError(f"runtime_env cannot be set up: {error}") from None
+            except errors.RayError as error:
+                self._check()
+                if isinstance(error, errors.ActorDiedError):
+                    if error.actor_init_failed:
+                        raise ServiceError(f"{self._name} could not start:\n{error}") from None
+                    if find_actor(self._name) != self._handle:
+                        raise self._stopped() from None
+                raise Unavailable(self._name) from None
+            if deadline is not None:
+                deadline.check(_ANSWER_S)
+
+    def resolve(self, data: Any) -> Any:
+        """The value, if `data` is a reference to one."""
+        return self.result(data) if isinstance(data, self._ray.ObjectRef) else data
+
+    def _check(self) -> None:
+        self._guard()
+        if not self._ray.is_initialized():  # or Ray would start a cluster of its own
+            raise ServiceStopped("this process has left Ray (ray.shutdown was called)")
+
+    def _stopped(self) -> ServiceStopped:
+        return ServiceStopped(f"the service {self._name.partition('/')[0]!r} has stopped")

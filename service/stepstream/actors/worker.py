@@ -1,0 +1,200 @@
+"""The worker actor. It takes no calls: its threads make them, to its shard and to the coordinator."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+import ray
+
+from stepstream.actors.peer import RETRY_S, Peer, was_restarted
+from stepstream.control.holder import Holder
+from stepstream.control.messages import ENV, JOB, POLICY, SPEC, Blob, Failure, Plan, WorkerReport
+from stepstream.errors import ConfigError, ServiceStopped
+from stepstream.replay.link import Link
+from stepstream.replay.messages import Superseded, Unavailable
+from stepstream.replay.settings import ShardSettings
+from stepstream.waiting import SLICE_S
+from stepstream_proto import codec
+from stepstream_proto.params import encode_params
+from stepstream_workers import device
+from stepstream_workers.evaluation import evaluate
+from stepstream_workers.loop import Clock, Loop
+
+if TYPE_CHECKING:
+    from stepstream_workers.unroll import Unroll
+
+_FETCH_EVERY_S = 0.05
+"""While the last weights are still unused, newer ones are fetched no more often than this."""
+_OURS = ("stepstream", "stepstream_workers", "stepstream_proto")
+
+
+class WorkerActor:
+    """Without `settings` it evaluates. `neighbours` is how many workers were placed on its node."""
+
+    def __init__(
+        self, plan: Plan, index: int, settings: ShardSettings | None, gpus: float, neighbours: int
+    ) -> None:
+        context = ray.get_runtime_context()
+        self._plan, self._index, self._settings, self._node = plan, index, settings, context.get_node_id()
+        self._me = WorkerReport(index, os.getpid(), ray.util.get_node_ip_address())
+        self._coordinator = Peer(plan.name)
+        self._holder, self._clock = Holder(self._coordinator), Clock()
+        self._wake, self._used, self._synced = threading.Event(), threading.Event(), threading.Event()
+        self._applied = {POLICY: -1, ENV: -1}
+        self._link: Link | None = None
+        self._running = self._failed = False
+        restarted = was_restarted()
+        self._spawn(lambda: self._work(gpus, neighbours, restarted))
+
+    def _work(self, gpus: float, neighbours: int, restarted: bool) -> None:
+        self._me = self._coordinator.call("greet", self._me, restarted)
+        self._repeat(self._sync)
+        name = device.prepare(gpus, device.cpu_threads(neighbours + 1))  # one share is left for the learner
+        self._me = self._me._replace(device=name)
+        unroll = self._build()
+        if self._settings is None:
+            unroll.compile()
+            self._evaluate(unroll)
+        shard = Peer(self._plan.shard_name(self._settings.index))
+        link = Link(
+            self._index, self._settings, unroll.layout, unroll.state_bytes, self._node, shard.call, self._wake
+        )
+        seq, state = link.resume(self._me.incarnation, self._me.progress)  # first, as it may refuse the plan
+        self._link = link
+        self._repeat(link.deliver)
+        self._repeat(link.watch)
+        self._refresh(unroll)
+        if state is None:
+            unroll.start(seq)
+        else:
+            unroll.resume(state)
+        self._begin()
+        lag = self._settings.max_policy_lag
+        loop = Loop(unroll, link, lambda: self._refresh(unroll), self._wake, self._clock, lag)
+        while not self._failed:
+            loop.turn()
+
+    def _build(self) -> Unroll:
+        from stepstream_workers.unroll import Unroll
+
+        self._synced.wait()
+        job, eval_job = pickle.loads(self._holder.blobs[JOB].data)
+        unroll = Unroll(eval_job if self._settings is None else job, self._index)
+        self._applied = {POLICY: 0, ENV: 0}
+        self._holder.keep(POLICY, Blob(0, encode_params(unroll.rules.weights)))
+        self._holder.keep(ENV, Blob(0, encode_params(unroll.rules.env_params)))
+        if self._settings is not None:
+            self._holder.keep(SPEC, Blob(0, codec.pack(unroll.spec.to_data())))
+        return unroll
+
+    def _evaluate(self, unroll: Unroll) -> NoReturn:
+        self._begin()
+        done = None
+        while True:
+            self._wake.clear()
+            self._refresh(unroll)
+            if self._failed or unroll.policy_version == done:
+                self._clock.enter("held")
+                self._wake.wait()
+                continue
+            self._clock.enter("compute")
+            evaluation = evaluate(unroll, self._plan.config["eval"]["max_steps"])
+            self._coordinator.call("evaluated", evaluation)
+            done = evaluation.policy_version
+            self._me = self._me._replace(progress=self._me.progress._replace(produced=done + 1))
+
+    def _begin(self) -> None:
+        self._clock, self._running = Clock(), True
+        try:
+            self._holder.sync(0, self._report())  # says so at once, rather than with the next report
+        except Unavailable:
+            return
+
+    def _refresh(self, unroll: Unroll) -> None:
+        blobs = self._holder.blobs
+        if blobs[ENV].version > self._applied[ENV]:
+            unroll.set_env_params(blobs[ENV].data)
+        if blobs[POLICY].version > self._applied[POLICY]:
+            unroll.set_weights(blobs[POLICY].data, blobs[POLICY].version)
+        self._applied = {channel: blobs[channel].version for channel in self._applied}
+        self._used.set()
+
+    def _sync(self) -> None:
+        try:
+            news = self._holder.sync(SLICE_S, self._report())
+        except Unavailable:
+            time.sleep(RETRY_S)
+            return
+        if news.failure:
+            self._failed = True
+            raise ServiceStopped
+        if news.settled and JOB in self._holder.blobs:
+            self._synced.set()
+        if news.blobs:
+            self._used.clear()
+            self._wake.set()
+            self._used.wait(_FETCH_EVERY_S)
+            if self._clock.phase == "held" and self._plan.config["replay"]["samples_per_insert"]:
+                time.sleep(_FETCH_EVERY_S)
+
+    def _report(self) -> WorkerReport:
+        report = self._me._replace(policy_version=max(0, self._applied[POLICY]))
+        if (link := self._link) is not None:
+            incarnation = max(report.incarnation, link.incarnation)
+            report = report._replace(
+                incarnation=incarnation, progress=link.progress, needs_version=link.credit.min_version
+            )
+        if not self._running:
+            return report
+        return report._replace(
+            state="held" if self._clock.phase == "held" else "running", seconds=self._clock.seconds()
+        )
+
+    def _repeat(self, step: Callable[[], None]) -> None:
+        def for_ever() -> None:
+            while True:
+                step()
+
+        self._spawn(for_ever)
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except ServiceStopped:
+                return
+            except Superseded:
+                os._exit(1)
+            except BaseException as error:
+                self._give_up(error)
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def _give_up(self, error: BaseException) -> None:
+        """Unless the service ends with the error, the process does, and Ray starts another."""
+        failure = failure_of(error, self._index)
+        try:
+            if self._coordinator.call("raised", self._index, failure, not self._running):
+                return
+        except ServiceStopped:
+            return
+        print(f"{failure.message}\nRestarting it.", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def failure_of(error: BaseException, index: int) -> Failure:
+    """One of stepstream's own refusals stays short. Anything else keeps its traceback."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_ours = bool(frames) and frames[-1].f_globals.get("__name__", "").partition(".")[0] in _OURS
+    if isinstance(error, device.DeviceError):
+        return Failure(f"worker {index}: {error}")
+    if isinstance(error, ConfigError) or (isinstance(error, ValueError) and is_ours):
+        return Failure(str(error), is_config=True)
+    return Failure(f"worker {index} raised:\n{''.join(traceback.format_exception(error)).rstrip()}")

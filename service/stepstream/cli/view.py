@@ -1,0 +1,130 @@
+"""How `serve` and `status` show a service."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import math
+import sys
+import time
+from typing import Any, Self
+
+from rich.console import Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from stepstream.stats import Stats
+
+_ADVICE = {
+    "workers": "they compute all the time; more workers or GPUs give more steps",
+    "transport": "workers wait to hand chunks over; add shards, or make chunks larger",
+    "limiter": "workers wait for the learner to sample (replay.samples_per_insert)",
+    "learner": "workers wait for the learner to take chunks or publish weights",
+}
+
+
+class Rates:
+    """Steps a second, over the last few readings."""
+
+    def __init__(self) -> None:
+        self._readings: collections.deque[tuple[float, int, int]] = collections.deque(maxlen=4)
+        self.stored = self.sampled = 0.0
+
+    def add(self, stats: Stats) -> None:
+        self._readings.append(
+            last := (time.monotonic(), stats.steps_stored + stats.steps_lost, stats.steps_sampled)
+        )
+        seconds, stored, sampled = (now - then for now, then in zip(last, self._readings[0], strict=True))
+        if seconds:
+            self.stored, self.sampled = max(0, stored) / seconds, max(0, sampled) / seconds
+
+
+def short(number: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if number >= size * 0.9995:
+            return f"{number / size:.3g}{suffix}"
+    return f"{number:.0f}"
+
+
+def as_data(name: str, stats: Stats, rates: Rates) -> dict[str, Any]:
+    actors = {kind: getattr(stats, kind) for kind in ("workers", "eval_workers", "shards")}
+    return {
+        "name": name,
+        **{key: None if math.isnan(value) else value for key, value in stats.to_dict().items()},
+        "stored_per_s": rates.stored,
+        "sampled_per_s": rates.sampled,
+        "bottleneck": stats.bottleneck,
+        **{kind: [dataclasses.asdict(actor) for actor in listed] for kind, listed in actors.items()},
+    }
+
+
+def line(stats: Stats, rates: Rates) -> str:
+    up = sum(worker.state in ("running", "held") for worker in stats.workers)
+    return (
+        f"{short(rates.stored)} steps/s | stored {short(stats.steps_stored)} | "
+        f"lost {short(stats.steps_lost)} | fill {stats.size / stats.capacity:.0%} | "
+        f"sampled {short(rates.sampled)}/s | return {_return(stats)} | version {stats.policy_version} | "
+        f"workers {up}/{len(stats.workers)} | bottleneck {stats.bottleneck}"
+    )
+
+
+def panel(name: str, stats: Stats, rates: Rates, most_actors: int | None = 12) -> Group:
+    ledger = stats.steps_produced, stats.steps_stored, stats.steps_in_flight, stats.steps_lost
+    fill, cause = stats.size / stats.capacity, stats.bottleneck
+    rows = {
+        "steps/s": f"{short(rates.stored)} stored, {short(rates.sampled)} sampled",
+        "ledger": "{:,} produced = {:,} stored + {:,} in flight + {:,} lost".format(*ledger),
+        "replay": f"{fill:.0%} of {short(stats.capacity)} steps, {short(stats.replay_bytes)}B",
+        "return": f"{_return(stats)} after {stats.episodes:,} episodes, at version {stats.policy_version}",
+        "bottleneck": f"{cause} ({stats.time_shares[cause]:.0%}): {_ADVICE[cause]}",
+    }
+    summary = Table.grid(padding=(0, 2))
+    for label, value in rows.items():
+        summary.add_row(Text(label, "dim"), Text(value))
+    actors = Table("actor", "state", "node", "pid", "device", "restarts", box=None, pad_edge=False)
+    listed = [
+        *((f"worker {w.index}", w.state, w.node, w.pid, w.device, w.restarts) for w in stats.workers),
+        *((f"eval {w.index}", w.state, w.node, w.pid, w.device, w.restarts) for w in stats.eval_workers),
+        *(
+            (f"shard {s.index}", f"{short(s.size)} steps", s.node, s.pid, "", s.restarts)
+            for s in stats.shards
+        ),
+    ]
+    for row in listed[:most_actors]:
+        actors.add_row(*(Text(str(cell)) for cell in row))
+    if most_actors is not None and len(listed) > most_actors:
+        actors.add_row(f"{len(listed) - most_actors} more")
+    return Group(Text(name, "bold"), summary, Text(), actors)
+
+
+class LiveView:
+    """A panel on a terminal; elsewhere a line, or a JSON object, for each reading."""
+
+    def __init__(self, name: str, as_json: bool) -> None:
+        self._name, self._as_json, self._rates = name, as_json, Rates()
+        self._live = Live(auto_refresh=False) if sys.stdout.isatty() and not as_json else None
+        self.every_s = 0.5 if self._live else 2.0
+
+    def show(self, stats: Stats) -> None:
+        self._rates.add(stats)
+        if self._live is not None:
+            self._live.update(panel(self._name, stats, self._rates), refresh=True)
+        elif self._as_json:
+            print(json.dumps(as_data(self._name, stats, self._rates)), flush=True)
+        else:
+            print(line(stats, self._rates), flush=True)
+
+    def __enter__(self) -> Self:
+        if self._live is not None:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live is not None:
+            self._live.stop()
+
+
+def _return(stats: Stats) -> str:
+    return "-" if math.isnan(stats.mean_return) else f"{stats.mean_return:.1f}"

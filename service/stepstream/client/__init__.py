@@ -1,0 +1,1 @@
+"""The parts behind `Run`: sampling, prefetching, reading chunks, and watching the service."""

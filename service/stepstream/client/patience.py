@@ -1,0 +1,64 @@
+"""Says why data is not coming: once in the log while a learner waits, and in the error when it gives up."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from stepstream.config import Config
+from stepstream.stats import Stats
+from stepstream.waiting import Deadline, Expired
+
+T = TypeVar("T")
+_WARN_S = 15.0
+
+log = logging.getLogger("stepstream")
+
+
+class _Explained(Deadline):
+    def __init__(self, timeout: float | None, what: str, reason: Callable[[], str]) -> None:
+        super().__init__(timeout, what)
+        self._reason, self._warned = reason, False
+
+    def check(self, grace_s: float = 0) -> None:
+        super().check(grace_s)
+        # With a grace, a call is in flight, and its caller may hold a lock that asking would need.
+        if not self._warned and not grace_s and self.waited > _WARN_S:
+            self._warned = True
+            log.warning("still waiting for %s after %.0f s: %s", self.what, self.waited, self._reason())
+
+
+class Patience:
+    def __init__(self, config: Config, stats: Callable[[], Stats]) -> None:
+        self._config, self._stats = config, stats
+
+    def wait(self, timeout: float | None, what: str, get: Callable[[Deadline], T]) -> T:
+        try:
+            return get(_Explained(timeout, what, self._reason))
+        except Expired as error:
+            raise TimeoutError(f"{error}: {self._reason()}") from None
+
+    def _reason(self) -> str:
+        try:
+            return explain(self._config, self._stats())
+        except TimeoutError:
+            return "a shard or the coordinator does not answer; it may be restarting, or its node lost"
+
+
+def explain(config: Config, stats: Stats) -> str:
+    replay, lag = config.replay, config.workers.max_policy_lag
+    if away := [worker.index for worker in stats.workers if worker.state in ("starting", "silent")]:
+        return f"workers {away[:8]} are restarting or silent"
+    if replay.mode == "buffer" and stats.size < replay.min_size:
+        return f"replay holds {stats.size:_} steps, and replay.min_size={replay.min_size:_}"
+    if replay.mode == "queue" and stats.size:
+        return "the queued chunks are held by another learner, or are not from every worker"
+    if lag is not None:
+        return (
+            f"with workers.max_policy_lag={lag}, workers make {lag + 1} chunk(s) for each version "
+            f"and then wait; publish version {stats.policy_version + 1}"
+        )
+    if replay.samples_per_insert:
+        return f"replay.samples_per_insert={replay.samples_per_insert:g} waits for workers to insert more"
+    return f"workers have stored {stats.steps_stored:_} steps so far"

@@ -1,0 +1,141 @@
+"""One shard, as a learner samples from it."""
+
+from __future__ import annotations
+
+import collections
+import threading
+
+import numpy as np
+
+from stepstream.actors.peer import Peer
+from stepstream.replay.blocks import Block
+from stepstream.replay.memory import Memory
+from stepstream.replay.messages import Census, Drawn, Notes, Request, Unavailable
+from stepstream.replay.reader import Reader
+from stepstream.replay.ring import Ring
+from stepstream.replay.settings import ShardSettings
+from stepstream.replay.table import reader_of
+from stepstream.waiting import Deadline
+from stepstream_proto.codec import Array
+from stepstream_proto.layout import Layout
+
+_PENDING_UPDATES = 1 << 22
+
+
+class Source:
+    """On the shard's node, rows are copied straight from its memory. It is asked only for what it alone
+    knows: priorities, and the limiter's leave.
+    """
+
+    def __init__(self, peer: Peer, settings: ShardSettings, layout: Layout, node: str) -> None:
+        self._peer, self._settings, self._layout, self._node = peer, settings, layout, node
+        self.census: Census | None = None
+        self.highest_elsewhere: float | None = None
+        self.dropped_updates = 0
+        self._mapped: tuple[object, dict[bool, Reader]] = None, {}
+        self._lock = threading.Lock()  # never held across a call
+        self._telling = threading.Lock()  # held across a call with notes, so that updates keep their order
+        self._updates: collections.deque[tuple[Array, Array]] = collections.deque()
+        self._n_updates = self.unreported = 0
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it can be sampled with no call at all."""
+        settings = self._settings
+        return bool(self._mapped[1]) and settings.alpha is None and settings.samples_per_insert is None
+
+    def update(self, keys: Array, priorities: Array) -> None:
+        with self._lock:
+            self._updates.append((keys, priorities))
+            self._n_updates += len(keys)
+            while self._n_updates > _PENDING_UPDATES and len(self._updates) > 1:
+                dropped = len(self._updates.popleft()[0])
+                self._n_updates -= dropped
+                self.dropped_updates += dropped
+
+    def refresh(self, deadline: Deadline) -> Census:
+        """Reports what is pending, and renews the census. Raises Unavailable."""
+        with self._telling:
+            notes = self._take_notes()
+            try:
+                return self._see(self._peer.attempt("note", notes, deadline=deadline))
+            except Unavailable:
+                self._lose(notes)
+                raise
+
+    def wait_for_insert(self, wait_s: float, deadline: Deadline) -> None:
+        self._see(self._peer.attempt("census", wait_s, deadline=deadline))
+
+    def fill(self, block: Block, places: Array, deadline: Deadline) -> Array:
+        """Returns the places that it could not fill, as the shard is empty or away."""
+        sequences, charge = block.kind.length is not None, True
+        if self.is_free and (reader := self._mapped[1].get(sequences)):
+            left = reader.fill(block, places, reader.draw_uniform)
+            with self._lock:
+                self.unreported += (len(places) - len(left)) * (block.kind.length or 1)
+            return left
+        while len(places):
+            mapped, readers = self._mapped
+            try:
+                drawn = self._draw(Request(len(places), sequences, not readers, charge), deadline)
+            except Unavailable:
+                break
+            if not drawn.granted or (readers and drawn.census.memory != mapped):
+                break
+            if not readers:
+                assert drawn.buffer is not None and drawn.missing is not None
+                block.take(block.kind.block(len(places), drawn.buffer), places)
+                places = places[drawn.missing]
+            elif drawn.rows is None:
+                places = readers[sequences].fill(block, places, readers[sequences].draw_uniform)
+            else:
+                places = readers[sequences].read(block, places, drawn.rows, drawn.priorities)
+            if not charge:
+                deadline.check(1)
+            charge = False
+        return places
+
+    def _draw(self, request: Request, deadline: Deadline) -> Drawn:
+        """Waits only for the limiter."""
+        with self._telling:
+            notes = self._take_notes()
+            try:
+                drawn: Drawn = self._peer.attempt("draw", request, notes, 0, deadline=deadline)
+            except Unavailable:
+                self._lose(notes)
+                raise
+        while (
+            not drawn.granted and drawn.census.mass(request.sequences) and self._settings.samples_per_insert
+        ):
+            deadline.check()
+            drawn = self._peer.attempt("draw", request, None, deadline.slice(), deadline=deadline)
+        self._see(drawn.census)
+        return drawn
+
+    def _take_notes(self) -> Notes:
+        with self._lock:
+            updates, sampled = self._updates, self.unreported
+            self._updates, self._n_updates, self.unreported = collections.deque(), 0, 0
+        keys, priorities = map(np.concatenate, zip(*updates, strict=True)) if updates else (None, None)
+        return Notes(sampled, keys, priorities, self.highest_elsewhere)
+
+    def _lose(self, notes: Notes) -> None:
+        with self._lock:
+            self.census = None
+            self.unreported += notes.sampled
+            self.dropped_updates += 0 if notes.keys is None else len(notes.keys)
+
+    def _see(self, census: Census) -> Census:
+        with self._lock:
+            if census.memory != self._mapped[0]:
+                self._mapped = census.memory, self._map(census)
+            self.census = census
+        return census
+
+    def _map(self, census: Census) -> dict[bool, Reader]:
+        memory = Memory.attach(census.memory, self._node, writable=False)
+        if memory is None or census.shape is None:
+            return {}
+        ring = Ring(self._layout, census.shape.state_bytes, self._settings.slots, lambda _: memory)
+        kinds = (False, True) if self._settings.sequence_length else (False,)
+        return {sequences: reader_of(ring, self._settings, sequences) for sequences in kinds}

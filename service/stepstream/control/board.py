@@ -1,0 +1,53 @@
+"""The latest version on each channel, as the coordinator holds it."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+
+import numpy as np
+
+from stepstream.control.messages import ENV, POLICY, Blob
+from stepstream_proto.codec import Array
+from stepstream_proto.params import check_same, decode_params, signature
+
+_NAMES = {POLICY: "the published weights", ENV: "the published environment parameters"}
+_TOKENS_KEPT = 1024
+
+
+class Board:
+    """Whoever else holds a copy can put it back, so the coordinator may die at any time."""
+
+    def __init__(self) -> None:
+        self.blobs: dict[str, Blob] = {}
+        self._reported: dict[str, int] = {}
+        self._tokens: collections.OrderedDict[str, int] = collections.OrderedDict()
+
+    def version(self, channel: str) -> int:
+        return self.blobs[channel].version if channel in self.blobs else -1
+
+    def wanted(self, have: Mapping[str, int]) -> tuple[str, ...]:
+        """The channels on which that holder is ahead."""
+        for channel, version in have.items():
+            self._reported[channel] = max(version, self._reported.get(channel, -1))
+        return tuple(channel for channel, version in have.items() if version > self.version(channel))
+
+    @property
+    def caught_up(self) -> bool:
+        return all(self.version(channel) >= version for channel, version in self._reported.items())
+
+    def offer(self, channel: str, blob: Blob) -> None:
+        if blob.version > self.version(channel):
+            # A copy, since the caller's bytes are in Ray's store.
+            self.blobs[channel] = blob._replace(data=np.array(blob.data))
+            self._tokens[blob.token] = blob.version
+            if len(self._tokens) > _TOKENS_KEPT:
+                self._tokens.popitem(last=False)
+
+    def publish(self, channel: str, data: Array, token: str, after: int) -> int:
+        """Returns the new version, which is above `after`. Refuses a changed tree, shape or dtype."""
+        if token not in self._tokens:
+            found, expected = (signature(decode_params(d)) for d in (data, self.blobs[channel].data))
+            check_same(found, expected, _NAMES[channel])
+            self.offer(channel, Blob(max(after, self.version(channel)) + 1, data, token))
+        return self._tokens[token]

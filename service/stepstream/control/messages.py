@@ -1,0 +1,89 @@
+"""What workers, shards and learners say to the coordinator, and what it answers."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from stepstream.errors import ConfigError, ServiceError
+from stepstream.replay.messages import Progress
+
+JOB, SPEC, POLICY, ENV = "job", "spec", "policy", "env"
+"""The channels: the pickled Job, the Spec, the weights, and the environment's parameters."""
+
+
+class Plan(NamedTuple):
+    """What never changes while a service runs."""
+
+    name: str
+    run_id: str
+    config: dict[str, Any]
+    slots: tuple[int, ...]
+
+    def shard_name(self, index: int) -> str:
+        return f"{self.name}/{self.run_id}/shard-{index}"
+
+    @property
+    def workers(self) -> int:
+        return len(self.slots)
+
+    @property
+    def all_workers(self) -> int:
+        """Evaluation workers are numbered after the others."""
+        return self.workers + int(self.config["eval"]["workers"])
+
+    @property
+    def shards(self) -> int:
+        return int(self.config["replay"]["shards"])
+
+
+class Blob(NamedTuple):
+    """One version of a channel's content."""
+
+    version: int
+    data: Any
+    """Encoded bytes, or in an answer a reference to them."""
+    token: str = ""
+    """Names the call that published it, so that repeating the call publishes nothing."""
+
+
+class Failure(NamedTuple):
+    message: str
+    is_config: bool = False
+
+    def error(self) -> Exception:
+        return (ConfigError if self.is_config else ServiceError)(self.message)
+
+
+class WorkerReport(NamedTuple):
+    index: int
+    pid: int
+    node: str
+    incarnation: int = 0
+    device: str = ""
+    state: str = "starting"
+    policy_version: int = 0
+    needs_version: int = 0
+    """It cannot go on with older weights than these."""
+    progress: Progress = Progress()
+    seconds: dict[str, float] | None = None
+
+
+class ShardReport(NamedTuple):
+    index: int
+    pid: int
+    node: str
+    epoch: str
+    restarts: int | None
+    """None until the coordinator has told it."""
+    counts: dict[str, Any]
+
+
+class News(NamedTuple):
+    blobs: dict[str, Blob]
+    """Newer than the caller's."""
+    wanted: tuple[str, ...]
+    """Channels on which the caller is ahead, and should offer what it has."""
+    settled: bool
+    """False while a restarted coordinator may not yet have the latest of everything."""
+    failure: Failure | None
+    stopping: bool

@@ -1,0 +1,75 @@
+"""A service's state at one moment."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+CAUSES = ("workers", "transport", "limiter", "learner")
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    index: int
+    pid: int
+    node: str
+    """Its address."""
+    device: str
+    restarts: int
+    policy_version: int
+    state: str
+    """starting, running, held (by the limiter or the learner), or silent."""
+
+
+@dataclass(frozen=True)
+class ShardStats:
+    index: int
+    pid: int
+    node: str
+    restarts: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts of steps are running totals, and `produced == stored + in_flight + lost`."""
+
+    steps_produced: int
+    steps_stored: int
+    steps_in_flight: int
+    steps_lost: int
+    steps_sampled: int
+    size: int
+    """Steps in the buffer, or in the queue and not yet acknowledged."""
+    capacity: int
+    replay_bytes: int
+    episodes: int
+    mean_return: float
+    """The mean of each lane's latest finished episode; NaN before the first."""
+    policy_version: int
+    stale_priority_updates: int
+    chunks_redelivered: int
+    checkpoints: int
+    """The number of the newest one."""
+    time_shares: dict[str, float]
+    """What the workers' last few seconds went on, by cause."""
+    workers: tuple[WorkerStats, ...]
+    shards: tuple[ShardStats, ...]
+    eval_workers: tuple[WorkerStats, ...] = ()
+    dropped_priority_updates: int = 0
+    """This learner's own, which a shard was not there to take."""
+
+    @property
+    def bottleneck(self) -> str:
+        """workers, transport, limiter or learner: whichever the workers spend most time on."""
+        return max(CAUSES, key=self.time_shares.__getitem__)
+
+    def to_dict(self) -> dict[str, float]:
+        """Flat numbers, for TensorBoard or W&B."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            **{name: value for name, value in values.items() if isinstance(value, int | float)},
+            **{f"time_{cause}": share for cause, share in self.time_shares.items()},
+            "worker_restarts": sum(worker.restarts for worker in self.workers),
+            "shard_restarts": sum(shard.restarts for shard in self.shards),
+        }

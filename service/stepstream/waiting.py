@@ -1,0 +1,66 @@
+"""Time limits, and waiting for a condition inside an async actor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import numbers
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+SLICE_S = 0.5
+"""The longest that an actor holds a call open. Ray cannot cancel one whose caller has given up or died."""
+
+
+class Expired(TimeoutError):
+    """A Deadline has passed. Its message says what was being waited for."""
+
+
+class Deadline:
+    def __init__(self, timeout: float | None, what: str) -> None:
+        check_timeout(timeout)
+        self.timeout, self.what = timeout, what
+        self._began = time.monotonic()
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def left(self) -> float:
+        return math.inf if self.timeout is None else self.timeout - self.waited
+
+    def slice(self, longest: float = SLICE_S) -> float:
+        return max(0.0, min(longest, self.left))
+
+    def check(self, grace_s: float = 0) -> None:
+        if self.left + grace_s <= 0:
+            raise Expired(f"waited {self.timeout:g} s for {self.what}")
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise ValueError(f"timeout={timeout!r} must be at least 0 seconds, or None for no limit")
+
+
+class Changes:
+    """Wakes the coroutines that wait for some state, whenever it may have changed."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def until(self, attempt: Callable[[], T], wait_s: float, done: Callable[[T], object] = bool) -> T:
+        """The first result that is `done`, or the last one after `wait_s`."""
+        end = time.monotonic() + wait_s
+        while not done(result := attempt()) and (left := end - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(left):
+                    await self._event.wait()
+        return result

@@ -1,0 +1,35 @@
+"""Scores one version of the weights."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stepstream_proto.layout import ENDED
+from stepstream_proto.records import Evaluation
+
+if TYPE_CHECKING:
+    from stepstream_workers.unroll import Unroll
+
+
+def evaluate(unroll: Unroll, max_steps: int) -> Evaluation:
+    """Each lane's first episode, cut at `max_steps`. Counting later ones would favour the short.
+
+    Every version meets the same random keys, so differences between versions are not luck of the draw.
+    """
+    spec, columns = unroll.spec, unroll.layout.steps.columns
+    returns, lengths = np.zeros(spec.envs), np.zeros(spec.envs, np.int32)
+    running = np.ones(spec.envs, bool)
+    unroll.start()
+    for first in range(0, max_steps, spec.unroll):
+        sections = unroll.fetch(unroll.dispatch()).sections
+        steps = slice(spec.depth - 1, spec.depth - 1 + min(spec.unroll, max_steps - first))
+        ended = columns.marks.read(sections)[:, steps] & ENDED != 0
+        counted = running[:, None] & (np.cumsum(ended, axis=1) == ended)
+        returns += columns.reward.read(sections)[:, steps].sum(axis=1, where=counted, dtype=np.float64)
+        lengths += counted.sum(axis=1, dtype=np.int32)
+        running &= ~ended.any(axis=1)
+        if not running.any():
+            break
+    return Evaluation(unroll.policy_version, returns.astype(np.float32), lengths)
