@@ -29,8 +29,11 @@ $(BIN)/uv:
 	"$(PYTHON)" -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
-# Without bytecode, Ray starts three times slower. uv ignores pip's settings, so pip is the way out for a mirror.
+# uv ignores pip's settings, so pip is the way out behind a mirror. Without bytecode Ray starts three times
+# slower; importing compiles what a run uses, which is a small part of what is installed.
 $(INSTALLED): pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable ".[dev]" || \
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev]" || \
 		$(BIN)/python -m pip install --editable ".[dev]"
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -c 'import optax, pytest, rich.progress, typer' & \
+		PYTHONDONTWRITEBYTECODE= $(BIN)/python -c 'import ray, numba, pyarrow.parquet, stepstream.config' && wait $$!
 	@touch $@

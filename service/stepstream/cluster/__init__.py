@@ -2,6 +2,16 @@
 
 from stepstream.cluster.discovery import find_cluster
 from stepstream.cluster.resources import Node, plan_gpus, wait_for_gpus
+from stepstream.cluster.runtime_envs import upload_runtime_env
 from stepstream.cluster.session import NAMESPACE, Cluster, open_cluster
 
-__all__ = ["NAMESPACE", "Cluster", "Node", "find_cluster", "open_cluster", "plan_gpus", "wait_for_gpus"]
+__all__ = [
+    "NAMESPACE",
+    "Cluster",
+    "Node",
+    "find_cluster",
+    "open_cluster",
+    "plan_gpus",
+    "upload_runtime_env",
+    "wait_for_gpus",
+]

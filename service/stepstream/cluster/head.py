@@ -113,7 +113,8 @@ def start_node(folder: str, worker_script: str, agent: RuntimeEnvAgent) -> Any:
             raylet.persist_port(self._session_dir, self._node_id, getattr(raylet, f"{port}_PORT_NAME"), -1)
 
     lean_node = type("LeanNode", (node.Node,), {"start_api_server": skip_dashboard})
-    params = parameter.RayParams(
+    make_params: Any = parameter.RayParams
+    params = make_params(
         node_ip_address="127.0.0.1",
         temp_dir=folder,
         session_name="session_0",  # Short, as socket paths are limited to 103 bytes.

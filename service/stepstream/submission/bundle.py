@@ -124,7 +124,8 @@ def _own_module(name: str, folder: Path) -> Path | None:
     if not name.isidentifier() or name in _OWN or name in sys.stdlib_module_names or name == "__main__":
         return None
     spec = importlib.util.find_spec(name) or importlib.machinery.PathFinder.find_spec(name, [str(folder)])
-    if spec is None or not (place := next(iter(spec.submodule_search_locations or [spec.origin]), None)):
+    place = spec and next(iter(spec.submodule_search_locations or []), spec.origin)
+    if not place:
         return None
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     path = Path(place).resolve()

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stepstream.cluster import driver
+from stepstream.cluster.runtime_envs import parse_runtime_env
 from stepstream.config import Config
-from stepstream.errors import ClusterError, ConfigError
+from stepstream.errors import ClusterError
 from stepstream.submission import needs
 from stepstream.submission.api import Jobs
 from stepstream.submission.bundle import PACKAGE, make_bundle
@@ -30,7 +30,7 @@ def launch(
 ) -> None:
     """Starts `stepstream ARGUMENTS`, with the config after the first of them, as the job `job`."""
     needs.check_ray(jobs.ray_version)
-    runtime_env = _parsed(config.runtime_env)
+    runtime_env = parse_runtime_env(config.runtime_env)
     bundle = jobs.upload(make_bundle(config))
     python = "python"  # Where a runtime_env makes an environment, Ray activates it.
     if not _OWN_PYTHON & set(runtime_env):
@@ -53,13 +53,6 @@ def exit_code(info: Any) -> int:
     if not info.driver_exit_code:
         raise ClusterError(f"the job {info.submission_id} failed: {info.message}")
     return int(info.driver_exit_code if info.driver_exit_code > 0 else 128 - info.driver_exit_code)
-
-
-def _parsed(runtime_env: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return dict(driver.load("ray.runtime_env").RuntimeEnv(**runtime_env))
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"Ray refuses the runtime_env: {error}") from None
 
 
 def _survey(jobs: Jobs, job: str, bundle: str, timeout_s: float) -> needs.Survey:
