@@ -164,6 +164,18 @@ class Run:
         self._episode_cursors = [(epoch, count) for epoch, count, _ in answers]
         return episodes.join(found for _, _, found in answers)
 
+    def evaluate(self, timeout: float | None = DATA_TIMEOUT_S) -> Evaluation:
+        """Waits for an evaluation worker's score of the current weights."""
+        if not self.config.eval.workers:
+            raise ValueError("evaluate needs eval.workers to be at least 1")
+        deadline, version = Deadline(timeout, "an evaluation worker's score"), None
+        while True:
+            score: Evaluation | None
+            version, score = self._session.ask("evaluate", version, deadline=deadline)
+            if score is not None:
+                return score
+            deadline.check()
+
     def evaluations(self, timeout: float | None = CALL_TIMEOUT_S) -> list[Evaluation]:
         """What the evaluation workers have scored since this Run's last call, oldest first."""
         if not self.config.eval.workers:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 import secrets
 import time
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from stepstream.cluster import NAMESPACE, Cluster, find_cluster, open_cluster, w
 from stepstream.cluster.driver import load
 from stepstream.config import Config, ConfigSource, Overrides, load_config
 from stepstream.control.checkpoints import Checkpoints
-from stepstream.control.messages import JOB, Blob, Plan
+from stepstream.control.messages import JOB, SEPARATOR, Blob, Plan
 from stepstream.errors import ConfigError, ServiceStopped
 from stepstream.jobs import eval_job_of, job_of
 from stepstream.replay.messages import Unavailable
@@ -100,7 +99,7 @@ def connect(name: str, address: str | None = None, timeout: float | None = 60) -
 
 def attach(name: str, address: str | None, timeout: float | None) -> Session:
     """A session with the service `name`, which may still be starting."""
-    if not isinstance(name, str) or not re.fullmatch(r"[^/\s]+", name):
+    if not isinstance(name, str) or not name or SEPARATOR in name:
         raise ValueError(f"name={name!r} is not a service's name; give the `name` in its config")
     check_timeout(timeout)
     deadline = Deadline(timeout, "")
@@ -118,7 +117,7 @@ def attach(name: str, address: str | None, timeout: float | None) -> Session:
 
 def _running(cluster: Cluster) -> str:
     actors = load("ray.util").list_named_actors(all_namespaces=True)
-    names = sorted(a["name"] for a in actors if a["namespace"] == NAMESPACE and "/" not in a["name"])
+    names = sorted(a["name"] for a in actors if a["namespace"] == NAMESPACE and SEPARATOR not in a["name"])
     return f"the cluster at {cluster.address} runs " + (", ".join(map(repr, names)) or "none")
 
 

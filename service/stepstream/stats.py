@@ -55,7 +55,8 @@ class Stats:
     """What the workers' last few seconds went on, by cause."""
     workers: tuple[WorkerStats, ...]
     shards: tuple[ShardStats, ...]
-    eval_workers: tuple[WorkerStats, ...] = ()
+    eval_workers: tuple[WorkerStats, ...]
+    coordinator_pid: int
     dropped_priority_updates: int = 0
     """This learner's own, which a shard was not there to take."""
 
@@ -67,6 +68,7 @@ class Stats:
     def to_dict(self) -> dict[str, float]:
         """Flat numbers, for TensorBoard or W&B."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del values["coordinator_pid"]
         return {
             **{name: value for name, value in values.items() if isinstance(value, int | float)},
             **{f"time_{cause}": share for cause, share in self.time_shares.items()},

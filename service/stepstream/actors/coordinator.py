@@ -18,6 +18,7 @@ from stepstream.cluster.driver import NAMESPACE
 from stepstream.control.board import Board
 from stepstream.control.checkpoints import SERVICE_FILE, Checkpoints, read_file, write_file
 from stepstream.control.messages import (
+    ASKS,
     ENV,
     POLICY,
     SPEC,
@@ -51,9 +52,10 @@ class Coordinator:
         self._settled = not was_restarted()
         self._stopping = False
         self._delivered: dict[str, int] = {}
+        self._scored: dict[int, int] = {}
         self._shared: dict[str, Blob] = {}
         self._shards: dict[int, Any] = {}
-        self._epoch, self._evaluated = secrets.token_hex(6), 0
+        self._epoch, self._evaluated, self._asked = secrets.token_hex(6), 0, -1
         self._evaluations: collections.deque[Evaluation] = collections.deque(maxlen=_EVALUATIONS_KEPT)
         self._saving, self._saved = asyncio.Lock(), 0
         self._tasks = [asyncio.ensure_future(self._export_metrics())]
@@ -94,11 +96,15 @@ class Coordinator:
         self._changes.notify()
         return self._roster.failure is not None
 
-    async def evaluated(self, evaluation: Evaluation) -> None:
+    async def evaluated(self, index: int, evaluation: Evaluation) -> None:
+        if self._scored.get(index) == evaluation.policy_version:
+            return
+        self._scored[index] = evaluation.policy_version
         self._evaluations.append(
             Evaluation(evaluation[0], evaluation.returns.copy(), evaluation.lengths.copy())
         )
         self._evaluated += 1
+        self._changes.notify()
 
     async def hear_shard(self, report: ShardReport, restarted: bool) -> tuple[int, ShardReport | None]:
         last = self._roster.hear_shard(report, restarted)
@@ -138,6 +144,20 @@ class Coordinator:
     async def evaluations(self, epoch: str, cursor: int) -> tuple[str, int, list[Evaluation]]:
         new = self._evaluated - (cursor if epoch == self._epoch else 0)
         return self._epoch, self._evaluated, list(self._evaluations)[-new:] if new else []
+
+    async def evaluate(self, version: int | None) -> tuple[int, Evaluation | None] | None:
+        """Has that version, or else the current one, scored. The answer may be of a later one."""
+        if not await self._changes.until(lambda: self._has(POLICY), SLICE_S):
+            return None
+        wanted = self._board.version(POLICY) if version is None else version
+
+        def score() -> Evaluation | None:
+            return next((e for e in reversed(self._evaluations) if e.policy_version >= wanted), None)
+
+        if score() is None and self._asked < wanted <= self._board.version(POLICY):
+            self._asked = wanted
+            await self.offer(ASKS, Blob(self._board.version(ASKS) + 1, ()))
+        return wanted, await self._changes.until(score, SLICE_S)
 
     async def stats(self) -> Stats | None:
         """None while a shard, or the coordinator itself, is recovering."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from stepstream.actors.peer import find_actor
 from stepstream.actors.placement import place
+from stepstream.cluster import upload_runtime_env
 from stepstream.cluster.driver import NAMESPACE, load
 from stepstream.config import Config
 from stepstream.control.messages import Plan
@@ -33,7 +34,7 @@ class Actors:
             if find_actor(name) is None:
                 raise
             raise ConfigError(
-                f"name={name} is in use on this cluster; choose another, or run `stepstream stop {name}`"
+                f"name={name} is in use on this cluster; choose another, or end that one with `stepstream stop`"
             ) from None
 
     def start_rest(self, gpus: float) -> None:
@@ -41,6 +42,7 @@ class Actors:
         from stepstream.actors.worker import WorkerActor
 
         config, plan = self._config, self._plan
+        runtime_env = upload_runtime_env(config.runtime_env)
         where = place(self._room(gpus), plan.workers, plan.shards, config.eval.workers)
         settings = [ShardSettings.of(config, index) for index in range(plan.shards)]
         for index, node in enumerate(where.shards):
@@ -48,7 +50,7 @@ class Actors:
             self._start(ShardActor, node, *arguments, name=plan.shard_name(index), max_concurrency=_MAX_CALLS)
         for index, node in enumerate(where.workers):
             feeds = settings[index % plan.shards] if index < plan.workers else None
-            own = {"num_gpus": gpus, "runtime_env": config.runtime_env or None}
+            own = {"num_gpus": gpus, "runtime_env": runtime_env}
             self._start(WorkerActor, node, plan, index, feeds, gpus, where.workers.count(node), **own)
 
     def check_started(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepstream.cluster.driver import NAMESPACE, load
+from stepstream.control.messages import SEPARATOR
 from stepstream.errors import ServiceError, ServiceStopped
 from stepstream.replay.messages import Superseded, Unavailable, Unknown
 from stepstream.waiting import Deadline
@@ -95,4 +96,4 @@ class Peer:
             raise ServiceStopped("this process has left Ray (ray.shutdown was called)")
 
     def _stopped(self) -> ServiceStopped:
-        return ServiceStopped(f"the service {self._name.partition('/')[0]!r} has stopped")
+        return ServiceStopped(f"the service {self._name.partition(SEPARATOR)[0]!r} has stopped")

@@ -79,10 +79,9 @@ class ShardActor:
 
     async def watch(self, worker: int, incarnation: int, last: Credit, wait_s: float) -> Credit:
         """Answers when the worker's credit is no longer `last`."""
-        feed = self._shard.check(worker, incarnation)
-        if last.epoch == self._shard.epoch and last.floor > feed.settled:
-            feed.settled = last.floor
-            self._data.notify()
+        self._shard.watch(worker, incarnation, last)
+        if self._settings.queue:
+            self._data.notify()  # a learner may be waiting to leave
         return await self._room.until(
             lambda: self._shard.credit(worker), wait_s, lambda c: c.news() != last.news()
         )

@@ -15,7 +15,7 @@ import ray
 
 from stepstream.actors.peer import RETRY_S, Peer, was_restarted
 from stepstream.control.holder import Holder
-from stepstream.control.messages import ENV, JOB, POLICY, SPEC, Blob, Failure, Plan, WorkerReport
+from stepstream.control.messages import ASKS, ENV, JOB, POLICY, SPEC, Blob, Failure, Plan, WorkerReport
 from stepstream.errors import ConfigError, ServiceStopped
 from stepstream.replay.link import Link
 from stepstream.replay.messages import Superseded, Unavailable
@@ -96,18 +96,21 @@ class WorkerActor:
 
     def _evaluate(self, unroll: Unroll) -> NoReturn:
         self._begin()
-        done = None
+        every, done, answered = self._plan.config["eval"]["every"], -1, -1
         while True:
             self._wake.clear()
+            asked = self._holder.version(ASKS)  # before the weights, which are then at least as new
             self._refresh(unroll)
-            if self._failed or unroll.policy_version == done:
+            is_due = every and unroll.policy_version // every > done // every
+            if self._failed or not (is_due or asked > answered):
                 self._clock.enter("held")
                 self._wake.wait()
                 continue
             self._clock.enter("compute")
-            evaluation = evaluate(unroll, self._plan.config["eval"]["max_steps"])
-            self._coordinator.call("evaluated", evaluation)
-            done = evaluation.policy_version
+            if unroll.policy_version > done:
+                evaluation = evaluate(unroll, self._plan.config["eval"]["max_steps"])
+            self._coordinator.call("evaluated", self._index, evaluation)
+            done, answered = evaluation.policy_version, asked
             self._me = self._me._replace(progress=self._me.progress._replace(produced=done + 1))
 
     def _begin(self) -> None:

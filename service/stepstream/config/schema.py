@@ -115,6 +115,7 @@ class DatasetConfig(Section):
 class EvalConfig(Section):
     workers: Annotated[int, Rule(count(0, MAX_WORKERS))] = 0
     envs: Count = 32
+    every: Annotated[int, Rule(count(0))] = 1
     max_steps: Annotated[int, Rule(count(1, 2**31 - 1))] = 10_000
 
 

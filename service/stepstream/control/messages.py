@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from stepstream.errors import ConfigError, ServiceError
 from stepstream.replay.messages import Progress
 
-JOB, SPEC, POLICY, ENV = "job", "spec", "policy", "env"
-"""The channels: the pickled Job, the Spec, the weights, and the environment's parameters."""
+JOB, SPEC, POLICY, ENV, ASKS = "job", "spec", "policy", "env", "asks"
+"""The channels: the pickled Job, the Spec, weights, environment parameters, and requests for a score."""
+SEPARATOR = "\x1f"
+"""Between a service's name, which has no control character, and the rest of an actor's."""
 
 
 class Plan(NamedTuple):
@@ -20,7 +22,7 @@ class Plan(NamedTuple):
     slots: tuple[int, ...]
 
     def shard_name(self, index: int) -> str:
-        return f"{self.name}/{self.run_id}/shard-{index}"
+        return f"{self.name}{SEPARATOR} {self.run_id} shard {index}"
 
     @property
     def workers(self) -> int:

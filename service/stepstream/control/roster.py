@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -124,6 +125,7 @@ class Roster:
             mean_return=return_sum / lanes if lanes else math.nan,
             policy_version=policy_version,
             checkpoints=checkpoints,
+            coordinator_pid=os.getpid(),
             time_shares=self._time_shares(),
             workers=tuple(worker for worker in workers if worker.index < plan.workers),
             eval_workers=tuple(worker for worker in workers if worker.index >= plan.workers),

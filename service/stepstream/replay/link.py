@@ -66,9 +66,19 @@ class Link:
         credit = self.credit
         return seq < credit.limit and policy_version >= credit.min_version
 
+    def has_room(self) -> bool:
+        if not self._joined:
+            return False
+        if self._ring is not None:
+            return self._unconfirmed < self._slots  # the shard has indexed the slot that is next to go
+        return self._unconfirmed < max(
+            2, _UNSENT_BYTES // (self._layout.fixed_bytes + self._shape.state_bytes)
+        )
+
     def send(self, chunk: Chunk) -> None:
+        """Waits for room, so through a restart of the shard too."""
         with self._changed:
-            self._changed.wait_for(self._has_room)
+            self._changed.wait_for(self.has_room)
             if self._ring is not None:
                 with self._ring.memory.locked(exclusive=False):
                     self._ring.write(chunk)
@@ -110,15 +120,6 @@ class Link:
         """A call costs as much as many small chunks, so notices are pooled while nobody waits on them."""
         pooled = self._joined and self._ring is not None and self.credit.limit == NO_LIMIT
         return not pooled or 2 * self._unconfirmed >= self._slots
-
-    def _has_room(self) -> bool:
-        if not self._joined:
-            return False
-        if self._ring is not None:
-            return self._unconfirmed < self._slots  # the shard has indexed the slot that is next to go
-        return self._unconfirmed < max(
-            2, _UNSENT_BYTES // (self._layout.fixed_bytes + self._shape.state_bytes)
-        )
 
     def _ask(self, epoch: str, method: str, *args: Any) -> None:
         try:

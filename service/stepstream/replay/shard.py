@@ -150,6 +150,13 @@ class Shard:
         feed.produced = max(feed.produced, produced)
         return self.credit(worker)
 
+    def watch(self, worker: int, incarnation: int, last: Credit) -> Credit:
+        """`last` is the newest credit that the worker has seen."""
+        feed = self.check(worker, incarnation)
+        if last.epoch == self.epoch:
+            feed.settled = max(feed.settled, last.floor)
+        return self.credit(worker)
+
     def check(self, worker: int, incarnation: int) -> Feed:
         feed = self.feeds[worker]
         if incarnation < feed.incarnation:
