@@ -56,6 +56,7 @@ _SYSTEM_CONFIG = {
     "raylet_client_num_connect_attempts": 1000,
     # Many actors on few cores start slowly.
     "worker_register_timeout_seconds": 600,
+    "agent_register_timeout_ms": 120_000,
     "enable_worker_prestart": True,
     "num_workers_soft_limit": _USUAL_ACTORS,
 }
@@ -72,7 +73,8 @@ class RuntimeEnvAgent:
 
     def start(self) -> None:
         self.listener.close()  # The raylet retries its call until the agent listens here.
-        self.process = subprocess.Popen(self.command, stdin=subprocess.PIPE)
+        variables = os.environ | {"RAY_RAYLET_PID": str(os.getpid())}  # The parent that it watches.
+        self.process = subprocess.Popen(self.command, stdin=subprocess.PIPE, env=variables)
 
 
 def start_fork_server(folder: str, replies: TextIO) -> str:
