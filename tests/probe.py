@@ -22,7 +22,7 @@ from stepstream_workers.keys import Purpose, spread, step_keys
 ENV, POLICY = (f"{Path(__file__).resolve()}:{name}" for name in ("make_env", "make_policy"))
 """Ids that work in any process on this machine."""
 N_ACTIONS = 1 << 30
-FRAMES = ("vector", "pixels", "tree", "masked")
+FRAMES = ("vector", "pixels", "large", "tree", "masked")
 
 
 def config(**sections):
@@ -49,8 +49,8 @@ class Settings(NamedTuple):
 def make_env(frames="vector", max_steps=7, longest=10):
     """Each episode would fail at a step from 1 to `longest`, which its reset key picks.
 
-    `frames`: vector is f32[4], pixels is u8[3, 4], tree is a dict of those and an i16, and masked adds an
-    action_mask (which only the probe policy ignores).
+    `frames`: vector is f32[4], pixels is u8[3, 4], large is u8[3, 24], tree is a dict of the first two and
+    an i16, and masked adds an action_mask (which the random policy refuses).
     """
     import jax.numpy as jnp
 
@@ -108,6 +108,8 @@ def _frame(xp, kind, episode, t, noise):
     pixels = (words[..., None] >> np.arange(0, 32, 8, dtype=np.uint32) & 255).astype(np.uint8)
     if kind == "pixels":
         return pixels
+    if kind == "large":
+        return xp.concatenate([pixels + k for k in range(6)], -1)
     parts = {"vector": vector, "more": {"pixels": pixels, "short": (noise & 0x7FFF).astype(np.int16)}}
     return parts | ({"action_mask": pixels[..., 2, :3] > 127} if kind == "masked" else {})
 

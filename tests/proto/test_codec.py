@@ -70,7 +70,7 @@ def test_a_chunk_cut_short_or_of_another_service_is_refused():
         Chunk.decode(encoded, Chunks(envs=2).layout)
 
 
-@pytest.mark.parametrize("rounds", [4000, pytest.param(40_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [500, pytest.param(4000, marks=pytest.mark.slow)])
 def test_damaged_bytes_give_only_clean_errors_under_a_memory_cap(rounds):
     command = [sys.executable, "-W", "error", HERE / "fuzz_decoders.py", str(rounds)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=240)

@@ -70,6 +70,44 @@ def test_a_worker_that_cannot_use_its_gpu_fails_saying_why(tmp_path):
     assert "set workers.gpus=0" in result.stderr
 
 
+CACHED_WORKER = """
+import os, pathlib, sys
+from stepstream_workers.device import prepare
+prepare(0)
+import jax
+
+def die(path, data):
+    path.write_text("half")
+    os._exit(9)
+
+if sys.argv[1] == "die":
+    pathlib.Path.write_bytes = die
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+jax.jit(lambda x: x + 1)(1)
+"""
+
+
+def test_a_worker_that_dies_while_caching_does_not_spoil_the_cache(tmp_path):
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    env.pop("JAX_COMPILATION_CACHE_DIR", None)
+    died, cold, warm = (
+        subprocess.run([sys.executable, "-c", CACHED_WORKER, fate], env=env, capture_output=True, text=True)
+        for fate in ("die", "live", "live")
+    )
+    assert (died.returncode, cold.returncode, warm.returncode) == (9, 0, 0)
+    assert "cache_hits" not in cold.stdout and "cache_hits" in warm.stdout
+    assert "Error reading" not in cold.stderr
+
+
+def test_the_cache_keeps_its_newest_entries(tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "CACHE_BYTES", 25)
+    for age in range(4):
+        (path := tmp_path / f"{age}-cache").write_bytes(bytes(10))
+        os.utime(path, (0, 100 - age))
+    device._trim(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0-cache", "1-cache"]
+
+
 def test_replay_and_the_wire_format_never_import_jax():
     modules = "stepstream.replay.snapshot, stepstream.replay.reader, stepstream.replay.priorities"
     code = f"import sys, {modules}, stepstream_proto.stacks, stepstream_proto.params; print(*sys.modules)"

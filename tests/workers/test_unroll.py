@@ -35,6 +35,11 @@ CASES = {
         },
         True,
     ),
+    "large frames": ({"envs": 20, "unroll": 2, "n_frames": 4, "env_kwargs": {"frames": "large"}}, False),
+    "large frames, unstacked, as on a GPU": (
+        {"envs": 7, "unroll": 5, "reset": "all", "env_kwargs": {"frames": "large"}},
+        True,
+    ),
     "every step ends": ({"envs": 5, "unroll": 1, "n_frames": 2, "env_kwargs": {"max_steps": 1}}, True),
     "many lanes": ({"envs": 4200, "unroll": 4, "n_frames": 2, "env_kwargs": {"frames": "pixels"}}, False),
     "long episodes": (
@@ -42,8 +47,8 @@ CASES = {
         False,
     ),
 }
-QUICK = list(CASES)[:3]
-ALL = QUICK + [pytest.param(name, marks=pytest.mark.slow) for name in list(CASES)[3:]]
+QUICK = list(CASES)[:4]
+ALL = QUICK + [pytest.param(name, marks=pytest.mark.slow) for name in list(CASES)[4:]]
 
 
 @functools.cache
@@ -158,6 +163,12 @@ def test_weights_of_another_shape_are_refused_and_the_old_ones_kept():
     batch = next_batch(unroll)
     assert batch.policy_version == 0
     oracle.check(batch)
+
+
+def test_both_ways_to_the_host_give_the_same_resume_state():
+    unroll = fresh("as on a GPU")[0]
+    state = next_chunk(unroll).resume
+    assert unroll._state.join(unroll._lanes).tobytes() == state.data.tobytes()
 
 
 @pytest.mark.slow

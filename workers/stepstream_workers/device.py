@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import functools
 import os
+import sys
+import tempfile
 from pathlib import Path
+from typing import Any
 
 GPU_MEMORY = 0.9
 """The part of a GPU's memory that its workers divide; CUDA's contexts need the rest."""
+CACHE_BYTES = 1 << 30
+"""The most that stepstream's own folder of compiled programs keeps."""
 
 
 class DeviceError(RuntimeError):
@@ -57,4 +65,41 @@ def _use_compilation_cache() -> None:
         except (OSError, RuntimeError):  # no home, or a read-only one: compile each time
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))
+        _trim(folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    _write_entries_whole()
+
+
+def _trim(folder: Path) -> None:
+    """Deletes the oldest entries beyond CACHE_BYTES."""
+    with contextlib.suppress(OSError):  # another worker is trimming too
+        entries, total = [(path.stat(), path) for path in folder.glob("*-cache")], 0
+        for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+            total += stat.st_size
+            if total > CACHE_BYTES:
+                path.unlink()
+
+
+def _write_entries_whole() -> None:
+    """JAX writes a cache entry in place: a worker can read half of one, or die and leave half for good.
+
+    It has no setting for this, so its writer is wrapped to write aside and rename.
+    """
+    cache = getattr(sys.modules.get("jax._src.lru_cache"), "LRUCache", None)
+    if cache is None or hasattr(put := cache.put, "__wrapped__"):
+        return
+
+    @functools.wraps(put)
+    def put_whole(self: Any, key: str, value: bytes) -> None:
+        folder = str(getattr(self, "path", ""))
+        if getattr(self, "eviction_enabled", True) or not os.path.isdir(folder):  # it locks, or is remote
+            put(self, key, value)
+            return
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as scratch:
+            aside = copy.copy(self)
+            aside.path = Path(scratch)
+            put(aside, key, value)
+            for entry in aside.path.iterdir():
+                entry.replace(Path(folder, entry.name))
+
+    cache.put = put_whole

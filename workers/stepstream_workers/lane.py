@@ -16,6 +16,7 @@ from stepstream_proto.spec import ArraySpec, Spec
 from stepstream_workers import ids, keys
 from stepstream_workers.envs import make_frame_stack_env
 from stepstream_workers.envs.build import build_env, build_randomizer
+from stepstream_workers.envs.environment import unpack
 from stepstream_workers.envs.stacking import Stacker
 from stepstream_workers.job import Job
 from stepstream_workers.policy import Context, Policy
@@ -76,7 +77,7 @@ class Rules:
         drawn = None
         if self.randomize is not None and self.job.randomize_on_reset:
             env_params = drawn = self.randomize(params_key, env_params)
-        frame, state = _unpack(
+        frame, state = unpack(
             "env.reset", self.env.reset(reset_key, env_params, self.env.config), "obs, state"
         )
         episode = Episode(state, frame, drawn)
@@ -101,11 +102,11 @@ class Rules:
         n_lanes, is_first, is_eval = job.workers * job.envs, memory.length == 0, np.bool_(job.is_eval)
         ctx = Context(lane, n_lanes, memory.prev_action, memory.prev_reward, is_first, is_eval)
         acted = self.policy.act(weights, act_key, obs, memory.policy_state, ctx)
-        action, policy_state, extras = _unpack("policy.act", acted, "action, state, extras")
+        action, policy_state, extras = unpack("policy.act", acted, "action, state, extras")
         action = self._as_action(action)
         env_params = env_params if episode.env_params is None else episode.env_params
         stepped = self.env.step(step_key, episode.env_state, action, env_params, self.env.config)
-        frame, state, reward, done, info = _unpack("env.step", stepped, "obs, state, reward, done, info")
+        frame, state, reward, done, info = unpack("env.step", stepped, "obs, state, reward, done, info")
         reward, length = _scalar("reward", reward, np.float32), memory.length + 1
         terminated, truncated, info = self._flags(_scalar("done", done, bool), info, length)
         outcome = Outcome(
@@ -249,13 +250,6 @@ def _specs(values: Any) -> Any:
     return tree.map_leaves(
         lambda leaf: ArraySpec.of(jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf), values
     )
-
-
-def _unpack(function: str, result: Any, names: str) -> tuple[Any, ...]:
-    if not isinstance(result, tuple | list) or len(result) != names.count(",") + 1:
-        got = f"{len(result)} values" if isinstance(result, tuple | list) else "one value"
-        raise ValueError(f"{function} returned {got}; it must return ({names})")
-    return tuple(result)
 
 
 def _scalar(name: str, value: Any, dtype: Any) -> Any:

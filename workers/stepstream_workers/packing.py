@@ -43,7 +43,10 @@ def write(
         bits = as_bits(leaf, len(corner) - (axis is not None))
         bits = bits if axis is None else jnp.expand_dims(bits, axis)
         start = [jnp.asarray(index, np.int32) for index in (*corner, column.offset)]
-        sections[column.section] = lax.dynamic_update_slice(sections[column.section], bits, start)
+        section = sections[column.section]
+        sections[column.section] = lax.dynamic_update_slice(
+            section, bits, start, allow_negative_indices=False
+        )
     return sections
 
 
@@ -81,6 +84,11 @@ class StateCodec:
             if (name := f"state{width}") in sections
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def join(self, state: Any) -> Array:
+        """The same bytes as `split` and `take` give, for a state that is in the host's memory."""
+        leaves = [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(state)]
+        return np.concatenate([np.asarray(leaves[i]).reshape(-1).view(np.uint8) for i in self._order])
 
     def restore(self, data: Array) -> Any:
         if data.size != self.nbytes:

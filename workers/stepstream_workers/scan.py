@@ -63,6 +63,7 @@ class Scan:
         env_params = self._lane_params(inputs)
         sections = packing.write(sections, columns.frame, lanes.history, (0, 0), axis=None)
         del sections["ends_before"]
+        sections = self._record_frame(sections, 0, lanes.episode.frame)
 
         def advance(carry: tuple[Any, ...], t: Any) -> tuple[tuple[Any, ...], Any]:
             episode, memory, stack, sections, n_ends = carry
@@ -79,10 +80,12 @@ class Scan:
             )
             done = outcome.terminated | outcome.truncated
             ended = Ended(done)
-            sections = self._record(sections, t, episode.frame, memory, outcome, ended)
+            sections = self._record(sections, t, memory, outcome, ended)
             sections = self._record_start(sections, t - inputs.first_start, memory.policy_state)
             reset = self._reset_all if self._block is None else self._reset_ended
             episode, sections = reset(outcome, ended, sections, n_ends, inputs.keys[t + 1], env_params)
+            # Written as soon as it is made: XLA would copy it twice to carry it to the next step.
+            sections = self._record_frame(sections, t + 1, episode.frame)
             memory = _select(done, rules.fresh_memory, outcome.memory)
             stack = self._push(stack, episode.frame, done)
             return (episode, memory, stack, sections, n_ends + ended.count), n_ends
@@ -91,10 +94,12 @@ class Scan:
         (episode, memory, _, sections, n_ends), before = lax.scan(
             advance, start, np.arange(spec.unroll, dtype=np.int32)
         )
-        closing = (columns.marks, columns.frame), (_age(memory), episode.frame)
-        sections = packing.write(sections, *closing, (0, spec.depth - 1 + spec.unroll), axis=1)
+        last = spec.depth - 1 + spec.unroll
+        sections = packing.write(sections, columns.marks, _age(memory), (0, last), axis=1)
+        episode = episode._replace(frame=self._read_frames(sections, np.s_[last:], episode.frame))
         sections["ends_before"] = jnp.append(before, n_ends)
-        return Lanes(episode, memory, self._history(sections, lanes.history)), sections
+        history = self._read_frames(sections, np.s_[spec.unroll : last], lanes.history)
+        return Lanes(episode, memory, history), sections
 
     @property
     def _params_axis(self) -> int | None:
@@ -114,17 +119,16 @@ class Scan:
             spread(keys[Purpose.RESET], lanes, jnp), spread(keys[Purpose.PARAMS], lanes, jnp), env_params
         )
 
-    def _record(
-        self, sections: Sections, t: Any, frame: Any, memory: Memory, out: Outcome, ended: Ended
-    ) -> Sections:
+    def _record(self, sections: Sections, t: Any, memory: Memory, out: Outcome, ended: Ended) -> Sections:
         flags = out.terminated.astype(np.uint32) | out.truncated.astype(np.uint32) << 1
         marks = flags | _age(memory) | ended.ranks().astype(np.uint32) << RANK_SHIFT
-        values = StepFields(
-            marks, out.memory.prev_reward, frame, out.memory.prev_action, out.info, out.extras
-        )
-        return packing.write(
-            sections, self._layout.steps.columns, values, (0, t + self._spec.depth - 1), axis=1
-        )
+        values = StepFields(marks, out.memory.prev_reward, None, out.memory.prev_action, out.info, out.extras)
+        columns = self._layout.steps.columns._replace(frame=None)
+        return packing.write(sections, columns, values, (0, t + self._spec.depth - 1), axis=1)
+
+    def _record_frame(self, sections: Sections, t: Any, frame: Any) -> Sections:
+        columns = self._layout.steps.columns.frame
+        return packing.write(sections, columns, frame, (0, t + self._spec.depth - 1), axis=1)
 
     def _record_start(self, sections: Sections, since_first: Any, state: Any) -> Sections:
         period, starts = self._spec.state_period, self._layout.starts
@@ -187,12 +191,11 @@ class Scan:
             (frames, steps_back),
         )[0]
 
-    def _history(self, sections: Sections, like: Any) -> Any:
-        unroll = self._spec.unroll
+    def _read_frames(self, sections: Sections, records: slice, like: Any) -> Any:
         leaves, structure = jax.tree.flatten(like)
         found = []
         for column, leaf in zip(jax.tree.leaves(self._layout.steps.columns.frame), leaves, strict=True):
-            bits = sections[column.section][:, unroll:-1, column.offset : column.offset + column.spec.size]
+            bits = sections[column.section][:, records, column.offset : column.offset + column.spec.size]
             values = bits != 0 if leaf.dtype == bool else lax.bitcast_convert_type(bits, leaf.dtype)
             found.append(values.reshape(leaf.shape))
         return jax.tree.unflatten(structure, found)

@@ -29,7 +29,7 @@ class Pending(NamedTuple):
     streak: int
     sections: Sections
     extra: Any
-    """The resume state's sections, or the whole chunk as a parcel."""
+    """The lanes after the chunk, or the whole chunk as a parcel."""
 
     def wait(self) -> None:
         jax.block_until_ready(self.sections["ends_before"])
@@ -121,9 +121,10 @@ class Unroll:
         """Starts the next chunk, and returns without waiting for it."""
         if self._lanes is None:
             self.start()
-        self._lanes, sections, extra = self._run(self._lanes, self._buffers(), self._inputs())
+        self._lanes, sections, parcel = self._run(self._lanes, self._buffers(), self._inputs())
         if self._packed:
-            extra.copy_to_host_async()
+            parcel.copy_to_host_async()
+        extra = parcel if self._packed else self._lanes
         self.streak, self._last_version = self.next_streak(), self.policy_version
         self.seq += 1
         return Pending(self.seq - 1, self.policy_version, self.streak, sections, extra)
@@ -135,12 +136,12 @@ class Unroll:
         """
         if self._packed:
             sections = self._parcel.unpack(pending.extra, pending.sections)
+            state = self._state.take(sections)
         else:
-            sections = {name: np.asarray(part) for name, part in (pending.sections | pending.extra).items()}
+            sections = {name: np.asarray(part) for name, part in pending.sections.items()}
+            state = self._state.join(pending.extra)
         self._spare.append(pending.sections)
-        resume = ResumeState(
-            pending.seq + 1, pending.policy_version, pending.streak, self._state.take(sections)
-        )
+        resume = ResumeState(pending.seq + 1, pending.policy_version, pending.streak, state)
         for name in self.layout.ends.sections:
             sections[name] = sections[name][: sections["ends_before"][-1]]
         return Chunk(self.worker, pending.seq, pending.policy_version, sections, resume)
@@ -166,13 +167,11 @@ class Unroll:
     def _compiled(self, scan: Scan) -> Any:
         def unroll(lanes: Lanes, sections: Sections, inputs: Inputs) -> tuple[Lanes, Sections, Any]:
             lanes, sections = scan.unroll(lanes, sections, inputs)
-            state = self._state.split(lanes)
-            return lanes, sections, self._parcel.pack(sections | state) if self._packed else state
+            parcel = self._parcel.pack(sections | self._state.split(lanes)) if self._packed else None
+            return lanes, sections, parcel
 
         lanes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._first_lanes.out_info)
         sections = {name: jax.ShapeDtypeStruct(s.shape, s.dtype) for name, s in scan.sections.items()}
-        return (
-            jax.jit(unroll, donate_argnums=(0, 1), keep_unused=True)
-            .lower(lanes, sections, self._inputs())
-            .compile()
-        )
+        # Without a parcel, `fetch` reads the resume state from the lanes, so they must outlive the next call.
+        jitted = jax.jit(unroll, donate_argnums=(0, 1) if self._packed else 1, keep_unused=True)
+        return jitted.lower(lanes, sections, self._inputs()).compile()
