@@ -1,0 +1,96 @@
+"""`stepstream collect`, `inspect` and `export`."""
+
+import json
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from stepstream.cli.options import AddressOption, ConfigArgument, JsonOption, SetOption
+
+DatasetArgument = Annotated[str, typer.Argument(metavar="DIR", help="The dataset's folder or URL.")]
+
+
+def collect(
+    config: ConfigArgument,
+    steps: Annotated[str, typer.Option(metavar="N", help="Such as 100M. Rounded up to whole chunks.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="A folder that all nodes share, or a URL.")],
+    resume: Annotated[bool, typer.Option("--resume", help="Finish, extend or repair what is there.")] = False,
+    overrides: SetOption = None,
+    address: AddressOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write steps to a Parquet dataset."""
+    from stepstream import datasets
+    from stepstream.datasets.progress import short_count, short_size
+
+    def interrupt(number: int, frame: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        done = datasets.collect(config, steps, out, resume, overrides=overrides, address=address)
+    except KeyboardInterrupt as stop:
+        print("stopped. Finished parts are kept; run again with --resume", file=sys.stderr)
+        raise typer.Exit(128 + (stop.args[0] if stop.args else signal.SIGINT)) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if as_json:
+        print(json.dumps(done._asdict()))
+        return
+    print(f"{done.path} has {done.steps:,} steps and {done.episodes:,} episodes, {short_size(done.nbytes)}")
+    if done.new_steps:
+        rate = short_count(done.new_steps / done.seconds)
+        print(f"collected {done.new_steps:,} steps in {done.seconds:.1f} s ({rate} steps/s)")
+
+
+def inspect(
+    path: DatasetArgument,
+    verify: Annotated[bool, typer.Option(help="Read every file and compare its checksum.")] = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Print a dataset's counts, returns and lengths, and name any damaged or missing part."""
+    from stepstream.datasets.catalog import REPAIR, Catalog
+    from stepstream.datasets.store import Store
+    from stepstream.datasets.summary import render, summarize
+
+    summary = summarize(Catalog.of(Store(path)), verify=verify)
+    print(json.dumps(summary) if as_json else render(summary))
+    if summary["faults"]:
+        for fault in summary["faults"]:
+            print(f"error: {fault['message']}", file=sys.stderr)
+        print(f"{REPAIR}.", file=sys.stderr)
+        raise typer.Exit(1)
+
+
+def export(
+    path: DatasetArgument,
+    minari: Annotated[str, typer.Option(metavar="ID", help="The Minari id, as in cartpole/random-v0.")],
+    episodes: Annotated[int | None, typer.Option(metavar="N", help="Stop after this many.")] = None,
+    n_frames: Annotated[int | None, typer.Option(help="Restack. Default: as collected.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a dataset's whole episodes as a Minari dataset."""
+    from stepstream.datasets import open_dataset
+    from stepstream.datasets.to_minari import export_minari
+
+    dataset = open_dataset(path, n_frames)
+    total = min(dataset.n_episodes, episodes or dataset.n_episodes)
+
+    def report(done: int) -> None:
+        if sys.stderr.isatty():
+            print(f"\r{done:,}/{total:,} episodes", end="\n" * (done == total), file=sys.stderr, flush=True)
+
+    done = export_minari(dataset, minari, max_episodes=episodes, report=report)
+    left_out = len(dataset) - done.steps
+    if as_json:
+        print(json.dumps(done._asdict() | {"id": minari, "steps_left_out": left_out}))
+        return
+    print(f"wrote {minari} to {done.path}: {done.episodes:,} episodes, {done.steps:,} steps")
+    if left_out:
+        why = "episodes that had not ended" if total == dataset.n_episodes else "other episodes"
+        print(f"left out {left_out:,} steps of {why}")
+
+
+COMMANDS = [collect, inspect, export]

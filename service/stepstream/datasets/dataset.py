@@ -1,0 +1,267 @@
+"""`open_dataset`: a collected dataset as the records that a live service gives."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stepstream.datasets.catalog import Catalog
+from stepstream.datasets.episodes import Episode, read_episodes
+from stepstream.datasets.groups import Groups
+from stepstream.datasets.manifest import Manifest, Totals
+from stepstream.datasets.shuffle import Order, Shuffle, Windows
+from stepstream.datasets.store import Location, Store
+from stepstream.datasets.tape import Tape
+from stepstream_proto import tree
+from stepstream_proto.codec import Array
+from stepstream_proto.layout import ENDED, MAX_AGE, TERMINATED, TRUNCATED
+from stepstream_proto.records import Sequence, Step, StepBatch, Transition
+from stepstream_proto.spec import Spec
+
+BUFFER_BYTES = 256 << 20
+
+
+def open_dataset(
+    path: Location, n_frames: int | None = None, *, padding: str | None = None, layout: str | None = None
+) -> Dataset:
+    """Opens a folder or URL that `collect` wrote, or is still writing. It needs neither Ray nor JAX.
+
+    `n_frames`, `padding` and `layout` restack the observations; None leaves each as it was collected.
+
+    Raises:
+        DatasetError: if there is no dataset, or a part is missing or of the wrong size.
+    """
+    changes: dict[str, Any] = {}
+    if n_frames is not None:
+        changes["n_frames"] = _whole("n_frames", n_frames, 1, MAX_AGE + 1)
+    for name, value, known in (
+        ("padding", padding, ("zero", "repeat")),
+        ("layout", layout, ("flat", "stacked")),
+    ):
+        if value is not None and value not in known:
+            raise ValueError(f"{name}={value!r} must be {known[0]!r} or {known[1]!r}")
+        changes |= {} if value is None else {name: value}
+    catalog = Catalog.of(Store(path))
+    catalog.refuse(catalog.faults)
+    return Dataset(catalog, dataclasses.replace(catalog.spec, **changes))
+
+
+class Dataset:
+    """The parts that existed when it was opened. Its iterators are independent, and it can be pickled."""
+
+    def __init__(self, catalog: Catalog, spec: Spec) -> None:
+        self._catalog = catalog
+        self.spec = spec
+        """Shapes and the action space, with observations stacked as this reader gives them."""
+
+    def __len__(self) -> int:
+        return self._catalog.steps
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.path!r}, steps={len(self):_}, obs={self.spec.obs})"
+
+    @property
+    def path(self) -> str:
+        return self._catalog.store.label
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._catalog.manifest
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """What it was collected with, as plain data."""
+        return self.manifest.config
+
+    @property
+    def complete(self) -> bool:
+        """Whether it has all the steps that were asked for."""
+        return self._catalog.complete
+
+    @property
+    def n_episodes(self) -> int:
+        """Those that ended. Each lane may also have one that did not."""
+        return sum(part.lengths.count for part in self._catalog.parts)
+
+    def verify(self) -> None:
+        """Reads every file in full. Raises DatasetError naming those whose checksums do not match."""
+        self._catalog.refuse(self._catalog.verify())
+
+    def steps(self, *, gamma: float = 0.99) -> Iterator[StepBatch]:
+        """Every chunk, worker after worker, each worker's in order. `gamma` is for their `transitions()`."""
+        return self._steps(_fraction("gamma", gamma))
+
+    def episodes(self, *, buffer_bytes: int = BUFFER_BYTES) -> Iterator[Episode]:
+        """Every episode that ended, worker after worker, and in order within a lane."""
+        buffer_bytes = _whole("buffer_bytes", buffer_bytes, 1)
+        lengths = Totals.joined(part.lengths for part in self._catalog.parts)
+        if not lengths.count:
+            return iter(())
+        return read_episodes(Groups(self._catalog), self.spec, int(lengths.max), buffer_bytes)
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        seed: int | None = 0,
+        epochs: int | None = 1,
+        shard: tuple[int, int] = (0, 1),
+        drop_last: bool = False,
+        buffer_bytes: int = BUFFER_BYTES,
+    ) -> Iterator[Transition]:
+        """Shuffled n-step Transitions. In each epoch, every step starts exactly one.
+
+        A window is cut short at its episode's end and at its lane's last step; `discount` allows for both.
+
+        Args:
+            seed: the same arguments give the same batches. None picks one.
+            epochs: None is endless.
+            shard: (index, count). Trainers that share a seed divide each epoch evenly, with no row twice.
+            drop_last: leave out a short last batch, and give every shard the same number of batches.
+            buffer_bytes: about how much is held and shuffled at a time.
+        """
+        size, n_step, gamma = (
+            _whole("batch_size", batch_size, 1),
+            _whole("n_step", n_step, 1),
+            _fraction("gamma", gamma),
+        )
+        shuffle = self._shuffle(Windows(n_step, 1, cut=True), seed, epochs, shard, drop_last, buffer_bytes)
+        return shuffle.batches(size, self._row_bytes(), lambda tape, at: tape.transitions(at, n_step, gamma))
+
+    def sequences(
+        self,
+        batch_size: int,
+        length: int | None = None,
+        period: int | None = None,
+        *,
+        gamma: float = 0.99,
+        seed: int | None = 0,
+        epochs: int | None = 1,
+        shard: tuple[int, int] = (0, 1),
+        drop_last: bool = False,
+        buffer_bytes: int = BUFFER_BYTES,
+    ) -> Iterator[Sequence]:
+        """Shuffled Sequences of `length` steps, one starting every `period` (by default `length`) of a lane.
+
+        Without `length`, both are the collected config's `replay.sequence`. `first_state` is None unless
+        that was set and `period` is a multiple of its period. The other arguments are those of `batches`.
+        """
+        if length is None:
+            if not (collected := self.config.get("replay", {}).get("sequence")):
+                raise ValueError(
+                    "give length, as in sequences(32, length=80): no replay.sequence was collected"
+                )
+            length, period = collected["length"], collected["period"] if period is None else period
+        size, steps, gamma = (
+            _whole("batch_size", batch_size, 1),
+            _whole("length", length, 1),
+            _fraction("gamma", gamma),
+        )
+        period = steps if period is None else _whole("period", period, 1)
+        if steps > (longest := max(Groups(self._catalog).lengths)):
+            raise ValueError(f"length={steps} is more than the {longest} steps that a lane has; lower it")
+        shuffle = self._shuffle(
+            Windows(steps, period, cut=False), seed, epochs, shard, drop_last, buffer_bytes
+        )
+        has_states = self.spec.state_period is not None and period % self.spec.state_period == 0
+        states, structure = tree.flatten(self.spec.policy_state if has_states else None)
+
+        def gather(tape: Tape, first: Array) -> Sequence:
+            places = first[:, None] + np.arange(steps)
+            rows = tape.transitions(places, 1, gamma)
+            state = structure.unflatten(tape.states.take(leaf, first) for leaf in range(len(states)))
+            weight = np.ones(len(first), np.float32)
+            return Sequence(rows, tape.age.take(places) == 0, state, rows.key[:, 0].copy(), weight)
+
+        return shuffle.batches(size, steps * self._row_bytes(), gather)
+
+    def _shuffle(
+        self,
+        windows: Windows,
+        seed: int | None,
+        epochs: int | None,
+        shard: Any,
+        drop_last: bool,
+        buffer_bytes: int,
+    ) -> Shuffle:
+        if not isinstance(shard, tuple | list) or len(shard) != 2:
+            raise ValueError(f"shard={shard!r} must be (index, count), as in (0, 4)")
+        count = _whole("shard's count", shard[1], 1)
+        if seed is None and count > 1:
+            raise ValueError(f"shard={shard!r} needs a seed that all the trainers share, not None")
+        order = Order(
+            seed=secrets.randbits(63) if seed is None else _whole("seed", seed, 0),
+            epochs=None if epochs is None else _whole("epochs", epochs, 1),
+            shard=(_whole("shard's index", shard[0], 0, count - 1), count),
+            drop_last=drop_last,
+            buffer_bytes=_whole("buffer_bytes", buffer_bytes, 1),
+        )
+        shuffle = Shuffle(Groups(self._catalog), self.spec, windows, order)
+        if epochs is None and not shuffle.share:
+            raise ValueError(f"{self.path} has nothing for shard {order.shard} to repeat; collect more steps")
+        return shuffle
+
+    def _row_bytes(self) -> int:
+        spec = self.spec
+        return 32 + sum(
+            leaf.nbytes for leaf in tree.leaves((spec.obs, spec.obs, spec.act, spec.info, spec.extras))
+        )
+
+    def _steps(self, gamma: float) -> Iterator[StepBatch]:
+        groups, spec = Groups(self._catalog), self.spec
+        stride = max(1, groups.span // spec.unroll) * spec.unroll
+        for worker, length in enumerate(groups.lengths):
+            for start in range(0, length, stride):
+                stop = min(start + stride, length)
+                tape = Tape(groups, spec, spec.envs * (spec.depth + stop - start))
+                first = tape.add(worker, None, start, stop)
+                for t in range(start, stop, spec.unroll):
+                    yield self._step_batch(tape, first + t - start, worker, t // spec.unroll, gamma)
+
+    def _step_batch(self, tape: Tape, first: Array, worker: int, seq: int, gamma: float) -> StepBatch:
+        spec = self.spec
+        places = first + np.arange(spec.unroll)[:, None]
+        flags, obs = tape.flags.take(places), tape.result(places)
+        ended = np.nonzero(flags & ENDED)
+        init_obs = tree.map_leaves(lambda leaf: np.zeros(leaf.shape, leaf.dtype), obs)
+        for leaf, initial in zip(
+            tree.leaves(init_obs), tree.leaves(tape.seen(places[ended] + 1)), strict=True
+        ):
+            leaf[ended] = initial
+        act, info, extras = tape.others(places)
+        terminated, truncated = ((flags & flag != 0).view(np.int8) for flag in (TERMINATED, TRUNCATED))
+        states, structure = tree.flatten(spec.policy_state if spec.state_period == spec.unroll else None)
+        return StepBatch(
+            step=Step(act, obs, tape.reward.take(places), terminated, truncated, info, init_obs),
+            first_obs=tape.seen(first),
+            extras=extras,
+            policy_version=int(tape.version[first[0]]),
+            worker=worker,
+            seq=seq,
+            gamma=np.float32(gamma),
+            first_state=structure.unflatten(tape.states.take(leaf, first) for leaf in range(len(states))),
+        )
+
+
+def _whole(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Integral)
+        or not low <= int(value) <= (2**63 if high is None else high)
+    ):
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name}={value!r} must be a whole number {bounds}")
+    return int(value)
+
+
+def _fraction(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name}={value!r} must be a number from 0 to 1")
+    return float(value)

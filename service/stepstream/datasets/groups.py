@@ -1,0 +1,146 @@
+"""Reads a dataset's row groups as arrays. Each page's checksum is verified as it is read."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stepstream.datasets.catalog import REPAIR, Catalog
+from stepstream.datasets.columns import Column, Columns
+from stepstream.datasets.manifest import DatasetError, Part
+from stepstream.datasets.sidecar import read_sidecar
+from stepstream_proto.codec import Array
+from stepstream_proto.layout import TERMINATED, TRUNCATED
+
+
+class Group(NamedTuple):
+    """Steps `start` to `stop - 1` of a worker's lanes. Arrays are `[envs, steps, ...]` unless noted."""
+
+    start: int
+    stop: int
+    flags: Array
+    age: Array
+    """The steps that the episode had taken before this one."""
+    version: Array
+    reward: Array
+    values: list[Array]
+    """The leaves of (act, info, extras)."""
+    seen_next: list[Array]
+    """The frame that the next action saw: after an end, the reset's."""
+    end_rank: Array
+    """At an end, its row in `finals`."""
+    finals: list[Array]
+    """`[ends, ...]`"""
+    states: list[Array]
+    """`[envs, starts, ...]`, for the steps that are multiples of the state period."""
+
+
+class Groups:
+    """One reader's way into a dataset. It keeps the two groups that it read last, and no open file."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.spec, self._store, self._parts = catalog.spec, catalog.store, catalog.by_worker
+        self.columns = Columns(self.spec)
+        self.n_lanes = catalog.manifest.workers * self.spec.envs
+        self.lengths = [parts[-1].stop * self.spec.unroll if parts else 0 for parts in self._parts]
+        """The steps that each worker's lanes have."""
+        self.span = max((part.group_span for part in catalog.parts), default=1)
+        self._firsts = [[part.seq * self.spec.unroll for part in parts] for parts in self._parts]
+        self._groups: dict[tuple[str, int], Group] = {}
+        self._footers: dict[str, Any] = {}
+
+    def between(self, worker: int, start: int, stop: int) -> Iterator[Group]:
+        """Those that hold any of these steps, in order."""
+        while start < stop:
+            part = self._parts[worker][bisect.bisect_right(self._firsts[worker], start) - 1]
+            group = self._group(part, (start - part.seq * self.spec.unroll) // part.group_span)
+            yield group
+            start = group.stop
+
+    def edges(self, worker: int) -> list[int]:
+        """Where each of the worker's groups starts, and where the last stops."""
+        unroll = self.spec.unroll
+        starts = (range(p.seq * unroll, p.stop * unroll, p.group_span) for p in self._parts[worker])
+        return [*(start for part in starts for start in part), self.lengths[worker]]
+
+    def opening(self, worker: int, start: int) -> list[Array] | None:
+        """If a part begins at `start`, the frames up to the one seen then: `[envs, depth, ...]` a leaf."""
+        index = bisect.bisect_left(self._firsts[worker], start)
+        if self._firsts[worker][index : index + 1] != [start]:
+            return None
+        try:
+            return read_sidecar(self._store, self._parts[worker][index].name).opening
+        except DatasetError as error:
+            raise DatasetError(f"in {self._store.label}: {error}. {REPAIR}") from None
+
+    def _group(self, part: Part, index: int) -> Group:
+        group = self._groups.pop((part.name, index), None)
+        if group is None:
+            if len(self._groups) > 1:
+                del self._groups[next(iter(self._groups))]
+            try:
+                group = self._read(part, index)
+            except (pa.ArrowException, OSError, ValueError, IndexError, KeyError) as error:
+                if isinstance(error, MemoryError):
+                    raise
+                raise DatasetError(
+                    f"in {self._store.label}: {part.name} is damaged or cannot be read ({error}). {REPAIR}"
+                ) from None
+        self._groups[part.name, index] = group
+        return group
+
+    def _read(self, part: Part, index: int) -> Group:
+        spec, columns = self.spec, self.columns
+        start = part.seq * spec.unroll + index * part.group_span
+        stop = min(start + part.group_span, part.stop * spec.unroll)
+        with self._store.open(part.name) as source:
+            file = pq.ParquetFile(
+                source, metadata=self._footers.get(part.name), page_checksum_verification=True
+            )
+            self._footers = {part.name: file.metadata}
+            table = file.reader.read_row_group(index, use_threads=False)
+        if not table.schema.equals(columns.schema) or len(table) != spec.envs * (stop - start):
+            raise ValueError("its columns or rows are not those that the manifest gives")
+        dense = functools.partial(self._dense, table)
+        if (dense(columns.worker)[0, 0], dense(columns.t)[0, 0]) != (part.worker, start):
+            raise ValueError("it holds another part's steps")
+
+        flags = (dense(columns.terminated) * TERMINATED | dense(columns.truncated) * TRUNCATED).view(np.uint8)
+        ends = np.flatnonzero(flags != 0)
+        end_rank = np.zeros(len(table), np.int32)
+        end_rank[ends] = np.arange(len(ends))
+        seen_next, finals = [], []
+        for obs, init_obs in zip(columns.obs, columns.init_obs, strict=True):
+            frames = obs.from_arrow(table, len(table)).copy()
+            finals.append(frames.take(ends, axis=0))
+            frames[ends] = init_obs.from_arrow(table, len(ends))
+            seen_next.append(frames.reshape(*flags.shape, *obs.spec.shape))
+        period = spec.state_period or 1
+        starts = len(range(start + -start % period, stop, period))
+        age = np.arange(start, stop) - dense(columns.episode) // self.n_lanes
+        return Group(
+            start=start,
+            stop=stop,
+            flags=flags,
+            age=np.minimum(age, np.iinfo(np.int32).max - 1).astype(np.int32),
+            version=dense(columns.version),
+            reward=dense(columns.reward),
+            values=[dense(column) for column in columns.values],
+            seen_next=seen_next,
+            end_rank=end_rank.reshape(flags.shape),
+            finals=finals,
+            states=[
+                column.from_arrow(table, spec.envs * starts).reshape(spec.envs, starts, *column.spec.shape)
+                for column in columns.state
+            ],
+        )
+
+    def _dense(self, table: Any, column: Column) -> Array:
+        envs = self.spec.envs
+        return column.from_arrow(table, len(table)).reshape(envs, len(table) // envs, *column.spec.shape)

@@ -1,0 +1,134 @@
+"""The driver's account of a dataset being written: what exists, and what each worker has left. No Ray."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from stepstream.datasets.catalog import Catalog
+from stepstream.datasets.collector import Built, Report
+from stepstream.datasets.columns import Columns
+from stepstream.datasets.manifest import MANIFEST, Manifest, Part
+from stepstream.datasets.store import DRAFT_PREFIX, Store
+from stepstream.datasets.writer import Stretch
+from stepstream.errors import ConfigError
+from stepstream_proto.spec import Spec
+
+
+def survey(store: Store, settings: dict[str, Any], chunks: int, *, resume: bool) -> Catalog | None:
+    """The dataset to carry on with, or None for an empty folder. Anything else is refused."""
+    from stepstream.datasets.settings import check_settings
+
+    names = sorted(n for n in store.sizes() if not n.startswith(DRAFT_PREFIX) and n != "lost+found")
+    if not names:
+        return None
+    if MANIFEST not in names:
+        raise ConfigError(
+            f"{store.label} is not empty (it has {names[0]!r}), and holds no dataset to --resume; "
+            "choose an empty or new folder"
+        )
+    if not resume:
+        raise ConfigError(
+            f"{store.label} is not empty: it holds a dataset. Add --resume (resume=True) to finish or extend "
+            "it, or choose another folder"
+        )
+    catalog = Catalog.of(store)
+    check_settings(catalog.manifest, settings, store.label)
+    catalog.refuse([fault for fault in catalog.faults if not fault.is_missing])
+    reached = max((part.stop for part in (*catalog.parts, *catalog.manifest.parts)), default=0)
+    if reached > chunks:
+        round_steps = catalog.manifest.workers * catalog.spec.chunk_steps
+        raise ConfigError(
+            f"{store.label} has already gone past --steps={chunks * round_steps:_}, and a dataset is never "
+            f"cut; give --steps={reached * round_steps:_} or more"
+        )
+    return catalog
+
+
+class Ledger:
+    """`chunks` is how many each worker is to have made in the end."""
+
+    def __init__(
+        self, store: Store, manifest: Manifest, spec: Spec, chunks: int, parts: Iterable[Part] = ()
+    ) -> None:
+        self._store, self._spec = store, spec
+        self.manifest = manifest.model_copy(update={"chunks": chunks, "parts": ()})
+        self._parts = {part.name: part for part in parts}
+        self._chunks, self._nbytes = [0] * manifest.workers, [0] * manifest.workers
+        """Each worker's, with its unfinished part."""
+        self._planned: set[int] = set()
+        for part in self.parts:
+            self._chunks[part.worker] += part.chunks
+            self._nbytes[part.worker] += part.nbytes
+
+    @staticmethod
+    def new(
+        store: Store,
+        config: dict[str, Any],
+        settings: dict[str, Any],
+        built: Built,
+        workers: int,
+        chunks: int,
+    ) -> Ledger:
+        spec = Spec.from_data(built.spec)
+        manifest = Manifest(
+            workers=workers,
+            chunks=chunks,
+            config=config,
+            settings=settings,
+            weights_sha256=built.weights_sha256,
+            env_params_sha256=built.env_params_sha256,
+            libraries=built.libraries,
+            columns={column.name: repr(column.spec) for column in Columns(spec).stored},
+            spec=built.spec,
+        )
+        return Ledger(store, manifest, spec, chunks)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self._parts[name] for name in sorted(self._parts)]
+
+    @property
+    def steps(self) -> int:
+        return sum(self._chunks) * self._spec.chunk_steps
+
+    @property
+    def total(self) -> int:
+        return self.manifest.workers * self.manifest.chunks * self._spec.chunk_steps
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._nbytes)
+
+    @property
+    def is_complete(self) -> bool:
+        return sum(part.chunks for part in self._parts.values()) * self._spec.chunk_steps == self.total
+
+    def plan(self, worker: int) -> list[Stretch]:
+        """The gaps between the worker's parts, and what follows the last. Asked again, it looks again."""
+        if worker in self._planned:  # its earlier self may have committed a part that it never reported
+            self._store.remove_drafts(str(worker))
+            found = Catalog(self._store, self.manifest, self._spec, self.parts)
+            self._parts |= {part.name: part for part in found.by_worker[worker]}
+        self._planned.add(worker)
+        parts = [part for part in self.parts if part.worker == worker]
+        self._chunks[worker] = sum(part.chunks for part in parts)
+        self._nbytes[worker] = sum(part.nbytes for part in parts)
+        stretches, seq, after = [], 0, None
+        for part in parts:
+            stretches.append(Stretch(seq, part.seq, after, part.opens))
+            seq, after = part.stop, part.name
+        stretches.append(Stretch(seq, self.manifest.chunks, after))
+        return [stretch for stretch in stretches if stretch.seq < stretch.stop]
+
+    def hear(self, worker: int, report: Report) -> None:
+        self._chunks[worker] += report.chunks
+        self._nbytes[worker] += report.nbytes
+        self._parts |= {part.name: part for part in report.committed}
+
+    def save(self) -> None:
+        update = {"parts": tuple(self.parts), "complete": self.is_complete}
+        try:
+            self.manifest.model_copy(update=update).write(self._store)
+        except OSError as error:
+            raise self._store.write_error(error) from None

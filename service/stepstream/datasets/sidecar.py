@@ -1,0 +1,58 @@
+"""The file beside each part: its record, the frames that open it, and the state that follows it."""
+
+from __future__ import annotations
+
+import hashlib
+import zlib
+from typing import NamedTuple
+
+from stepstream.datasets.manifest import FORMAT_VERSION, DatasetError, Part
+from stepstream.datasets.store import Store
+from stepstream_proto import codec
+from stepstream_proto.chunk import ResumeState
+from stepstream_proto.codec import Array
+
+FRESH = "fresh"
+"""What a worker's first part opens with, in place of a state's hash."""
+
+
+class Sidecar(NamedTuple):
+    part: Part
+    opening: list[Array]
+    """For each leaf of a frame, `[envs, depth, ...]`: the last is what the part's first action saw."""
+    resume: ResumeState
+    began: Array
+    """`int64[envs]`: the step at which each lane's unfinished episode began."""
+
+
+def sidecar_name(part_name: str) -> str:
+    return f"_{part_name.removesuffix('.parquet')}.state"
+
+
+def state_hash(state: ResumeState) -> str:
+    return hashlib.sha256(state.data.tobytes()).hexdigest()[:32]
+
+
+def write_sidecar(store: Store, sidecar: Sidecar) -> None:
+    body = codec.pack(sidecar._asdict() | {"part": sidecar.part.model_dump()})
+    content = {"format_version": FORMAT_VERSION, "crc32": zlib.crc32(body.data), "body": body}
+    store.write(sidecar_name(sidecar.part.name), codec.pieces(content), str(sidecar.part.worker))
+
+
+def read_sidecar(store: Store, part_name: str) -> Sidecar:
+    name = sidecar_name(part_name)
+    try:
+        content = codec.unpack(store.read(name))
+        if content["format_version"] != FORMAT_VERSION or zlib.crc32(content["body"]) != content["crc32"]:
+            raise ValueError("its checksum does not match")
+        body = codec.unpack(content["body"])
+        sidecar = Sidecar(
+            Part.model_validate(body["part"]), body["opening"], ResumeState(*body["resume"]), body["began"]
+        )
+        if sidecar.part.name != part_name:
+            raise ValueError(f"it belongs to {sidecar.part.name}")
+    except FileNotFoundError:
+        raise DatasetError(f"{name}, which belongs beside {part_name}, is missing") from None
+    except (ValueError, KeyError, TypeError, IndexError) as error:
+        raise DatasetError(f"{name}, beside {part_name}, is damaged: {error}") from None
+    return sidecar
