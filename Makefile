@@ -29,11 +29,11 @@ $(BIN)/uv:
 	"$(PYTHON)" -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
 
-# uv ignores pip's settings, so pip is the way out behind a mirror. Without bytecode Ray starts three times
-# slower; importing compiles what a run uses, which is a small part of what is installed.
+# uv ignores pip's settings, so pip is the way out behind a mirror. Without bytecode, Ray starts three times
+# slower; UNUSED, most of what is installed, is left for Python to compile if it ever needs it.
+UNUSED := /(tests|ray/(air|data|llm|rllib|serve|train|tune)|fontTools|google/cloud|matplotlib|mypyc?|orbax|pandas|pip|scipy|setuptools)/
 $(INSTALLED): pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[dev]" || \
 		$(BIN)/python -m pip install --editable ".[dev]"
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -c 'import optax, pytest, rich.progress, typer' & \
-		PYTHONDONTWRITEBYTECODE= $(BIN)/python -c 'import ray, numba, pyarrow.parquet, stepstream.config' && wait $$!
+	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '$(UNUSED)' .venv/lib proto workers service || true
 	@touch $@
