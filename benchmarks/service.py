@@ -1,0 +1,129 @@
+"""Measurements of a real service. This process is the learner; workers and shards are Ray actors."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+import stepstream
+from benchmarks.timing import PATIENCE_S, Rate, counter_rate, rate, wait_until
+from benchmarks.workloads import BATCH, table_weights
+from stepstream import Config, Run
+
+_FIRST_BATCH = f"""
+import json, sys, time, stepstream
+with stepstream.start(json.loads(sys.argv[1]), address="local") as run:
+    run.sample({BATCH})
+    print(time.time())
+"""
+
+
+class Stored(NamedTuple):
+    steps: Rate
+    bytes_per_step: float
+    shard_cores: float
+    """The CPU time that the shards took, for each second."""
+    bottleneck: str
+
+
+class Sampled(NamedTuple):
+    rows: Rate
+    steps_stored: float
+    """A second, meanwhile."""
+
+
+class Delay(NamedTuple):
+    seconds: Rate
+    unroll_s: float
+
+
+@contextlib.contextmanager
+def full(config: Config) -> Iterator[Run]:
+    """A service whose ring has filled, so that no page is touched for the first time while it is timed."""
+    with stepstream.start(config) as run:
+        capacity = run.stats().capacity
+        wait_until(lambda: run.stats().size >= capacity, "the ring to fill")
+        yield run
+
+
+def held(config: Config) -> Config:
+    """Its workers fill the ring, and then wait for weights that never come."""
+    return stepstream.load_config(config, {"workers.max_policy_lag": max(config.slots) - 1})
+
+
+def stored(config: Config, seconds: float) -> Stored:
+    with full(config) as run:
+        shards = [psutil.Process(shard.pid) for shard in run.stats().shards]
+
+        def shard_s() -> float:
+            return sum(sum(shard.cpu_times()[:2]) for shard in shards)
+
+        before, began = shard_s(), time.perf_counter()
+        steps = counter_rate(lambda: run.stats().steps_stored, seconds)
+        cores, stats = (shard_s() - before) / (time.perf_counter() - began), run.stats()
+        return Stored(steps, stats.replay_bytes / stats.size, cores, stats.bottleneck)
+
+
+def sampled(config: Config, seconds: float) -> Sampled:
+    """Batches of 256 from `Run.batches`. Under the prioritized sampler, each is answered with an update."""
+    priorities = np.random.default_rng(0).random(BATCH) + 0.1
+    prioritized = config.replay.sampler == "prioritized"
+    with full(config) as run:
+        batches = run.batches(BATCH)
+
+        def work() -> int:
+            batch = next(batches)
+            if prioritized:
+                run.update_priorities(batch.key, priorities)
+            return len(batch.reward)
+
+        work()
+        before, began = run.stats().steps_stored, time.perf_counter()
+        rows, stats = rate(work, seconds), run.stats()
+        if stats.dropped_priority_updates:
+            raise RuntimeError(f"{stats.dropped_priority_updates} priority updates were dropped")
+        return Sampled(rows, (stats.steps_stored - before) / (time.perf_counter() - began))
+
+
+def publish_delay(config: Config, seconds: float, repeats: int) -> Delay:
+    """From the call of `publish` until the learner has sampled a step that those weights took."""
+    weights, delays = [table_weights(action) for action in (0, 1)], []
+    with full(config) as run:
+        steps = counter_rate(lambda: run.stats().steps_stored, seconds / 3).median
+        run.sample(BATCH)
+        for action in itertools.islice(itertools.cycle((1, 0)), repeats):
+            began = time.perf_counter()
+            _wait_for_step(run, run.publish(weights[action]), action)
+            delays.append(time.perf_counter() - began)
+            time.sleep(seconds / 4)  # for the other workers to take them up too
+    return Delay(Rate.of(delays), config.workers.count * config.chunk_steps / steps)
+
+
+def _wait_for_step(run: Run, version: int, action: int) -> None:
+    def arrived() -> bool:
+        batch = run.sample(BATCH)
+        actions = batch.act[batch.policy_version == version]
+        if (actions != action).any():
+            raise RuntimeError(f"steps stamped with version {version} were taken under other weights")
+        return len(actions) > 0
+
+    wait_until(arrived, f"a step of version {version}", poll_s=0.003)
+
+
+def first_batch_s(config: Config, repeats: int) -> Rate:
+    """From starting Python until a batch, with an embedded Ray of its own. Only the first can be cold."""
+    command, seconds = [sys.executable, "-c", _FIRST_BATCH, json.dumps(config.to_dict())], []
+    for _ in range(repeats):
+        began = time.time()
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=PATIENCE_S)
+        seconds.append(float(done.stdout.split()[-1]) - began)
+    return Rate.of(seconds)
