@@ -4,7 +4,6 @@ import argparse
 import itertools
 import os
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +53,7 @@ CONFIG = {
     "workers": {"count": 2, "envs": 128, "unroll": 64},
     # With `samples_per_insert`, workers wait for the learner instead of taking its CPU.
     "replay": {"capacity": 500_000, "n_step": 3, "gamma": 0.99, "samples_per_insert": 1},
-    "eval": {"workers": 1, "envs": 100},
+    "eval": {"workers": 1, "envs": 100, "every": 0},  # scores when `run.evaluate()` asks
 }
 
 
@@ -79,24 +78,16 @@ def learn(state, rows):
     return jax.lax.scan(update, state, batches)[0]
 
 
-def evaluate(run, version):
-    while True:
-        for evaluation in run.evaluations():
-            if evaluation.policy_version == version:
-                return evaluation
-        time.sleep(0.01)
-
-
 def train(run):
     """Yields the number of updates so far and the greedy return, for ever."""
-    q, updates, version = run.params()["q"], 0, 0
+    q, updates = run.params()["q"], 0
     state = q, q, OPTIMIZER.init(q)
     for rows in run.batches(UPDATES_PER_PUBLISH * BATCH):
         if updates % UPDATES_PER_SCORE == 0:
-            yield updates, evaluate(run, version).mean_return
+            yield updates, run.evaluate().mean_return
         state = learn(state, rows)
         updates += UPDATES_PER_PUBLISH
-        version = run.publish({"q": state[0], "epsilon": max(0.02, 1 - updates / EXPLORE_UPDATES)})
+        run.publish({"q": state[0], "epsilon": max(0.02, 1 - updates / EXPLORE_UPDATES)})
 
 
 def main():

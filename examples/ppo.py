@@ -4,7 +4,6 @@ import argparse
 import itertools
 import os
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +67,7 @@ CONFIG = {
     "policy": make_policy,
     "workers": {"count": 2, "envs": 32, "unroll": 64, "max_policy_lag": 0},
     "replay": {"mode": "queue", "capacity": 8_192, "gamma": 0.99},
-    "eval": {"workers": 1, "envs": 100},
+    "eval": {"workers": 1, "envs": 100, "every": 0},
 }
 
 
@@ -119,24 +118,16 @@ def learn(params, opt_state, key, steps):
     return {"nets": nets, "moments": moments}, opt_state, key, jax.tree.map(jnp.mean, terms)
 
 
-def evaluate(run, version):
-    while True:
-        for evaluation in run.evaluations():
-            if evaluation.policy_version == version:
-                return evaluation
-        time.sleep(0.01)
-
-
 def train(run, board):
     """Yields the number of updates so far, the steps learned from and the greedy return, for ever."""
     params, key, n_steps = run.params(), jax.random.key(run.config.seed), 0
     opt_state = OPTIMIZER.init(params["nets"])
-    yield 0, 0, evaluate(run, 0).mean_return
+    yield 0, 0, run.evaluate().mean_return
     for rollout in run.rollouts():
         params, opt_state, key, terms = learn(params, opt_state, key, rollout.transitions)
         version = run.publish(params)  # which lets each worker make one more chunk
         n_steps += rollout.transitions.reward.size
-        score = evaluate(run, version).mean_return
+        score = run.evaluate().mean_return
         for group, scalars in ("ppo", {**terms, "greedy_return": score}), ("service", run.stats().to_dict()):
             for name, value in scalars.items():
                 board.add_scalar(f"{group}/{name}", float(value), n_steps)

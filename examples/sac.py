@@ -4,7 +4,6 @@ import argparse
 import itertools
 import os
 import sys
-import time
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +61,7 @@ CONFIG = {
     "policy": make_policy,
     "workers": {"count": 1, "envs": 64, "unroll": 50},
     "replay": {"capacity": 200_000, "min_size": 10_000, "n_step": 3, "samples_per_insert": 4},
-    "eval": {"workers": 1, "envs": 100},
+    "eval": {"workers": 1, "envs": 100, "every": 0},
 }
 
 
@@ -98,27 +97,19 @@ def learn(state, rows, high, key):
     return jax.lax.scan(update, state, (batches, noise))[0], key
 
 
-def evaluate(run, version):
-    while True:
-        for evaluation in run.evaluations():
-            if evaluation.policy_version == version:
-                return evaluation
-        time.sleep(0.01)
-
-
 def train(run):
     """Yields the number of updates so far and the greedy return, for ever."""
-    space, updates, version = run.spec.action_space, 0, 0
+    space, updates = run.spec.action_space, 0
     key, *critic_keys = jax.random.split(jax.random.key(run.config.seed), 3)
     critics = [init_mlp(k, run.spec.obs_shape[0] + space.shape[0], 64, 64, 1) for k in critic_keys]
     params = {"actor": run.params(), "critics": critics, "log_temperature": jnp.float32(-2)}
     state = params, critics, OPTIMIZER.init(params)
     for rows in run.batches(UPDATES_PER_PUBLISH * BATCH, device=True):
         if updates % UPDATES_PER_SCORE == 0:
-            yield updates, evaluate(run, version).mean_return
+            yield updates, run.evaluate().mean_return
         state, key = learn(state, rows, space.high, key)
         updates += UPDATES_PER_PUBLISH
-        version = run.publish(state[0]["actor"])
+        run.publish(state[0]["actor"])
 
 
 def main():
