@@ -1,0 +1,241 @@
+"""`collect` on real Ray: killed workers and jobs, S3, a full disk and a folder that is not shared."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import numpy as np
+import probe
+import psutil
+import pytest
+from making import PLAIN, ROUND, files, make, oracle_of, rows
+
+from stepstream import ConfigError, ServiceError, collect, open_dataset, save_params
+from stepstream.datasets import Progress, crew
+from stepstream.datasets.progress import Display
+
+ONE = {"workers.count": 1}
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def chunk_by_chunk(monkeypatch):
+    """Workers report after each chunk, and wait to be asked for the next."""
+    monkeypatch.setattr(crew, "_TURN_S", 0)
+
+
+@pytest.fixture
+def collect_command(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(PLAIN))
+    return [sys.executable, "-m", "stepstream", "collect", str(tmp_path / "config.json")]
+
+
+def test_killed_workers_change_no_row(cluster, plain, tmp_path, chunk_by_chunk):
+    seen, killed = [], []
+
+    def kill_each_once(progress):
+        seen.append(progress)
+        if len(killed) < 2 and progress.steps >= 32 * (5 + 2 * len(killed)) and progress.pids[len(killed)]:
+            killed.append(progress.pids[len(killed)])
+            os.kill(killed[-1], signal.SIGKILL)
+
+    done = collect(PLAIN, steps=8 * ROUND - 1, out=tmp_path / "new/data", progress=kill_each_once)
+    assert (done.steps, done.new_steps, done.parts) == (512, 512, 6) and done.restarts >= 1
+    assert rows(done.path) == rows(plain)
+    assert len(files(done.path)) == 2 * 6 + 1
+    assert (seen[-1].steps, seen[-1].total) == (512, 512)
+    dataset = open_dataset(done.path)
+    dataset.verify()
+    assert dataset.manifest.complete and len(dataset.manifest.parts) == 6
+
+
+def test_saved_weights_act_and_other_ones_are_refused(cluster, plain, tmp_path, collect_command, command):
+    save_params(tmp_path / "weights", probe.weights(7))
+    arguments = [*collect_command[3:], "--out", tmp_path / "data", "--resume", "--json", "--steps", "0.1k"]
+    arguments += ["--set", f"policy.weights={tmp_path / 'weights'}", "--set", "workers.count=1"]
+    code, out, errors = command(*arguments)
+    assert (code, json.loads(out)["steps"]) == (0, 128) and "100% 128/128 steps" in errors
+    assert set(rows(tmp_path / "data")["act"].to_pylist()) == {7}
+    assert (
+        open_dataset(tmp_path / "data").manifest.weights_sha256 != open_dataset(plain).manifest.weights_sha256
+    )
+    save_params(tmp_path / "weights", probe.weights(8))
+    code, _, errors = command(*arguments)
+    assert code == 1 and "policy.weights is" in errors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_folder_that_workers_do_not_share_is_refused_before_any_work(cluster, tmp_path, monkeypatch):
+    def never_built():
+        raise AssertionError
+
+    monkeypatch.chdir(tmp_path)  # so that the path below is another folder in each process
+    with pytest.raises(ConfigError, match="/proc/self/cwd/data is not shared: worker 0"):
+        collect(PLAIN, ROUND, "/proc/self/cwd/data", overrides=ONE | {"env.id": never_built})
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_error_in_the_users_code_is_shown_and_leaves_no_folder(cluster, tmp_path):
+    def broken():
+        return {}["speed"]
+
+    with pytest.raises(ServiceError, match=r"(?s)worker 0 raised.*in broken.*KeyError: 'speed'"):
+        collect(PLAIN, ROUND, tmp_path / "data", overrides=ONE | {"env.id": broken})
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_bar_shows_rate_size_and_time_left(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "100")
+    display = Display()
+    display.show(Progress(250_000_000, 10**9, 3_900_000_000, 5e6, 0, ()))
+    display.close()
+    shown = capsys.readouterr().err
+    assert "25%" in shown and "250.00M/1.00B steps, 5.00M steps/s, 3.9 GB, 0:02:30 left" in shown
+
+
+@pytest.mark.slow
+def test_a_worker_that_keeps_dying_ends_the_collection(cluster, tmp_path):
+    overrides = ONE | {"env.id": lambda: os._exit(1), "workers.max_restarts": 1}
+    with pytest.raises(ServiceError, match=r"worker 0 died.*workers\.max_restarts=1"):
+        collect(PLAIN, ROUND, tmp_path, overrides=overrides)
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_is_replaced(cluster, plain, tmp_path, chunk_by_chunk, monkeypatch):
+    class Clock:
+        ahead, monotonic = 0, staticmethod(lambda: time.monotonic() + Clock.ahead)
+
+    def freeze(progress):
+        if progress.steps == 32 * 4 and not frozen:
+            frozen.append(psutil.Process(progress.pids[0]))
+            frozen[0].suspend()
+            check = crew.Crew._check_cluster
+
+            def an_hour_later(self):
+                Clock.ahead = 3600
+                return check(self)
+
+            monkeypatch.setattr(crew.Crew, "_check_cluster", an_hour_later)
+
+    frozen = []
+    monkeypatch.setattr(crew, "time", Clock)
+    try:
+        assert collect(PLAIN, 256, tmp_path, overrides=ONE, progress=freeze).restarts == 1
+    finally:
+        for process in filter(psutil.Process.is_running, frozen):
+            process.kill()
+    assert rows(tmp_path).drop_columns("episode") == rows(plain).drop_columns("episode").slice(0, 256)
+
+
+@pytest.mark.slow
+def test_a_killed_job_resumes_to_the_same_rows(tmp_path, collect_command):
+    out, overrides = tmp_path / "data", {"dataset.part_steps": 640}
+    base = [*collect_command, "--out", str(out), "--resume", "--set", "dataset.part_steps=640"]
+
+    def count():
+        return len(list(out.glob("*.parquet")))
+
+    for how, code in (signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143):
+        with subprocess.Popen([*base, "--steps", "1e9"], stderr=subprocess.PIPE, text=True) as job:
+            try:
+                enough = count() + 3
+                wait_until(lambda: count() >= enough or job.poll() is not None, "parts")  # noqa: B023
+                processes = psutil.Process(job.pid).children(recursive=True)
+            finally:
+                job.send_signal(how)
+            errors = job.communicate(timeout=120)[1]
+        assert job.returncode == code and "Traceback" not in errors, errors
+        assert ("--resume" in errors) == (how == signal.SIGTERM)
+        wait_until(lambda: not any(map(is_alive, processes)), "the job's processes to end")  # noqa: B023
+        assert not open_dataset(out).complete
+    chunks = int(np.max(rows(out)["t"])) // 8 + 30
+    subprocess.run([*base, "--steps", str(chunks * ROUND)], check=True, capture_output=True)
+    calm = make(tmp_path / "calm", PLAIN, chunks, overrides=overrides)
+    assert rows(out) == rows(calm)
+    assert files(out).keys() == files(calm).keys()
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.slow
+def test_a_full_disk_stops_with_a_clear_error_and_can_be_resumed(plain, tmp_path, collect_command):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", str(disk)]
+    if (
+        sys.platform != "linux"
+        or subprocess.run(["unshare", "--mount", *mount], capture_output=True).returncode
+    ):
+        pytest.skip("needs the right to mount a small file system")
+    run = shlex.join([*collect_command, "--out", str(disk), "--steps", "512"])
+    script = f"{shlex.join(mount)} && {run}; code=$?; cp -r disk kept; exit $code"
+    done = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert f"cannot write to {disk}: the disk is full" in done.stderr and "--resume" in done.stderr
+    assert not list(tmp_path.glob("kept/_draft*"))
+    assert rows(make(tmp_path / "kept", PLAIN, 8, resume=True)) == rows(plain)
+
+
+@pytest.fixture
+def s3_url(tmp_path):
+    """A bucket on an S3 server on loopback. The URL has all that the client would otherwise look up."""
+    pytest.importorskip("moto")
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        port = reserved.getsockname()[1]
+
+    def make_bucket():
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/bucket", method="PUT")
+        try:
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).status == 200
+        except OSError:
+            assert server.poll() is None, (tmp_path / "s3.log").read_text()
+            return False
+
+    arguments = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with open(tmp_path / "s3.log", "w") as log, subprocess.Popen(arguments, stdout=log, stderr=log) as server:
+        try:
+            wait_until(make_bucket, "the S3 server")
+            yield f"s3://name:hunter2@bucket/runs/a?scheme=http&endpoint_override=127.0.0.1:{port}&region=us-east-1"
+        finally:
+            server.kill()
+
+
+@pytest.mark.slow
+def test_s3_is_written_resumed_and_read(cluster, s3_url, chunk_by_chunk, command, monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    overrides, killed = ONE | {"runtime_env": {"env_vars": {"AWS_EC2_METADATA_DISABLED": "true"}}}, []
+
+    def kill_once(progress):
+        if progress.steps == 32 * 4 and not killed:
+            killed.append(os.kill(progress.pids[0], signal.SIGKILL))
+
+    assert collect(PLAIN, 160, s3_url, overrides=overrides, progress=kill_once).restarts == 1
+    with pytest.raises(ConfigError, match=r"^s3://bucket/runs/a is not empty"):
+        collect(PLAIN, 256, s3_url, overrides=overrides)
+    assert collect(PLAIN, 256, s3_url, resume=True, overrides=overrides).new_steps == 96
+    batches = list(open_dataset(s3_url).steps())
+    assert len(batches) == 8
+    for batch in batches:
+        oracle_of(PLAIN).check(batch)
+    code, out, _ = command("inspect", s3_url)
+    assert code == 0 and "all match" in out and "hunter2" not in out

@@ -1,0 +1,55 @@
+"""Minari's own loader reads an export back exactly."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+from making import flip_byte
+from probe import assert_same
+
+from stepstream import open_dataset
+
+
+@pytest.fixture
+def minari(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    return pytest.importorskip("minari")
+
+
+def assert_exported(loaded, episodes):
+    for theirs, ours in zip(loaded.iterate_episodes(), episodes, strict=True):
+        assert_same(
+            (theirs.observations, theirs.actions, theirs.rewards, theirs.terminations, theirs.truncations),
+            ours[:5],
+        )
+        assert_same(theirs.infos, {"info": ours.info, "extras": ours.extras})
+
+
+def test_every_whole_episode_comes_back(minari, plain, command, monkeypatch):
+    monkeypatch.setattr("stepstream.datasets.to_minari._BATCH_EPISODES", 40)
+    code, out, _ = command("export", plain, "--minari", "probe/plain-v0", "--json")
+    loaded, dataset = minari.load_dataset("probe/plain-v0"), open_dataset(plain)
+    assert code == 0 and loaded.total_episodes == dataset.n_episodes > 80
+    assert loaded.total_steps + json.loads(out)["steps_left_out"] == 512
+    assert_exported(loaded, dataset.episodes())
+    assert loaded[0].observations.shape == (len(loaded[0].rewards) + 1, 12)
+    assert loaded[0].observations[0] in loaded.observation_space and 7 in loaded.action_space
+
+
+def test_a_restacked_tree_comes_back(minari, rich, command):
+    assert command("export", rich, "--minari", "rich-v3", "--episodes", 9, "--n-frames", 2)[0] == 0
+    loaded = minari.load_dataset("rich-v3")
+    assert_exported(loaded, itertools.islice(open_dataset(rich, n_frames=2).episodes(), 9))
+    assert loaded.observation_space["more"]["pixels"].dtype == np.uint8
+
+
+def test_a_failed_export_leaves_nothing_and_an_id_is_not_overwritten(minari, plain, spare, command):
+    flip_byte(spare / "part-00001-0000000003.parquet", 700)
+    assert "is damaged" in command("export", spare, "--minari", "once-v0")[2]
+    assert not minari.list_local_datasets()
+    assert command("export", plain, "--minari", "once-v0", "--episodes", 2)[0] == 0
+    assert "already has once-v0" in command("export", plain, "--minari", "once-v0")[2]
+    assert minari.load_dataset("once-v0").total_episodes == 2
+    for bad in "no-version", "../up-v0":
+        assert "is not a Minari id" in command("export", plain, "--minari", bad)[2]
