@@ -34,7 +34,8 @@ class Actors:
             if find_actor(name) is None:
                 raise
             raise ConfigError(
-                f"name={name} is in use on this cluster; choose another, or end that one with `stepstream stop`"
+                f"name={name} is in use on this cluster; choose another, "
+                "or end that one with `stepstream stop`"
             ) from None
 
     def start_rest(self, gpus: float) -> None:

@@ -1,0 +1,170 @@
+"""Checkpoints: the files alone, and a whole service saved and restored."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from service_rig import config, is_balanced, kill, output_of, python, wait_until
+
+import probe
+import stepstream
+from stepstream.config import load_config
+from stepstream.control.checkpoints import SERVICE_FILE, Checkpoints, read_file, write_file
+from stepstream.replay.messages import Request
+from stepstream.replay.settings import ShardSettings
+from stepstream.replay.shard import Shard
+from stepstream.replay.snapshot import restore
+from stepstream_proto.params import decode_params
+
+FIXTURE = Path(__file__).with_name("checkpoint-v1")
+"""Saved by a service with these settings, after two versions of two chunks from each worker."""
+SETTINGS = config(
+    workers={"max_policy_lag": 1}, replay={"capacity": 192, "sampler": "prioritized", "n_step": 2}
+)
+FUZZ = """
+import random, resource, sys, zlib
+from pathlib import Path
+from stepstream.config import load_config
+from stepstream.control.checkpoints import read_file
+from stepstream.errors import ConfigError
+from stepstream.replay.settings import ShardSettings
+from stepstream.replay.shard import Shard
+from stepstream.replay.snapshot import restore
+from stepstream_proto.codec import DecodeError
+
+whole, path = Path(sys.argv[1]).read_bytes()[:-4], Path(sys.argv[2])
+settings = ShardSettings.of(load_config(eval(sys.argv[3])), 0)
+restore(Shard(settings), read_file(Path(sys.argv[1])))
+used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 30),) * 2)
+rng, refused = random.Random(0), 0
+header = 16 + int.from_bytes(whole[8:16], "little")
+for _ in range(1500):
+    data = bytearray(whole[: rng.randrange(len(whole))] if rng.random() < 0.05 else whole)
+    for _ in range(rng.randint(1, 3)):
+        if data:
+            data[rng.randrange(min(len(data), header) if rng.random() < 0.8 else len(data))] = rng.randrange(256)
+    path.unlink(missing_ok=True)
+    path.write_bytes(data + zlib.crc32(data).to_bytes(4, "little"))  # a right checksum lets it reach the rest
+    try:
+        restore(Shard(settings), read_file(path))
+    except (DecodeError, ConfigError):
+        refused += 1
+print(refused)
+"""
+
+
+@pytest.fixture
+def store(tmp_path):
+    """Two copies of the fixture."""
+    store = Checkpoints(tmp_path)
+    for number in (1, 2):
+        shutil.copytree(FIXTURE, store.path(number))
+    return store
+
+
+def prepare(store, resume=True, **overrides):
+    return store.prepare(load_config(SETTINGS, overrides).to_dict(), resume=resume)
+
+
+def damage(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_format_version_1_opens_whole():
+    settings = load_config(SETTINGS)
+    shard = Shard(ShardSettings.of(settings, 0))
+    restore(shard, read_file(FIXTURE / "shard-0.bin"))
+    drawn = shard.draw(Request(2000, sequences=False, gather=True))
+    probe.Oracle.of(settings).check(shard.table.reader(False).kind.block(2000, drawn.buffer).record)
+    assert (shard.report()["steps_stored"], shard.size, shard.table.ring.state(1).seq) == (256, 192, 4)
+    version, weights, _ = read_file(FIXTURE / SERVICE_FILE)["channels"]["policy"]
+    assert (version, decode_params(weights)) == (1, probe.weights(1))
+
+
+@pytest.mark.parametrize("name", [SERVICE_FILE, "shard-0.bin"])
+def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(store, name, caplog):
+    damage(store.path(2) / name)
+    assert prepare(store) == 1
+    assert (
+        f"{name} does not match its checksum" in caplog.text and "falling back to checkpoint 1" in caplog.text
+    )
+    assert len(list(store.folder.glob("ckpt-00000002.damaged-*"))) == 1
+    damage(store.path(1) / name)
+    with pytest.raises(stepstream.ConfigError, match=r"every checkpoint in .* is damaged"):
+        prepare(store)
+
+
+def test_a_save_that_was_killed_is_ignored_and_later_pruned(store):
+    (store.path(2) / SERVICE_FILE).unlink()
+    assert prepare(store) == 1
+    store.prune(keep=2)
+    assert store.numbers() == [1]
+
+
+def test_other_settings_and_a_missing_resume_are_refused_by_name(store):
+    with pytest.raises(stepstream.ConfigError, match=r"seed=4 \(was 0\), workers.envs=2 \(was 4\)"):
+        prepare(store, seed=4, workers={"envs": 2})
+    with pytest.raises(stepstream.ConfigError, match="--resume"):
+        prepare(store, resume=False)
+    assert prepare(store, replay={"beta": 0.9}, name="renamed") == 2
+
+
+def test_a_later_format_is_refused_and_left_alone(store):
+    write_file(store.path(2) / SERVICE_FILE, {"checkpoint_version": 2})
+    with pytest.raises(stepstream.ConfigError, match="format version 2"):
+        prepare(store)
+    assert store.finished() == [2, 1]
+
+
+def test_fuzzed_files_give_only_clean_errors_under_a_memory_cap(tmp_path):
+    assert int(output_of(python("-c", FUZZ, FIXTURE / "shard-0.bin", tmp_path / "fuzzed", SETTINGS))) > 500
+
+
+def test_a_service_resumes_with_its_rows_priorities_weights_and_episodes(cluster, store):
+    """From the stored fixture, and then a killed shard from a new checkpoint."""
+
+    def rows():
+        batch = run.sample(20_000)
+        oracle.check(batch)
+        return dict(zip(map(tuple, batch.key.tolist()), batch.weight.tolist(), strict=True))
+
+    with stepstream.start(SETTINGS, {"checkpoint.dir": store.folder}, resume=True) as run:
+        oracle = probe.Oracle.of(run.config)
+        assert run.params() == probe.weights(1)
+        assert run.stats().steps_stored == 256
+        assert len(set(rows().values())) > 1
+        assert run.publish(probe.weights(2)) == 2
+        wait_until(lambda: run.stats().steps_stored == 384)  # the oracle knows of no cut in the episodes
+        keys = np.array(list(rows()), np.uint32)
+        run.update_priorities(keys, 1 + keys[:, 0] % 3)
+        before = rows()
+        assert run.checkpoint() == store.path(3)
+        assert store.numbers() == [3, 2]
+
+        kill(run.stats().shards[0].pid)
+        stats = wait_until(lambda: (stats := run.stats()).shards[0].restarts and stats)
+        assert is_balanced(stats) and (stats.steps_stored, stats.steps_lost, stats.checkpoints) == (384, 0, 3)
+        assert rows() == before
+    assert store.finished() == [4, 3]
+
+
+@pytest.mark.slow
+def test_kills_during_saves_leave_a_checkpoint_that_restores_the_same_twice(cluster, tmp_path):
+    settings = config(workers={"count": 1}, replay={"mode": "queue", "capacity": 128})
+    with stepstream.start(settings, {"checkpoint": {"dir": tmp_path / "a", "every_s": 0.01}}) as run:
+        steps = run.steps()
+        for victim in (lambda stats: stats.shards[0].pid, lambda stats: stats.coordinator_pid):
+            saved = run.stats().checkpoints
+            wait_until(lambda: next(steps) and run.stats().checkpoints > saved + 2)  # noqa: B023
+            kill(victim(run.stats()))
+        last = next(steps).seq
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    for folder in "ab":
+        with stepstream.start(settings, {"checkpoint.dir": tmp_path / folder}, resume=True) as run:
+            for seq, batch in zip(range(last + 1, last + 10), run.steps(), strict=False):
+                probe.Oracle.of(run.config).check(batch)
+                assert batch.seq == seq

@@ -1,0 +1,87 @@
+"""A queue on real Ray."""
+
+import _thread
+import itertools
+import json
+import threading
+
+import pytest
+from service_rig import config, is_balanced, kill, output_of, python, wait_until
+
+import chaos
+import probe
+import stepstream
+
+LEARNER = """
+import itertools, json, sys
+import probe, stepstream
+
+with stepstream.connect(sys.argv[1]) as run:
+    for batch in itertools.islice(run.steps(), 7):
+        probe.Oracle.of(run.config).check(batch)
+        print(json.dumps([batch.worker, batch.seq]), flush=True)
+    assert "jax" not in sys.modules
+    if sys.argv[2] == "raise":
+        sys.exit(0)
+"""
+
+
+def test_learners_come_and_go_and_every_chunk_comes_out_in_order(cluster):
+    with stepstream.start(config(name="a queue/1", replay={"mode": "queue", "capacity": 256})) as run:
+        visits = [
+            [tuple(json.loads(line)) for line in output_of(python("-c", LEARNER, run.name, how)).splitlines()]
+            for how in ("close", "raise")
+        ]
+        here = [(batch.worker, batch.seq) for batch in itertools.islice(run.steps(), 20)]
+        names = visits[0] + visits[1][:-1] + here  # a learner that raises leaves its last unacknowledged
+        for worker in (0, 1):
+            seqs = [seq for w, seq in names if w == worker]
+            assert len(seqs) > 5 and seqs == list(range(len(seqs)))
+        assert is_balanced(stats := run.stats()) and stats.size <= 256
+        with pytest.raises(ValueError, match=r"sample needs replay\.mode=buffer"):
+            run.sample(4)
+
+
+@pytest.mark.parametrize("shared_memory", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_lock_step_is_the_same_bit_for_bit_through_an_interrupt_and_kills(cluster, shared_memory):
+    replay = {"mode": "queue", "shards": 2, "shared_memory": shared_memory}
+    with stepstream.start(config(workers={"max_policy_lag": 0}, replay=replay)) as run:
+        oracle, rollouts = probe.Oracle.of(run.config), run.rollouts()
+        for version in range(12):
+            rollout = next(rollouts)
+            oracle.check(rollout)  # which knows every step from the seed alone
+            assert (rollout.transitions.policy_version == version).all()
+            assert (oracle.locate(rollout.transitions.key)[2][0] == version * 8).all()
+            if version == 1:
+                threading.Timer(0.3, _thread.interrupt_main).start()
+                with pytest.raises(KeyboardInterrupt):
+                    next(rollouts)
+            stats = run.stats()
+            victims = {3: stats.workers[0].pid, 5: stats.shards[1].pid, 9: stats.coordinator_pid}
+            if version in victims:
+                kill(victims[version])
+            assert run.publish(probe.weights(version + 1)) == version + 1
+        stats = wait_until(lambda: (stats := run.stats()).shards[1].restarts and stats)
+        assert [actor.restarts for actor in (*stats.workers, *stats.shards)] == [1, 0, 0, 1]
+        assert stats.steps_lost == 0
+
+
+@pytest.mark.slow
+def test_random_kills_change_nothing(cluster):
+    verdict, recoveries = chaos.kill_at_random(8, seed=1, lease_s=3)
+    assert chaos.is_clean(verdict), verdict
+    assert sorted(recoveries) == sorted(chaos.KINDS)
+
+
+@pytest.mark.slow
+def test_a_worker_and_its_shard_dying_together_is_counted_and_spoils_nothing(cluster):
+    with stepstream.start(config(workers={"count": 1}, replay={"mode": "queue", "capacity": 128})) as run:
+        oracle, steps = probe.Oracle.of(run.config), run.steps()
+        assert [next(steps).seq for _ in range(3)] == [0, 1, 2]
+        stats = wait_until(lambda: (stats := run.stats()).workers[0].state == "held" and stats)
+        kill(stats.workers[0].pid, stats.shards[0].pid)
+        batch = next(steps)
+        oracle.restart(0, batch.seq)
+        oracle.check(batch)
+        assert is_balanced(stats := run.stats())
+        assert stats.steps_lost == (batch.seq - 3) * 32 > 0

@@ -1,0 +1,60 @@
+"""What goes wrong in a user's code or settings reaches them, and leaves the cluster usable."""
+
+import collections
+
+import pytest
+from service_rig import config
+
+import probe
+import stepstream
+
+
+def test_an_error_in_a_notebooks_policy_arrives_with_its_traceback(cluster):
+    def make_policy(env, key):
+        def my_broken_act(params, key, obs, state, ctx):
+            return {}["no such key"]
+
+        return stepstream.Policy(my_broken_act)
+
+    with pytest.raises(stepstream.ServiceError, match=r"(?s)my_broken_act.*KeyError: 'no such key'"):
+        stepstream.start(config(policy={"id": make_policy}, workers={"count": 1}))
+
+
+def test_a_capacity_beyond_memory_gets_a_short_message(cluster):
+    with pytest.raises(stepstream.ConfigError, match=r"^replay.capacity=\S+ needs \S+ GiB") as caught:
+        stepstream.start({"workers.count": 1, "replay.capacity": "1e12"})
+    assert "Traceback" not in str(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("how", "message"), [("raise", "the simulator gave up"), ("exit", "died 2 times")])
+def test_a_worker_that_keeps_crashing_stops_the_service_with_its_error(cluster, how, message):
+    def make_policy(env, key):
+        import os
+
+        import jax
+
+        def sabotage(version):
+            if version and how == "exit":
+                os._exit(3)
+            if version:
+                raise RuntimeError("the simulator gave up")
+
+        def act(params, key, obs, state, ctx):
+            jax.debug.callback(sabotage, params["version"])
+            return 0, state, {}
+
+        return stepstream.Policy(act, {"version": 0})
+
+    workers = {"count": 1, "max_restarts": 1 if how == "exit" else 3}
+    with stepstream.start(config(policy={"id": make_policy}, workers=workers)) as run:
+        run.publish(probe.weights(1))
+        with pytest.raises(stepstream.ServiceError, match=message):
+            collections.deque(run.batches(8), 0)
+        with pytest.raises(stepstream.ServiceError, match=message):
+            run.wait(60)
+
+
+def test_connecting_to_nothing_says_what_runs(cluster):
+    with pytest.raises(TimeoutError, match=r"a service named 'absent'; the cluster at \S+ runs none"):
+        stepstream.connect("absent", timeout=0.2)
