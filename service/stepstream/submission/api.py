@@ -89,7 +89,7 @@ class Jobs:
             return self._client.get_job_info(job)
 
     def output(self, job: str, timeout_s: float) -> str:
-        """Waits for a short job, returns what it printed, and removes it from the cluster's list."""
+        """Waits for a short job, and returns what it printed."""
         deadline = time.monotonic() + timeout_s
         with self._explained():
             while not (info := self.info(job)).status.is_terminal():
@@ -100,9 +100,7 @@ class Jobs:
                         "see its dashboard, or raise cluster.start_timeout_s"
                     )
                 time.sleep(_POLL_S)
-            text = self._client.get_job_logs(job) or info.message or ""
-            self._client.delete_job(job)
-        return str(text)
+            return str(self._client.get_job_logs(job) or info.message)
 
     def follow(self, job: str, write: Callable[[str], None]) -> Any:
         """Writes the job's log once, even across a broken connection. Returns its final `JobDetails`."""
