@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import sys
 
 import typer
@@ -22,8 +21,6 @@ def main() -> None:
         pretty_exceptions_enable=False,
     )
     for name in _MODULES:
-        if importlib.util.find_spec(f"{__name__}.{name}") is None:  # TEMPORARY
-            continue
         for command in importlib.import_module(f"{__name__}.{name}").COMMANDS:
             app.command()(command)
     app.callback()(lambda: None)

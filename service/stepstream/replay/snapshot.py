@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from stepstream.errors import ConfigError
 from stepstream.replay.messages import Shape
 from stepstream.replay.shard import Feed, Shard
 from stepstream_proto.chunk import Chunk, ResumeState
+from stepstream_proto.codec import DecodeError
 
 
 def snapshot(shard: Shard) -> dict[str, Any]:
@@ -44,7 +46,16 @@ def snapshot(shard: Shard) -> dict[str, Any]:
 
 
 def restore(shard: Shard, data: dict[str, Any]) -> None:
-    """Fills a new shard. If this raises, discard the shard."""
+    """Fills a new shard. After a DecodeError, or a ConfigError for too little memory, discard the shard."""
+    try:
+        _fill(shard, data)
+    except (DecodeError, ConfigError):
+        raise
+    except Exception as error:  # the data can be wrong in any field, and in any way
+        raise DecodeError(f"a checkpoint of shard {shard.settings.index} cannot be used: {error!r}") from error
+
+
+def _fill(shard: Shard, data: dict[str, Any]) -> None:
     table = shard.allocate(Shape(*data["shape"]), prefill=False)
     if sorted(entry["worker"] for entry in data["workers"]) != sorted(shard.feeds):
         raise ValueError("it is of other workers than this shard's")
