@@ -52,7 +52,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
         import ml_dtypes
 
         if hasattr(ml_dtypes, name):
-            return np.dtype(getattr(ml_dtypes, name))
+            dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+            return dtype
     raise ValueError(f"arrays of dtype {name} cannot be sent or stored; use a numeric or boolean dtype")
 
 

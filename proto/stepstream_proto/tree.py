@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import keyword
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -101,7 +102,8 @@ def _named(name: str, fields: tuple[Any, ...]) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _look_alike(name: str, fields: tuple[Any, ...]) -> Any:
     # One class for each name and fields, or jit would trace again for every batch.
-    cls: Any = collections.namedtuple(name if name.isidentifier() else "Node", fields, rename=True)  # type: ignore[misc]
+    make: Any = collections.namedtuple
+    cls = make(name if name.isidentifier() and not keyword.iskeyword(name) else "Node", fields, rename=True)
     cls.__reduce__ = lambda self: (_rebuild, (name, fields, tuple(self)))
     return cls
 

@@ -86,3 +86,14 @@ def test_a_block_takes_rows_from_others():
         whole.take(part, places)
         assert (whole.record.key[places] == part.record.key).all()
     rig.oracle.check(whole.record)
+
+
+def test_a_blocks_memory_is_reused_only_when_nothing_refers_to_it():
+    kind = Rig().reader.kind
+    block = kind.block(20_000)
+    address, held = block.buffer.ctypes.data, next(block.batches(10)).obs[3]
+    del block
+    other = kind.block(20_000)
+    assert other.buffer.ctypes.data != address
+    del held
+    assert kind.block(20_000).buffer.ctypes.data == address

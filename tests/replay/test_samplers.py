@@ -52,6 +52,16 @@ def test_a_late_update_is_ignored_and_counted():
     assert (rig.table.priorities.stale_updates, rig.table.mass(False)) == (20, 64)
 
 
+def test_updates_reach_rows_on_both_sides_of_a_loss():
+    rig = Rig((5, 2), alpha=1.0).insert(0, 2).insert(1, 1)
+    rig.lose(0, 3)
+    keys = rig.insert(0, 2).complete()
+    rig.update([*keys, 2 * 32, 5 * 32 - 1, 7 * 32], np.arange(1, len(keys) + 4))
+    assert rig.table.priorities.stale_updates == 3
+    batch = rig.sample(2000)
+    assert (batch.weight == 1 + np.searchsorted(keys, numbers(batch.key))).all()
+
+
 def test_keys_that_were_never_given_out_are_ignored_and_counted():
     rig = Rig((2,), alpha=1.0, sequence=(2, 2)).insert()
     rig.update([1, 32, 1 << 48, -1, (1 << 48) - 2], 9)

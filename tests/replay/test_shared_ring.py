@@ -3,6 +3,9 @@
 import dataclasses
 import itertools
 import multiprocessing
+import os
+import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -11,7 +14,7 @@ from replay_rig import Rig
 
 from probe_chunks import STATE_BYTES, Chunks
 from stepstream.errors import ConfigError
-from stepstream.replay.memory import CAN_SHARE, Memory
+from stepstream.replay.memory import CAN_SHARE, HUGE_PAGE, Memory
 from stepstream.replay.ring import Ring
 from stepstream.replay.table import Table, planned_bytes, reader_of
 from stepstream_proto import tree
@@ -143,3 +146,39 @@ def test_a_capacity_beyond_memory_is_refused():
     rig = Rig()
     with pytest.raises(ConfigError, match=r"replay.capacity=32_000_000_000_000 needs .* GiB"):
         Table(dataclasses.replace(rig.settings, all_slots=(10**12,)), rig.shape, None)
+
+
+@pytest.mark.parametrize("node", [None, "here"])
+def test_asking_for_huge_pages_changes_no_byte(node):
+    memory = Memory.create(2 * HUGE_PAGE + 5, node)
+    assert memory.bytes.ctypes.data % HUGE_PAGE == 0
+    memory.bytes[[0, HUGE_PAGE - 1]] = 7
+    for number in (0, 1, 0):
+        memory.use_huge_page(number)
+    assert np.flatnonzero(memory.bytes).tolist() == [0, HUGE_PAGE - 1]
+
+
+@shared
+def test_a_dropped_ring_leaves_no_mapping_and_no_descriptor():
+    process, memory = psutil.Process(), Memory.create(HUGE_PAGE, "here")
+    handle, view = memory.handle, memory.bytes[3:]
+    del memory
+    assert not os.path.exists(f"/proc/self/fd/{handle.fd}")
+    assert any(handle.label in region.path for region in process.memory_maps())
+    del view
+    assert not any(handle.label in region.path for region in process.memory_maps())
+
+
+def test_cached_kernels_run_without_numbas_compiler():
+    code = """
+import sys
+from replay_rig import Rig
+for rig in Rig(alpha=0.6, sequence=(2, 2)).insert(), Rig(n_step=2).insert():
+    rig.oracle.check(rig.sample(8))
+    if rig.table.priorities:
+        rig.update(rig.complete(), 2)
+"""
+    exec(code, {})  # fills the cache
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    loaded = subprocess.check_output([sys.executable, "-c", code + "print(*sys.modules)"], env=env, text=True)
+    assert "numba" in loaded.split() and "numba.np.linalg" not in loaded.split()

@@ -133,6 +133,16 @@ def test_resuming_cuts_no_episode(name):
         unroll.resume(state._replace(data=state.data[1:]))
 
 
+def test_two_buffers_take_turns_and_are_never_copied():
+    unroll = fresh("large frames")[0]
+    unroll._spare.clear()
+    pending, addresses = unroll.dispatch(), []
+    for _ in range(8):
+        pending, ready = unroll.dispatch(), pending
+        addresses.append(unroll.fetch(ready).sections["steps1"].ctypes.data)
+    assert addresses == addresses[:2] * 4
+
+
 def test_a_fresh_start_later_on_begins_new_episodes():
     unroll, oracle = fresh("deep stacks of a tree", seq=7)
     oracle.restart(1, 7)

@@ -271,7 +271,8 @@ def _arrays(name: str, values: Any) -> Any:
 
 
 def _widest(what: str, first_name: str, first: Any, second_name: str, second: Any) -> Any:
-    if (a := jax.tree.structure(first)) != (b := jax.tree.structure(second)):
+    a: Any = jax.tree.structure(first)
+    if a != (b := jax.tree.structure(second)):
         raise ValueError(f"{what} is {a} from {first_name} but {b} from {second_name}; they must agree")
 
     def widen(path: Any, one: Any, other: Any) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,16 +15,39 @@ from stepstream_proto.codec import Array, aligned, empty_bytes
 from stepstream_proto.records import Sequence, Transition
 from stepstream_proto.spec import ArraySpec, Spec
 
+_SPARE, _POOLED_BYTES = 3, (1 << 20, 128 << 20)
+
 
 def _spec(dtype: Any, *shape: int) -> ArraySpec:
     return ArraySpec(shape, np.dtype(dtype))
+
+
+class _Pool:
+    """Reuses large buffers that nothing refers to any more: fresh pages cost as much to get as to fill."""
+
+    def __init__(self) -> None:
+        self._free: collections.deque[Array] = collections.deque(maxlen=_SPARE)
+
+    def take(self, n_bytes: int) -> Array:
+        if not _POOLED_BYTES[0] <= n_bytes <= _POOLED_BYTES[1]:
+            return empty_bytes(n_bytes)
+        try:
+            memory = self._free.pop()
+        except IndexError:
+            memory = None
+        if memory is None or not n_bytes <= memory.size <= 2 * n_bytes:
+            memory = empty_bytes(n_bytes)
+        # Every view of `buffer` keeps it alive, since its own base is no array.
+        buffer = np.frombuffer(memory.data, np.uint8, n_bytes)
+        weakref.finalize(buffer, self._free.append, memory).atexit = False
+        return buffer
 
 
 class BlockType:
     """Rows of Transitions, or with `length` of Sequences."""
 
     def __init__(self, spec: Spec, length: int | None = None) -> None:
-        self.length = length
+        self.length, self._pool = length, _Pool()
         number, flag, key = _spec(np.float32), _spec(bool), _spec(np.uint32, 2)
         row: Any = Transition._make(
             (
@@ -54,7 +79,7 @@ class BlockType:
     def block(self, n: int, buffer: Array | None = None) -> Block:
         offsets = self.offsets(n)
         if buffer is None:
-            buffer = empty_bytes(offsets[-1] + n)  # the gather puts `is_first` here if no leaf is for it
+            buffer = self._pool.take(offsets[-1] + n)  # the gather puts `is_first` here if no leaf is for it
         leaves = [
             np.ndarray((n, *leaf.shape), leaf.dtype, buffer.data, offset)
             for leaf, offset in zip(self._leaves, offsets, strict=False)

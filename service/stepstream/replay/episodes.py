@@ -17,7 +17,8 @@ _KEPT_CHUNKS = 1 << 13
 
 
 def join(parts: Iterable[Episodes]) -> Episodes:
-    parts = [Episodes(np.empty(0, np.float32), *(np.empty(0, np.int32) for _ in range(3))), *parts]
+    none = np.empty(0, np.int32)
+    parts = [Episodes(np.empty(0, np.float32), none, none, none), *parts]
     returns, lengths, lanes, versions, dropped = zip(*parts, strict=True)
     return Episodes._make((*map(np.concatenate, (returns, lengths, lanes, versions)), sum(dropped)))
 

@@ -11,27 +11,24 @@ from typing import NamedTuple
 import numpy as np
 
 from stepstream.replay import native
-from stepstream.replay.native import inlined, kernel
+from stepstream.replay.native import AHEAD, inlined, kernel
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import AGE_SHIFT, ENDED, MAX_AGE, RANK_SHIFT, TERMINATED, TRUNCATED
 from stepstream_proto.records import WORKER_SHIFT
-
-_AHEAD = 12
-"""Rows between a prefetch and its use: enough to cover a miss to main memory."""
 
 
 class Geometry(NamedTuple):
     """In bytes, where not a count."""
 
-    address: int
     slot_bytes: int
+    ends_slot_bytes: int
     envs: int
     unroll: int
     depth: int
     repeat: int
     """1 to pad a stack with the episode's first frame, 0 with zeros."""
     marks_at: int
-    """In a slot. The reward follows the marks."""
+    """An address in slot 0, like every `_at`. The reward follows the marks."""
     marks_stride: int
     ends_before_at: int
 
@@ -60,7 +57,7 @@ def _record(g: Geometry, lane: int, t: int) -> int:
 
 @inlined
 def _marks_address(g: Geometry, slot: int, record: int) -> int:
-    return g.address + slot * g.slot_bytes + g.marks_at + record * g.marks_stride
+    return slot * g.slot_bytes + g.marks_at + record * g.marks_stride
 
 
 @inlined
@@ -110,9 +107,9 @@ def draw_uniform(
             last, chunks = next_slots[last], chunks + 1
         complete = chunks * g.unroll >= t + length
         if cut and not complete:
-            at, u = slot, t
+            at, u = slot, int(t)
             for _ in range(chunks * g.unroll - t):
-                complete |= (native.load_u32(_marks_address(g, at, _record(g, lane, u))) & ENDED) != 0
+                complete |= (native.load_u32(_marks_address(g, at, _record(g, int(lane), u))) & ENDED) != 0
                 at, u = (next_slots[at], 0) if u + 1 == g.unroll else (at, u + 1)
         if complete:
             rows[found, 0], rows[found, 1], rows[found, 2], rows[found, 3] = slot, lane, t, seq
@@ -121,9 +118,8 @@ def draw_uniform(
 
 
 @kernel
-def extend(unroll: int, next_slots: Array, rows: Array, length: int) -> Array:
-    """Each row, followed by the rows of its lane's next `length - 1` steps."""
-    out = np.empty((len(rows) * length, 4), np.int64)
+def extend(unroll: int, next_slots: Array, rows: Array, length: int, out: Array) -> None:
+    """Fills `out` with each row, followed by the rows of its lane's next `length - 1` steps."""
     for i in range(len(rows)):
         slot, t, seq = rows[i, 0], rows[i, 2], rows[i, 3]
         for j in range(i * length, (i + 1) * length):
@@ -131,7 +127,6 @@ def extend(unroll: int, next_slots: Array, rows: Array, length: int) -> Array:
             t += 1
             if t == unroll:
                 slot, t, seq = next_slots[slot], 0, seq + 1
-    return out
 
 
 @inlined
@@ -160,14 +155,14 @@ def gather(
     places: Array,
     n_step: int,
     gamma: float,
-) -> Array:
-    """Writes the window at each row to its place in the block at address `block`. Returns which are sound."""
-    sound = np.ones(len(rows), np.bool_)
+    sound: Array,
+) -> None:
+    """Writes each row's window to its place in the block at address `block`, or clears its `sound`."""
     span = min((g.depth + n_step) * g.marks_stride, 256)
     for i in range(len(rows)):
-        if i + _AHEAD < len(rows):
-            soon = _record(g, rows[i + _AHEAD, 1], rows[i + _AHEAD, 2])
-            line = _marks_address(g, rows[i + _AHEAD, 0], soon - g.depth + 1)
+        if i + AHEAD < len(rows):
+            soon = _record(g, rows[i + AHEAD, 1], rows[i + AHEAD, 2])
+            line = _marks_address(g, rows[i + AHEAD, 0], soon - g.depth + 1)
             for offset in range(0, span, 64):
                 native.prefetch(line + offset)
             native.prefetch(line + span - 1)
@@ -195,7 +190,7 @@ def gather(
                     sound[i] = False
                 native.fence()
 
-        base, last_base = g.address + slot * g.slot_bytes, g.address + last_slot * g.slot_bytes
+        base, last_base = slot * g.slot_bytes, last_slot * g.slot_bytes
         last_record, last_age, end = _record(g, lane, last_t), marks >> AGE_SHIFT & MAX_AGE, 0
         if marks & ENDED:
             end = native.load_u32(last_base + g.ends_before_at + 4 * last_t) + (marks >> RANK_SHIFT)
@@ -209,7 +204,7 @@ def gather(
                 last_base + at + last_record * stride,
             )
             _copy_stack(to, seen, stride, nbytes, depth - 1, last_age, g.repeat)
-            final = last_base + frames[k, END_AT] + end * frames[k, END_STRIDE]
+            final = last_slot * g.ends_slot_bytes + frames[k, END_AT] + end * frames[k, END_STRIDE]
             native.copy(to + (depth - 1) * nbytes, final if marks & ENDED else seen + stride, nbytes)
         for k in range(len(others)):
             nbytes = others[k, NBYTES]
@@ -232,4 +227,3 @@ def gather(
         native.fence()
         if seqs[slot] != seq:
             sound[i] = False
-    return sound

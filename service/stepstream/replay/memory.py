@@ -7,6 +7,8 @@ container, and cannot be left behind: it is freed when the last process that map
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -25,6 +27,8 @@ from stepstream_proto.codec import Array
 # Readers take no lock: they rely on stores becoming visible in the order made, which x86 promises.
 CAN_SHARE = sys.platform == "linux" and platform.machine() == "x86_64"
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+HUGE_PAGE = 2 << 20
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 
 
 class Handle(NamedTuple):
@@ -37,22 +41,29 @@ class Handle(NamedTuple):
 class Memory:
     """Zeroed bytes. A page costs nothing until it is written."""
 
-    def __init__(self, mapping: mmap.mmap, fd: int | None, handle: Handle | None) -> None:
-        self.bytes: Array = np.frombuffer(mapping, np.uint8)
-        self.handle = handle
-        self._fd = fd
+    def __init__(self, size: int, fd: int | None, handle: Handle | None, *, writable: bool = True) -> None:
+        self.handle, self._fd = handle, fd
         if fd is not None:
             weakref.finalize(self, os.close, fd)
+        # Huge pages need an aligned address, so the bytes are placed inside a slightly larger mapping.
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        self._mapping = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE | _NO_RESERVE, protection)
+        whole = np.frombuffer(self._mapping, np.uint8)
+        self._start = -whole.ctypes.data % HUGE_PAGE
+        self.bytes: Array = whole[self._start : self._start + size]
+        self._has_huge_pages = sys.platform == "linux"
+        if fd is not None:
+            _map_file_over(self.bytes, fd, protection)
 
     @staticmethod
     def create(size: int, node: str | None) -> Memory:
         """Shared with `node`'s processes where that is possible; private if `node` is None."""
         if node is None or not CAN_SHARE or not hasattr(os, "memfd_create"):
-            return Memory(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE), None, None)
+            return Memory(size, None, None)
         label = f"stepstream-{secrets.token_hex(8)}"
         fd = os.memfd_create(label)
         os.ftruncate(fd, size)
-        return Memory(mmap.mmap(fd, size), fd, Handle(node, os.getpid(), fd, label))
+        return Memory(size, fd, Handle(node, os.getpid(), fd, label))
 
     @staticmethod
     def attach(handle: Handle | None, node: str, *, writable: bool) -> Memory | None:
@@ -66,8 +77,24 @@ class Memory:
             fd = os.open(path, (os.O_RDWR if writable else os.O_RDONLY) | os.O_CLOEXEC)
         except OSError:
             return None
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        return Memory(mmap.mmap(fd, 0, access=access), fd, handle)
+        return Memory(os.fstat(fd).st_size, fd, handle, writable=writable)
+
+    def use_huge_page(self, number: int) -> None:
+        """Asks for one huge page in place of 512 small ones, which speeds up random reads of a large ring.
+
+        It changes no byte, and the kernel may decline.
+        """
+        if not self._has_huge_pages:
+            return
+        start = self._start + number * HUGE_PAGE
+        try:
+            if self._fd is None:
+                self._mapping.madvise(mmap.MADV_HUGEPAGE, start, HUGE_PAGE)
+            else:
+                _ = self._mapping[start]  # only a range that has a page can be collapsed
+                self._mapping.madvise(_MADV_COLLAPSE, start, HUGE_PAGE)
+        except OSError as error:
+            self._has_huge_pages = error.errno in (errno.EAGAIN, errno.EBUSY)
 
     @contextlib.contextmanager
     def locked(self, *, exclusive: bool) -> Iterator[None]:
@@ -80,6 +107,16 @@ class Memory:
             yield
         finally:
             fcntl.flock(self._fd, fcntl.LOCK_UN)
+
+
+def _map_file_over(place: Array, fd: int, protection: int) -> None:
+    """Python's mmap cannot choose an address. The file is unmapped together with the mapping around it."""
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    call.restype = ctypes.c_void_p
+    address = place.ctypes.data
+    if call(address, place.size, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) != address:
+        raise OSError(ctypes.get_errno(), f"cannot map {place.size:_} bytes of shared memory")
 
 
 def memory_limit() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,14 +14,39 @@ from numba.extending import intrinsic
 F = TypeVar("F", bound=Callable[..., Any])
 _BYTES = ir.IntType(8).as_pointer()
 _I32 = ir.IntType(32)
+AHEAD = 12
+"""Rows between a prefetch and its use: enough to cover a miss to main memory."""
 
 
 def kernel(function: F) -> F:
-    """Compiled on first use and cached on disk. It runs without the GIL."""
+    """Compiled on first use, and cached on disk until its own file changes. It runs without the GIL."""
     try:
-        return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+        compiled = numba.njit(cache=True, nogil=True, error_model="numpy")(function)
     except RuntimeError:  # no folder to cache in
         return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+    _load_without_compiler(getattr(compiled, "_cache", None))
+    return cast(F, compiled)
+
+
+def _load_without_compiler(cache: Any) -> None:
+    """Before it reads its cache, Numba imports its whole compiler and much of SciPy, which slows each start.
+
+    Compiled code needs only Numba's runtime. On a miss, or if these hooks have moved, Numba does as usual.
+    """
+    usual = getattr(cache, "load_overload", None)
+    if usual is None:
+        return
+
+    def load(signature: Any, context: Any) -> Any:
+        found = None
+        with contextlib.suppress(AttributeError, ImportError, OSError, TypeError):
+            from numba.core.runtime import rtsys
+
+            rtsys.initialize(context)
+            found = cache._load_overload(signature, context)
+        return found or usual(signature, context)
+
+    cache.load_overload = load
 
 
 def inlined(function: F) -> F:

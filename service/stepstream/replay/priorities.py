@@ -12,6 +12,8 @@ from stepstream_proto.codec import Array
 from stepstream_proto.records import WORKER_SHIFT
 
 _MAX = 1e30
+_PAST_A_GAP = -2
+"""For a key whose slot cannot be found by counting back, since its ring's seqs are not consecutive."""
 
 
 class Priorities:
@@ -29,6 +31,7 @@ class Priorities:
         self.by_slot = self.tree.leaves[: ring.n_slots * self._per_slot].reshape(
             ring.n_slots, self._spec.envs, -1
         )
+        self._whole = np.zeros(ring.n_slots, np.int64)  # each slot's columns that are complete in all lanes
         self.default = 1.0
         self.highest_elsewhere = 0.0
         self.stale_updates = 0
@@ -42,17 +45,19 @@ class Priorities:
         if (highest := max(self.tree.highest, self.highest_elsewhere)) > TINY:
             self.default = highest
         self._rings[self._ring.slot_workers[slot], 2] = slot
-        self.by_slot[slot] = 0
+        self._whole[slot] = next((counts.min() for at, counts in gained if at == slot), 0)
+        self.by_slot[slot, :, : self._whole[slot]] = -self.default
+        self.by_slot[slot, :, self._whole[slot] :] = 0
+        self.refresh(slot)
         for at, counts in gained:
             # A lane's complete windows are a prefix, so only a few columns differ from lane to lane.
-            leaves, common, most = self.by_slot[at], int(counts.min()), int(counts.max())
-            had = 0 if at == slot else int(np.count_nonzero(leaves.all(axis=0)))
-            if at == slot:
-                leaves[:, :common], had = -self.default, common
-            ragged = leaves[:, had:most]
-            ragged[(ragged == 0) & (np.arange(had, most) < counts[:, None])] = -self.default
-        for at in {slot, *(at for at, _ in gained)}:
-            self.refresh(at)
+            first, stop = self._whole[at], counts.max()
+            if first < stop:
+                is_new = (self.by_slot[at, :, first:stop] == 0) & (np.arange(first, stop) < counts[:, None])
+                lanes, columns = np.nonzero(is_new)
+                leaves = at * self._per_slot + lanes * self._windows.per_lane + first + columns
+                self.tree.set(leaves, np.float32(-self.default))
+                self._whole[at] = counts.min()
 
     def restore(self, slot: int, saved: Array) -> None:
         """Gives the slot's complete windows the priorities that a copy of `by_slot` had for them."""
@@ -69,41 +74,52 @@ class Priorities:
         """Independent draws: their rows, and their priorities ** alpha."""
         leaves = self.tree.find(self._rng.random(n if self.tree.total > 0 else 0))
         spec, windows = self._spec, self._windows
-        rows = _rows(leaves, self._seqs, spec.envs, spec.unroll, windows.per_lane, windows.period)
+        rows = np.empty((len(leaves), 4), np.int64)
+        _rows(leaves, self._seqs, spec.envs, spec.unroll, windows.per_lane, windows.period, rows)
         return rows, np.abs(self.tree.leaves[leaves])
 
     def update(self, keys: Array, priorities: Array) -> None:
         """`keys` are int64. Those of windows that are no longer stored are ignored and counted."""
         if not np.isfinite(priorities).all():
             raise ValueError(f"a priority is {priorities[~np.isfinite(priorities)][0]}; each must be finite")
-        spec, windows = self._spec, self._windows
-        leaves = _leaves(
-            np.array(keys), self._seqs, self._rings, spec.envs, spec.unroll, windows.per_lane, windows.period
-        )
+        leaves = self._find(np.array(keys))
         live = (leaves >= 0) & (self.tree.leaves[leaves] != 0)
         self.stale_updates += len(keys) - int(np.count_nonzero(live))
         with np.errstate(over="ignore"):
             values = np.clip(np.abs(priorities[live]) ** self._alpha, TINY, _MAX)
         self.tree.set(leaves[live], values)
 
+    def _find(self, keys: Array) -> Array:
+        """The leaf of each key, or -1."""
+        spec, per_lane, period = self._spec, self._windows.per_lane, self._windows.period
+        leaves = np.full(len(keys), -1, np.int64)
+        _leaves(keys, self._seqs, self._rings, spec.envs, spec.unroll, per_lane, period, leaves)
+        if (rest := np.flatnonzero(leaves == _PAST_A_GAP)).size:
+            firsts = self._ring.slot_workers << WORKER_SHIFT | self._seqs * spec.chunk_steps
+            order = np.argsort(firsts, kind="stable")
+            slot = order[np.searchsorted(firsts, keys[rest], side="right", sorter=order) - 1]
+            lane, t = np.divmod(keys[rest] - firsts[slot], spec.unroll)
+            is_stored = (self._seqs[slot] >= 0) & (lane >= 0) & (lane < spec.envs)
+            leaves[rest] = np.where(is_stored, slot * self._per_slot + lane * per_lane + t // period, -1)
+        return leaves
+
 
 @kernel
-def _rows(leaves: Array, seqs: Array, envs: int, unroll: int, per_lane: int, period: int) -> Array:
-    rows = np.empty((len(leaves), 4), np.int64)
+def _rows(
+    leaves: Array, seqs: Array, envs: int, unroll: int, per_lane: int, period: int, rows: Array
+) -> None:
     for i in range(len(leaves)):
         line, j = divmod(leaves[i], per_lane)
         slot, lane = divmod(line, envs)
         t = -(seqs[slot] * unroll) % period + j * period
         rows[i, 0], rows[i, 1], rows[i, 2], rows[i, 3] = slot, lane, t, seqs[slot]
-    return rows
 
 
 @kernel
 def _leaves(
-    keys: Array, seqs: Array, rings: Array, envs: int, unroll: int, per_lane: int, period: int
-) -> Array:
-    """The leaf of each key, or -1."""
-    leaves = np.full(len(keys), -1, np.int64)
+    keys: Array, seqs: Array, rings: Array, envs: int, unroll: int, per_lane: int, period: int, leaves: Array
+) -> None:
+    """Sets the leaf of each stored key, counting back from its worker's newest slot."""
     for i in range(len(keys)):
         worker = keys[i] >> WORKER_SHIFT & 0xFFFF
         line, t = divmod(keys[i] & (1 << WORKER_SHIFT) - 1, unroll)
@@ -113,9 +129,7 @@ def _leaves(
         first, size, newest = rings[worker, 0], rings[worker, 1], rings[worker, 2]
         slot = first + (newest - first - (seqs[newest] - seq)) % size
         oldest = first + (newest - first + 1) % size
-        if seqs[slot] != seq and seqs[newest] - seqs[oldest] != size - 1:  # the ring's seqs have a gap
-            for other in range(first, first + size):
-                slot = other if seqs[other] == seq else slot
         if seqs[slot] == seq:
             leaves[i] = (slot * envs + lane) * per_lane + t // period
-    return leaves
+        elif seqs[newest] - seqs[oldest] != size - 1:
+            leaves[i] = _PAST_A_GAP

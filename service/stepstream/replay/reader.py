@@ -29,14 +29,13 @@ class Reader:
         spec = ring.layout.spec
         self._period = spec.state_period if kind.length and spec.state_period else 1
         self._geometry = kernels.Geometry(
-            ring.address,
-            ring.slot_bytes,
+            *ring.slot_bytes,
             spec.envs,
             spec.unroll,
             spec.depth,
             int(spec.padding == "repeat"),
             *self._locate(ring.layout.steps.columns.marks),
-            ring.section_at["ends_before"],
+            ring.sections["ends_before"].ctypes.data,
         )
         # Numba compiles a kernel again for read-only arguments, as a learner's mapping would give it.
         self._seqs, self._versions = (_as_if_writable(table) for table in (ring.seqs, ring.versions))
@@ -80,9 +79,10 @@ class Reader:
             sound = self._gather(block, rows, used)
         else:
             self._read_states(block, rows, used)  # first, so that the gather's last check covers it
-            steps = kernels.extend(self._geometry.unroll, self._ring.next_slots, rows, length)
+            steps = np.empty((len(rows) * length, 4), np.int64)
+            kernels.extend(self._geometry.unroll, self._ring.next_slots, rows, length, steps)
             sound = self._gather(block, steps, (used[:, None] * length + np.arange(length)).ravel())
-            sound = sound.reshape(-1, length).all(axis=1)
+            sound = np.logical_and.reduce(sound.reshape(-1, length), axis=1)
             block.record.key[used] = block.record.transitions.key[used, 0]
             block.record.weight[used] = 1
         if priorities is not None:
@@ -90,8 +90,8 @@ class Reader:
         return np.concatenate([used[~sound], places[len(rows) :]])
 
     def _gather(self, block: Block, rows: Array, places: Array) -> Array:
-        ring = self._ring
-        return kernels.gather(
+        ring, sound = self._ring, np.ones(len(rows), bool)
+        kernels.gather(
             self._geometry,
             self._seqs,
             self._versions,
@@ -103,7 +103,9 @@ class Reader:
             places,
             self._n_step,
             self._gamma,
+            sound,
         )
+        return sound
 
     def _read_states(self, block: Block, rows: Array, places: Array) -> None:
         stored = self._ring.layout.starts.read(self._ring.sections)
@@ -111,9 +113,9 @@ class Reader:
             out[places] = states[rows[:, 0], rows[:, 2] // self._period, rows[:, 1]]
 
     def _locate(self, column: Column) -> tuple[int, int]:
-        """The column's first byte in a slot, and the bytes from one record to the next."""
+        """The column's address in slot 0, and the bytes from one record to the next."""
         section = self._ring.sections[column.section]
-        at = self._ring.section_at[column.section] + column.offset * section.itemsize
+        at = section.ctypes.data + column.offset * section.itemsize
         return at, section.shape[-1] * section.itemsize
 
     def _tables_for(self, n: int) -> tuple[Array, Array, kernels.Outputs]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from stepstream.replay.memory import Memory
+from stepstream.replay.memory import HUGE_PAGE, Memory
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.codec import Array, aligned
 from stepstream_proto.layout import Layout
@@ -53,18 +53,25 @@ class Ring:
             "state_heads": ArraySpec((len(slots), 2, 3), i64),
             "state_data": ArraySpec((len(slots), 2, state_bytes), np.dtype(np.uint8)),
         }
-        # The ends come last, with room for the worst case. Their pages are touched only as needed.
-        sections = layout.fixed | layout.ends.shaped(layout.spec.chunk_steps)
+        # The ends have room for the worst case. They lie apart, in small pages, touched only as needed.
+        ends = layout.ends.shaped(layout.spec.chunk_steps)
         table_at, self._table_bytes = _offsets(tables)
-        self.section_at, self.slot_bytes = _offsets(sections)
+        (fixed_at, fixed_bytes), (ends_at, ends_bytes) = _offsets(layout.fixed), _offsets(ends)
+        self._ends_start = self._table_bytes + n * fixed_bytes
 
-        self.memory = open_memory(self._table_bytes + n * self.slot_bytes)
+        self.memory = open_memory(self._ends_start + n * ends_bytes)
         self.seqs, self.versions, self._most_ends, self._writes, self._state_heads, self._state_data = (
             _view(self.memory.bytes, table_at[name], spec) for name, spec in tables.items()
         )
-        body = self.memory.bytes[self._table_bytes :].reshape(n, self.slot_bytes)
-        self.address: int = body.ctypes.data
-        self.sections = {name: _view(body, self.section_at[name], spec) for name, spec in sections.items()}
+        _, fixed_part, ends_part = np.split(self.memory.bytes, [self._table_bytes, self._ends_start])
+        self.sections = {
+            name: _view(part.reshape(n, -1), at[name], spec)
+            for part, at, specs in ((fixed_part, fixed_at, layout.fixed), (ends_part, ends_at, ends))
+            for name, spec in specs.items()
+        }
+        """Each with a leading axis of slots."""
+        self.slot_bytes = fixed_bytes, ends_bytes
+        """From one slot to the next: in the fixed sections, and in the ends."""
         self.slot_workers = np.repeat(np.array(list(slots), np.int64), list(slots.values()))
         self.next_slots = np.concatenate([np.roll(self.slots_of(worker), -1) for worker in slots])
 
@@ -86,6 +93,8 @@ class Ring:
         """Replaces the worker's oldest chunk. Cut off at any point, it leaves the last resume state whole."""
         i, write = self._index[chunk.worker], self.writes(chunk.worker)
         slot = self.slot(chunk.worker, write)
+        if write < self.slots[chunk.worker]:
+            self._first_use(slot)
         self.seqs[slot] = _writing(chunk.seq)
         for name, section in chunk.sections.items():
             self.sections[name][slot, : len(section)] = section
@@ -123,6 +132,13 @@ class Ring:
         used = sum(min(self.writes(worker), n) for worker, n in self.slots.items())
         ends = int(self._most_ends.sum()) * self.layout.ends.nbytes
         return self._table_bytes + used * self.layout.fixed_bytes + ends
+
+    def _first_use(self, slot: int) -> None:
+        """Asks for the huge pages that begin in the slot's fixed sections and stop short of the ends."""
+        start = self._table_bytes + slot * self.slot_bytes[0]
+        first, stop = (-(-offset // HUGE_PAGE) for offset in (start, start + self.slot_bytes[0]))
+        for number in range(first, min(stop, self._ends_start // HUGE_PAGE)):
+            self.memory.use_huge_page(number)
 
     def _put_state(self, i: int, write: int, state: ResumeState | None) -> None:
         self._state_heads[i, write % 2] = EMPTY if state is None else state[:3]

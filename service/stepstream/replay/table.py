@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from stepstream.replay.priorities import Priorities
     from stepstream.replay.reader import Reader
 
-PRIORITY_BYTES = 5.07
+PRIORITY_BYTES = 5.6
 """A leaf and its share of the nodes above it."""
 
 
