@@ -15,7 +15,6 @@ TARGET = 0.95  # a catch earns 1, a miss -1
 BATCH = 32
 POOL = 7  # pixels
 UPDATES_PER_PUBLISH = 25
-UPDATES_PER_SCORE = 100
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(10), optax.adam(2e-3))
 
 
@@ -77,7 +76,7 @@ CONFIG = {
         "beta_steps": 1_000 * BATCH,
         "samples_per_insert": 1,
     },
-    "eval": {"workers": 1, "envs": 100, "every": 0},
+    "eval": {"workers": 1, "envs": 100, "every": 2},
 }
 
 
@@ -99,17 +98,17 @@ def learn(state, batch):
 
 
 def train(run):
-    """Yields the number of updates so far and the greedy return, for ever."""
+    """Yields greedy returns, each with the number of updates behind it, for ever."""
     net = run.params()
     state = net, net, OPTIMIZER.init(net)
     # `prefetch` bounds how many updates a batch's priorities can be behind.
-    for updates, batch in enumerate(run.batches(BATCH, prefetch=8)):
-        if updates % UPDATES_PER_SCORE == 0:
-            yield updates, run.evaluate().mean_return
+    for updates, batch in enumerate(run.batches(BATCH, prefetch=8), 1):
         state, priorities = learn(state, batch)
         run.update_priorities(batch.key, priorities)
-        if (updates + 1) % UPDATES_PER_PUBLISH == 0:
+        if updates % UPDATES_PER_PUBLISH == 0:
             run.publish(state[0])
+            for evaluation in run.evaluations():  # scored in the background, while learning goes on
+                yield evaluation.policy_version * UPDATES_PER_PUBLISH, evaluation.mean_return
 
 
 def main():

@@ -16,6 +16,7 @@ import stepstream
 TARGET = 475
 EPOCHS, MINIBATCHES = 4, 8  # for each rollout
 LAMBDA, CLIP = 0.95, 0.2
+REWARD_SCALE = 0.1
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(1e-3))
 
 
@@ -73,7 +74,7 @@ CONFIG = {
 
 def advantages_of(steps, values, next_values):
     """GAE. At a time limit it bootstraps from the true last observation, and then stops."""
-    errors = 0.1 * steps.reward + steps.discount * next_values - values
+    errors = REWARD_SCALE * steps.reward + steps.discount * next_values - values
     carries = jnp.where(steps.is_truncated, 0, LAMBDA * steps.discount)
 
     def back_up(later, inputs):

@@ -18,6 +18,7 @@ WIDTH = 32
 LAMBDA = 0.8
 UPDATES_PER_PUBLISH = 25
 UPDATES_PER_SCORE = 250
+REWARD_SCALE = 0.1
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(10), optax.adam(2e-3))
 
 
@@ -107,7 +108,7 @@ def loss(net, target, batch):
     def back_up(later, inputs):  # Peng's Q(λ), cut at episode ends
         step, value = inputs
         mix = jnp.where(step.is_truncated, 0, LAMBDA)
-        backup = 0.1 * step.reward + step.discount * (mix * later + (1 - mix) * value)
+        backup = REWARD_SCALE * step.reward + step.discount * (mix * later + (1 - mix) * value)
         return backup, backup
 
     backups = jax.lax.scan(back_up, next_value[-1], (steps, next_value), reverse=True)[1]
