@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
+import os
+import signal
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, Self
@@ -21,6 +24,7 @@ class Team:
     def __init__(self, build: Builder, arguments: Sequence[tuple[Any, ...]]) -> None:
         spawn = multiprocessing.get_context("spawn")
         self._pools = [ProcessPoolExecutor(1, spawn) for _ in arguments]
+        self._pids = [pool.submit(os.getpid) for pool in self._pools]
         self._building = [
             pool.submit(_build, build, own) for pool, own in zip(self._pools, arguments, strict=True)
         ]
@@ -39,8 +43,11 @@ class Team:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        for pool in self._pools:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for pool, pid in zip(self._pools, self._pids, strict=True):
+            if kind is not None:  # it may be stuck
+                with contextlib.suppress(Exception):
+                    os.kill(pid.result(0), signal.SIGKILL)
             pool.shutdown(cancel_futures=True)
 
 

@@ -28,6 +28,7 @@ _VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
     "JAX_PLATFORMS": "cpu",
     "TF_CPP_MIN_LOG_LEVEL": "2",
+    "PYTHONDONTWRITEBYTECODE": "",  # or each of a peer's processes might compile PyTorch's modules again
     "PYTHONPATH": str(_ROOT),
 }
 

@@ -1,0 +1,30 @@
+"""`python -m benchmarks`, for real but small. No figure is held against a speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.slow
+def test_a_quick_run_saves_the_rows_that_were_picked(tmp_path):
+    picked = ["alone.S", "stored.S.of-alone", "bytes.S", "sampled.S.prioritized", "weights.delay"]
+    command = [sys.executable, "-m", "benchmarks", "--quick", "--json", tmp_path / "run.json"]
+    done = subprocess.run([*command, "--only", *picked], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    report = json.loads((tmp_path / "run.json").read_text())
+    rows = report["rows"]
+    assert (report["format"], report["quick"], list(rows)) == (1, True, picked)
+    for name, row in rows.items():
+        assert row["value"] > 0
+        assert row["verdict"] == ""
+        assert name in done.stdout
+    low, high = rows["alone.S"]["spread"]
+    assert low <= rows["alone.S"]["value"] <= high
+    assert rows["bytes.S"]["target"] == ["≤", 40]
+    assert 16 < rows["bytes.S"]["value"] < 64  # more than a frame, and less than a stack
