@@ -4,10 +4,10 @@ import copy
 import hashlib
 from pathlib import Path
 
-import probe
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+import probe
 from stepstream.config import load_config
 from stepstream.datasets.collector import Collector
 from stepstream.datasets.ledger import Ledger, survey

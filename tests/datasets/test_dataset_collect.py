@@ -11,11 +11,11 @@ import time
 import urllib.request
 
 import numpy as np
-import probe
 import psutil
 import pytest
 from making import PLAIN, ROUND, files, make, oracle_of, rows
 
+import probe
 from stepstream import ConfigError, ServiceError, collect, open_dataset, save_params
 from stepstream.datasets import Progress, crew
 from stepstream.datasets.progress import Display

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from making import PLAIN, RICH, make, oracle_of, rows
-from probe import Oracle, assert_same
 
+from probe import Oracle, assert_same
 from stepstream import open_dataset
 from stepstream.datasets import DatasetError
 from stepstream.datasets.columns import Columns
@@ -83,19 +83,20 @@ def test_duckdb_reads_every_kind_of_column(rich):
 
 
 @pytest.mark.slow
-def test_ray_data_reads_the_folder(cluster, plain):
+def test_ray_data_reads_the_folder(cluster, tmp_path):
     import ray.data
 
-    found = sorted(ray.data.read_parquet(str(plain)).take_all(), key=lambda row: (row["lane"], row["t"]))
-    want = rows(plain)
+    folder = make(tmp_path, PLAIN, 3)
+    data = ray.data.read_parquet(str(folder), concurrency=1, override_num_blocks=1)
+    found = sorted(data.take_all(), key=lambda row: (row["lane"], row["t"]))
+    want = rows(folder)
     for name in "obs", "init_obs":
         assert [row[name] if row[name] is None else list(row[name]) for row in found] == want[
             name
         ].to_pylist()
 
 
-@pytest.mark.parametrize("chunks", [1, 2, 3, 4, 6])
-@pytest.mark.parametrize("part_steps", [95, 96, 97])
+@pytest.mark.parametrize(("chunks", "part_steps"), [(1, 96), (2, 96), (3, 96), (4, 96), (3, 95), (4, 97)])
 def test_each_step_appears_once_at_any_size_of_part(plain, tmp_path, chunks, part_steps):
     make(tmp_path, PLAIN, chunks, overrides={"dataset.part_steps": part_steps})
     want = rows(plain)

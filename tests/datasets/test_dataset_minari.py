@@ -6,8 +6,8 @@ import json
 import numpy as np
 import pytest
 from making import flip_byte
-from probe import assert_same
 
+from probe import assert_same
 from stepstream import open_dataset
 
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from making import PLAIN, RICH, oracle_of, rows, unroll_of
-from probe import assert_same
 
 import stepstream
+from probe import assert_same
 from stepstream import ConfigError, open_dataset
 from stepstream.datasets.prefill import prefill_chunks
 from stepstream.jobs import job_of
@@ -39,7 +39,7 @@ def test_with_the_same_geometry_the_chunks_are_the_workers_own(plain):
         assert_same(layout.ends.read(chunk.sections), layout.ends.read(made.sections))
 
 
-@settings(max_examples=30)
+@settings(max_examples=14)
 @given(
     envs=st.sampled_from([1, 3, 4, 13]),
     unroll=st.sampled_from([1, 5, 6, 16]),

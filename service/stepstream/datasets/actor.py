@@ -90,8 +90,8 @@ class CollectWorker:
     def _failure(self, error: Exception) -> Failure:
         if type(error) in (ConfigError, DatasetError):
             return Failure(error)
-        frames = traceback.extract_tb(error.__traceback__)
-        is_ours = any(part.startswith("stepstream") for part in frames[-1].filename.split(os.sep)[-3:-1])
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_ours = frame.f_globals.get("__name__", "").startswith(("stepstream_workers.", "stepstream_proto."))
         if isinstance(error, device.DeviceError) or (type(error) is ValueError and is_ours):
             return Failure(ConfigError(str(error)))
         trace = "".join(traceback.format_exception(error)).rstrip()

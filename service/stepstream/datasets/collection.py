@@ -108,7 +108,7 @@ class _Collection:
         self._recent: collections.deque[tuple[float, int]] = collections.deque()
 
     def run(self, found: Catalog | None, address: str | None) -> Collected:
-        ledger = found and Ledger(self._store, found.manifest, found.spec, self._chunks, found.parts)
+        ledger = Ledger(self._store, found.manifest, found.spec, self._chunks, found.parts) if found else None
         had, seconds, restarts = found.steps if found else 0, 0.0, 0
         try:
             if ledger is not None and ledger.is_complete:
@@ -169,7 +169,7 @@ class _Collection:
             f"{name} {version} is not {old}"
             for name, version in first.libraries.items()
             if (old := ledger.manifest.libraries.get(name, version)) != version
-            and name not in ("ray", "pyarrow")
+            and name not in ("python", "ray", "pyarrow")
         ]
         if changes:
             what = ", and ".join(dict.fromkeys(changes))

@@ -50,7 +50,8 @@ class Crew:
             self._job = self._ray.put(driver.load("ray.cloudpickle").dumps(job))
         except Exception as error:
             raise ConfigError(f"the environment and policy cannot be sent to the workers: {error}") from error
-        options: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": "SPREAD"}
+        # Ray places an actor that asks for nothing at random, whatever its strategy; hence the one byte.
+        options: dict[str, Any] = dict(num_cpus=0, memory=1, num_gpus=gpus, scheduling_strategy="SPREAD")
         if runtime_env := upload_runtime_env(config.runtime_env):
             options["runtime_env"] = runtime_env
         self._class = self._ray.remote(**options)(CollectWorker)
