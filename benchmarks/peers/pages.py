@@ -30,7 +30,7 @@ def entries(report: Report, labels: Mapping[str, str], task: str) -> list[tuple[
 
 
 def markdown(report: Report, labels: Mapping[str, str], claims: Mapping[str, str]) -> str:
-    lines = [_caption(report)]
+    lines = ["![The rates in the tables below](peers.svg)", "", _caption(report)]
     for task, title in TASKS.items():
         if found := entries(report, labels, task):
             lines += ["", f"| {title} | Median | Best mode |", "| --- | ---: | --- |"]
@@ -77,7 +77,7 @@ def svg(report: Report, labels: Mapping[str, str]) -> str:
 
 def replace_tables(page: Path, tables: str) -> None:
     """Only what lies between the page's two marks is replaced. A page without them gains them at its end."""
-    text = page.read_text() if page.exists() else "# Peers\n\n![The rates of the tables below](peers.svg)\n"
+    text = page.read_text() if page.exists() else "# Peers"
     before, begun, rest = text.partition(BEGIN)
     after = rest.partition(END)[2] if begun else "\n"
     page.write_text(f"{before.rstrip()}\n\n{BEGIN}\n{tables}{END}{after}")
