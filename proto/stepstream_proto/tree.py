@@ -67,18 +67,7 @@ def known(cls: type[Any]) -> None:
 def flatten(tree: Tree) -> tuple[list[Any], Structure]:
     """The leaves, in JAX's order, and what rebuilds the tree from them."""
     leaves: list[Any] = []
-
-    def visit(node: Any) -> Structure:
-        opened = _open(node)
-        if opened is None:
-            leaves.append(node)
-            return _LEAF
-        kind, keys, children = opened
-        name = type(node).__name__ if kind == "named" else ""
-        return Structure(kind, name, tuple(keys), tuple(map(visit, children)))
-
-    structure = visit(tree)
-    return leaves, structure
+    return leaves, _visit(tree, leaves)
 
 
 def leaves(tree: Tree) -> list[Any]:
@@ -93,6 +82,17 @@ def items(tree: Tree) -> list[tuple[Path, Any]]:
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     found, structure = flatten(tree)
     return structure.unflatten(function(*row) for row in zip(found, *map(leaves, others), strict=True))
+
+
+def _visit(node: Tree, leaves: list[Any]) -> Structure:
+    # Not a closure: one that calls itself is a cycle, and would keep the leaves until a garbage collection.
+    opened = _open(node)
+    if opened is None:
+        leaves.append(node)
+        return _LEAF
+    kind, keys, children = opened
+    name = type(node).__name__ if kind == "named" else ""
+    return Structure(kind, name, tuple(keys), tuple(_visit(child, leaves) for child in children))
 
 
 def _named(name: str, fields: tuple[Any, ...]) -> Any:

@@ -1,11 +1,13 @@
 """A ring in shared memory: readers against a writer in another process, and writers that die."""
 
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import psutil
@@ -167,6 +169,22 @@ def test_a_dropped_ring_leaves_no_mapping_and_no_descriptor():
     assert any(handle.label in region.path for region in process.memory_maps())
     del view
     assert not any(handle.label in region.path for region in process.memory_maps())
+
+
+def test_rings_chunks_and_batches_are_freed_without_a_garbage_collection():
+    Rig(alpha=0.6, sequence=(2, 2)).insert().sample(4)  # compiling leaves cycles of its own
+    gc.disable()
+    try:
+        rig = Rig(alpha=0.6, sequence=(2, 2), frames="tree", node="here").insert()
+        encoded, batch = rig.table.encoded(0, 0), rig.sample(4)
+        steps = step_batch(Chunk.decode(encoded, rig.table.layout), rig.table.layout)
+        tree.map_leaves(np.sum, (batch, steps.transitions()))
+        held = rig.table.ring.memory.bytes.base, encoded.base, batch.key, steps.step.reward
+        references = list(map(weakref.ref, held))
+        del rig, encoded, batch, steps, held
+        assert [reference() is None for reference in references] == [True] * 4
+    finally:
+        gc.enable()
 
 
 def test_cached_kernels_run_without_numbas_compiler():

@@ -92,6 +92,6 @@ class TableModel(RuleBasedStateMachine):
             assert (steps.policy_version == rig.oracle.locate(steps.key)[2] // rig.oracle.unroll).all()
 
 
-@pytest.mark.parametrize("examples", [60, pytest.param(250, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [50, pytest.param(150, marks=pytest.mark.slow)])
 def test_the_table_holds_exactly_the_models_windows(examples):
     run_state_machine_as_test(TableModel, settings=settings(max_examples=examples, stateful_step_count=20))

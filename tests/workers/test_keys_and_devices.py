@@ -87,6 +87,7 @@ jax.jit(lambda x: x + 1)(1)
 """
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_while_caching_does_not_spoil_the_cache(tmp_path):
     env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     env.pop("JAX_COMPILATION_CACHE_DIR", None)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Reader:
         )
         # Numba compiles a kernel again for read-only arguments, as a learner's mapping would give it.
         self._seqs, self._versions = (_as_if_writable(table) for table in (ring.seqs, ring.versions))
-        self._tables = functools.lru_cache(maxsize=64)(self._tables_for)
+        self._tables: dict[int, tuple[Array, Array, kernels.Outputs]] = {}  # by the size of block
         self._rng = np.random.default_rng()
 
     def draw_uniform(self, n: int) -> tuple[Array, None]:
@@ -91,13 +91,17 @@ class Reader:
 
     def _gather(self, block: Block, rows: Array, places: Array) -> Array:
         ring, sound = self._ring, np.ones(len(rows), bool)
+        if (tables := self._tables.get(block.n)) is None:
+            if len(self._tables) >= 64:
+                self._tables.clear()
+            tables = self._tables[block.n] = self._tables_for(block.n)
         kernels.gather(
             self._geometry,
             self._seqs,
             self._versions,
             ring.next_slots,
             ring.slot_workers,
-            *self._tables(block.n),
+            *tables,
             block.buffer.ctypes.data,
             rows,
             places,
@@ -141,8 +145,5 @@ class Reader:
 
 
 def _as_if_writable(table: Array) -> Array:
-    class Same:
-        source = table  # keeps the memory mapped
-        __array_interface__ = table.__array_interface__ | {"data": (table.ctypes.data, False)}
-
-    return np.asarray(Same())
+    interface = table.__array_interface__ | {"data": (table.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, keeps_mapped=table))

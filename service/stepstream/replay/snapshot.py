@@ -52,7 +52,9 @@ def restore(shard: Shard, data: dict[str, Any]) -> None:
     except (DecodeError, ConfigError):
         raise
     except Exception as error:  # the data can be wrong in any field, and in any way
-        raise DecodeError(f"a checkpoint of shard {shard.settings.index} cannot be used: {error!r}") from error
+        raise DecodeError(
+            f"a checkpoint of shard {shard.settings.index} cannot be used: {error!r}"
+        ) from error
 
 
 def _fill(shard: Shard, data: dict[str, Any]) -> None:
