@@ -185,7 +185,7 @@ def rows(bench: Bench, parent: Path) -> Iterator[Row]:
 
 
 def billion_rows(bench: Bench, parent: Path) -> Iterator[Row]:
-    steps = 12_000_000 if bench.quick else 1_000_000_000
+    steps = 3_000_000 if bench.quick else 1_000_000_000
 
     def run(kills: list[Kill]) -> tuple[Figure, Collected, dict[str, str], float]:
         with scratch(parent, steps) as folder:

@@ -26,15 +26,8 @@ class Killed(BaseException):
 
 def test_a_job_cut_off_at_any_rename_leaves_whole_parts_and_resumes_to_the_same_files(tmp_path, monkeypatch):
     want, rename = files(make(tmp_path / "calm", PLAIN, 4)), Store._rename
-    for cut in (
-        0,
-        1,
-        2,
-        3,
-        4,
-        6,
-        9,
-    ):  # the manifest, a sidecar and a part four times over, and the manifest again
+    # The renames are the manifest, a sidecar and a part four times over, and the manifest again.
+    for cut in 0, 1, 2, 3, 4, 6, 9:
         folder, count = tmp_path / str(cut), itertools.count()
 
         def die_there(*arguments, count=count, cut=cut):

@@ -8,7 +8,7 @@ import socket
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from stepstream.datasets.collector import Built, Collector, Report
 from stepstream.datasets.manifest import DatasetError
@@ -16,6 +16,8 @@ from stepstream.datasets.store import Store
 from stepstream.datasets.writer import Stretch
 from stepstream.errors import ConfigError, ServiceError
 from stepstream_workers import device
+
+T = TypeVar("T")
 
 _APPEAR_S = 2.0
 """How long a network file system may take to show a new file."""
@@ -81,7 +83,7 @@ class CollectWorker:
         except Exception as error:
             return self._failure(error)
 
-    def _guard(self, action: Callable[[], Any]) -> Any:
+    def _guard(self, action: Callable[[], T]) -> T | Failure:
         try:
             return action()
         except Exception as error:

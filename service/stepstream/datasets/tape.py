@@ -101,7 +101,7 @@ class Tape:
             if group.stop > start:
                 rows = _rows(group, start, stop)
                 t = group.start + rows.start
-                mine = (self.flags, self.age, self.version, self.reward, *self.values)
+                mine: list[Array] = [self.flags, self.age, self.version, self.reward, *self.values]
                 theirs = (group.flags, group.age, group.version, group.reward, *group.values)
                 for array, values in zip(mine, theirs, strict=True):
                     put(array, t, values[:, rows])
