@@ -53,8 +53,8 @@ def _mix64(x: Array) -> Array:
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    x ^= x >> np.uint64(31)
-    return x
+    mixed: Array = x ^ (x >> np.uint64(31))
+    return mixed
 
 
 def _mix32(x: Any) -> Any:

@@ -136,13 +136,13 @@ class Scan:
             return sections
         place = since_first // period
         own = {name: sections[name] for name in starts.sections}
-        own = lax.cond(
+        written: Sections = lax.cond(
             since_first % period == 0,
             lambda own: packing.write(own, starts.columns, state, (place, 0), axis=0),
             lambda own: own,
             own,
         )
-        return sections | own
+        return sections | written
 
     def _reset_ended(
         self, out: Outcome, ended: Ended, sections: Sections, n_ends: Any, keys: Any, env_params: Any
