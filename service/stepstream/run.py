@@ -170,10 +170,9 @@ class Run:
             raise ValueError("evaluate needs eval.workers to be at least 1")
         deadline, version = Deadline(timeout, "an evaluation worker's score"), None
         while True:
-            score: Evaluation | None
             version, score = self._session.ask("evaluate", version, deadline=deadline)
             if score is not None:
-                return score
+                return Evaluation._make(score)
             deadline.check()
 
     def evaluations(self, timeout: float | None = CALL_TIMEOUT_S) -> list[Evaluation]:

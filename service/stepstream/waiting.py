@@ -13,6 +13,8 @@ from typing import TypeVar
 T = TypeVar("T")
 SLICE_S = 0.5
 """The longest that an actor holds a call open. Ray cannot cancel one whose caller has given up or died."""
+ANSWER_S = 2.0
+"""Past a deadline, a call that was already made still has this long to answer."""
 
 
 class Expired(TimeoutError):

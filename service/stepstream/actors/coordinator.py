@@ -108,7 +108,7 @@ class Coordinator:
 
     async def hear_shard(self, report: ShardReport, restarted: bool) -> tuple[int, ShardReport | None]:
         last = self._roster.hear_shard(report, restarted)
-        return self._roster.shard_restarts(report.index), last
+        return self._roster.shard_restarts(report.number), last
 
     # Learners
 

@@ -80,11 +80,12 @@ class Actors:
 
     def _start(self, cls: type, node: str, *arguments: Any, **options: Any) -> Any:
         strategies = load("ray.util.scheduling_strategies")
-        # Soft, so that the actors of a lost node move.
+        # Soft, so that the actors of a lost node move. Ray ignores that for an actor that asks for no
+        # resource at all, hence the one byte of memory.
         near = strategies.NodeAffinitySchedulingStrategy(node, soft=True, _spill_on_unavailable=True)
-        actor = self._ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=0, enable_task_events=False)(
-            cls
-        )
+        actor = self._ray.remote(
+            num_cpus=0, memory=1, max_restarts=-1, max_task_retries=0, enable_task_events=False
+        )(cls)
         handle = actor.options(namespace=NAMESPACE, scheduling_strategy=near, **options).remote(*arguments)
         self._handles.append(handle)
         self._starting.append(handle.__ray_ready__.remote())

@@ -11,12 +11,10 @@ from stepstream.cluster.driver import NAMESPACE, load
 from stepstream.control.messages import SEPARATOR
 from stepstream.errors import ServiceError, ServiceStopped
 from stepstream.replay.messages import Superseded, Unavailable, Unknown
-from stepstream.waiting import Deadline
+from stepstream.waiting import ANSWER_S, Deadline
 
 RETRY_S = 0.05
 _CHECK_S = 0.1
-_ANSWER_S = 2.0
-"""Past a deadline, a call that was already made still has this long to answer."""
 
 
 def find_actor(name: str) -> Any:
@@ -31,6 +29,10 @@ def was_restarted() -> bool:
     """Whether the calling actor has died before."""
     with warnings.catch_warnings(action="ignore"):  # the property uses one of Ray's own deprecated ones
         return bool(load().get_runtime_context().was_current_actor_reconstructed)
+
+
+def node_address() -> str:
+    return str(load("ray.util").get_node_ip_address())
 
 
 class Peer:
@@ -84,7 +86,7 @@ class Peer:
                         raise self._stopped() from None
                 raise Unavailable(self._name) from None
             if deadline is not None:
-                deadline.check(_ANSWER_S)
+                deadline.check(ANSWER_S)
 
     def resolve(self, data: Any) -> Any:
         """The value, if `data` is a reference to one."""

@@ -21,8 +21,9 @@ def place(room: Mapping[str, float], workers: int, shards: int, eval_workers: in
         node = min(room, key=lambda n: (counts[n] >= room[n], counts[n] / room[n], -room[n]))
         counts[node] += 1
         chosen.append(node)
+    largest_first = sorted(room, key=lambda node: -counts[node])
     by_shard = sorted(range(workers), key=lambda worker: worker % shards)
-    nodes = dict(zip(by_shard, sorted(chosen[:workers], key=list(room).index), strict=True))
+    nodes = dict(zip(by_shard, sorted(chosen[:workers], key=largest_first.index), strict=True))
     homes = [
         collections.Counter(nodes[w] for w in range(s, workers, shards)).most_common(1)[0][0]
         for s in range(shards)

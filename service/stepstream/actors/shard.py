@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from stepstream.actors.peer import was_restarted
+from stepstream.actors.peer import node_address, was_restarted
 from stepstream.cluster.driver import NAMESPACE
 from stepstream.control.checkpoints import Checkpoints, read_file, write_file
 from stepstream.control.messages import Plan, ShardReport
@@ -47,7 +47,7 @@ class ShardActor:
     def __init__(self, plan: Plan, settings: ShardSettings, sharing: int) -> None:
         context = ray.get_runtime_context()
         self._plan, self._settings, self._began = plan, settings, time.monotonic()
-        self._restarted, self._node = was_restarted(), ray.util.get_node_ip_address()
+        self._restarted, self._node = was_restarted(), node_address()
         self._restarts: int | None = None
         self._episodes_before = 0
         self._data, self._room = Changes(), Changes()  # what learners wait for, and what workers do

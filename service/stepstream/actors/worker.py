@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import ray
 
-from stepstream.actors.peer import RETRY_S, Peer, was_restarted
+from stepstream.actors.peer import RETRY_S, Peer, node_address, was_restarted
 from stepstream.control.holder import Holder
 from stepstream.control.messages import ASKS, ENV, JOB, POLICY, SPEC, Blob, Failure, Plan, WorkerReport
 from stepstream.errors import ConfigError, ServiceStopped
@@ -43,7 +43,7 @@ class WorkerActor:
     ) -> None:
         context = ray.get_runtime_context()
         self._plan, self._index, self._settings, self._node = plan, index, settings, context.get_node_id()
-        self._me = WorkerReport(index, os.getpid(), ray.util.get_node_ip_address())
+        self._me = WorkerReport(index, os.getpid(), node_address())
         self._coordinator = Peer(plan.name)
         self._holder, self._clock = Holder(self._coordinator), Clock()
         self._wake, self._used, self._synced = threading.Event(), threading.Event(), threading.Event()

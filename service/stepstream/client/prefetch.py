@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from stepstream.errors import ServiceStopped
-from stepstream.waiting import Deadline
+from stepstream.waiting import ANSWER_S, Deadline
 
 T = TypeVar("T")
 Fetch = Callable[[int, Deadline], Iterator[T]]
@@ -60,7 +60,8 @@ class Fetcher(Generic[T]):
                     raise self._error
                 if self._stopped:
                     raise ServiceStopped("this iterator is closed")
-                deadline.check(0 if used else 2)  # the first block may have kernels to load
+                if used or deadline.waited > ANSWER_S:  # the first block has only just been asked for
+                    deadline.check()
                 self._changed.wait(0.1)
             batches, count = self._ready.popleft()
             self._wanted = True

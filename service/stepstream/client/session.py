@@ -16,13 +16,15 @@ from stepstream.actors.peer import RETRY_S, Peer
 from stepstream.cluster import Cluster
 from stepstream.control.holder import Holder
 from stepstream.control.messages import ENV, POLICY, Blob, Plan
-from stepstream.errors import ConfigError, ServiceError, ServiceStopped
+from stepstream.errors import ClusterError, ConfigError, ServiceError, ServiceStopped
 from stepstream.replay.messages import Unavailable
 from stepstream.waiting import SLICE_S, Deadline
 from stepstream_proto.codec import Array
 
 _LINGER_S = 0.3
 """Lets other learners hear why the service ended, before its actors go."""
+_HEAD_AWAY_S = 60.0
+"""A real cluster's head may come back, and Ray's own nodes wait this long for it."""
 
 log = logging.getLogger("stepstream")
 
@@ -37,6 +39,7 @@ class Session:
         self.ended = threading.Event()
         self.fate: Exception | None = None
         self.saves_at_end = False
+        self._heard = time.monotonic()
         self._token, self._calls = secrets.token_hex(8), itertools.count()
         self._threads: list[threading.Thread] = []
         self._quiet, self._ending = threading.Event(), threading.Lock()
@@ -131,9 +134,12 @@ class Session:
         try:
             news = self.holder.sync(SLICE_S, deadline=Deadline(0, "the coordinator"))
         except (Unavailable, TimeoutError):
-            if self.cluster.embedded and not self.cluster.alive():
-                raise ServiceStopped(f"the service {self.name!r} has stopped, with its Ray") from None
+            given_up = self.cluster.embedded or time.monotonic() - self._heard > _HEAD_AWAY_S
+            if given_up and not self.cluster.alive():
+                message = f"the service {self.name!r} has stopped: its Ray has gone"
+                raise (ServiceStopped if self._actors is None else ClusterError)(message) from None
             raise
+        self._heard = time.monotonic()
         if news.failure is not None:
             self._end(news.failure.error(), linger=True)
         elif news.stopping:

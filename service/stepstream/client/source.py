@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from stepstream.replay.reader import Reader
 from stepstream.replay.ring import Ring
 from stepstream.replay.settings import ShardSettings
 from stepstream.replay.table import reader_of
-from stepstream.waiting import Deadline
+from stepstream.waiting import ANSWER_S, Deadline
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 
@@ -34,7 +36,7 @@ class Source:
         self.dropped_updates = 0
         self._mapped: tuple[object, dict[bool, Reader]] = None, {}
         self._lock = threading.Lock()  # never held across a call
-        self._telling = threading.Lock()  # held across a call with notes, so that updates keep their order
+        self._telling = threading.Lock()
         self._updates: collections.deque[tuple[Array, Array]] = collections.deque()
         self._n_updates = self.unreported = 0
 
@@ -55,13 +57,8 @@ class Source:
 
     def refresh(self, deadline: Deadline) -> Census:
         """Reports what is pending, and renews the census. Raises Unavailable."""
-        with self._telling:
-            notes = self._take_notes()
-            try:
-                return self._see(self._peer.attempt("note", notes, deadline=deadline))
-            except Unavailable:
-                self._lose(notes)
-                raise
+        with self._notes(deadline) as notes:
+            return self._see(self._peer.attempt("note", notes, deadline=deadline))
 
     def wait_for_insert(self, wait_s: float, deadline: Deadline) -> None:
         self._see(self._peer.attempt("census", wait_s, deadline=deadline))
@@ -97,13 +94,8 @@ class Source:
 
     def _draw(self, request: Request, deadline: Deadline) -> Drawn:
         """Waits only for the limiter."""
-        with self._telling:
-            notes = self._take_notes()
-            try:
-                drawn: Drawn = self._peer.attempt("draw", request, notes, 0, deadline=deadline)
-            except Unavailable:
-                self._lose(notes)
-                raise
+        with self._notes(deadline) as notes:
+            drawn: Drawn = self._peer.attempt("draw", request, notes, 0, deadline=deadline)
         while (
             not drawn.granted and drawn.census.mass(request.sequences) and self._settings.samples_per_insert
         ):
@@ -111,6 +103,19 @@ class Source:
             drawn = self._peer.attempt("draw", request, None, deadline.slice(), deadline=deadline)
         self._see(drawn.census)
         return drawn
+
+    @contextlib.contextmanager
+    def _notes(self, deadline: Deadline) -> Iterator[Notes]:
+        """What is pending, for one call. Such calls take turns, so that updates keep their order."""
+        while not self._telling.acquire(timeout=0.1):
+            deadline.check(ANSWER_S)
+        try:
+            yield (notes := self._take_notes())
+        except Unavailable:
+            self._lose(notes)
+            raise
+        finally:
+            self._telling.release()
 
     def _take_notes(self) -> Notes:
         with self._lock:

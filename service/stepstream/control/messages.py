@@ -57,7 +57,7 @@ class Failure(NamedTuple):
 
 
 class WorkerReport(NamedTuple):
-    index: int
+    number: int
     pid: int
     node: str
     incarnation: int = 0
@@ -71,7 +71,7 @@ class WorkerReport(NamedTuple):
 
 
 class ShardReport(NamedTuple):
-    index: int
+    number: int
     pid: int
     node: str
     epoch: str

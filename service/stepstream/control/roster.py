@@ -50,10 +50,10 @@ class Roster:
 
     def greet(self, report: WorkerReport, restarted: bool) -> WorkerReport:
         """For a process that has just started: its incarnation, and how far its last self came."""
-        worker = self._workers.get(report.index)
+        worker = self._workers.get(report.number)
         if worker is None:
             worker = _Worker(report._replace(incarnation=1 + restarted), self._now())
-            self._workers[report.index] = worker
+            self._workers[report.number] = worker
         elif (worker.report.pid, worker.report.node) != (report.pid, report.node):
             last = worker.report
             worker.report = report._replace(incarnation=last.incarnation + 1, progress=last.progress)
@@ -66,7 +66,7 @@ class Roster:
                 )
                 self.fail(
                     Failure(
-                        f"worker {report.index} died {worker.strikes} times in a row "
+                        f"worker {report.number} died {worker.strikes} times in a row "
                         f"(workers.max_restarts={allowed}).\n{why}"
                     )
                 )
@@ -74,7 +74,7 @@ class Roster:
 
     def hear(self, report: WorkerReport) -> None:
         now = self._now()
-        worker = self._workers.setdefault(report.index, _Worker(report, now))
+        worker = self._workers.setdefault(report.number, _Worker(report, now))
         if report.incarnation < worker.report.incarnation:
             return
         worker.report, worker.heard = report, now
@@ -102,12 +102,12 @@ class Roster:
 
     def hear_shard(self, report: ShardReport, restarted: bool = False) -> ShardReport | None:
         """Returns what is known of the shard's last life, if this report is the first of a new one."""
-        last = self._shards.get(report.index)
+        last = self._shards.get(report.number)
         is_new = last is None or last.epoch != report.epoch
         if report.restarts is None:
             restarts = int(restarted) if last is None else (last.restarts or 0) + is_new
             report = report._replace(restarts=restarts)
-        self._shards[report.index] = report
+        self._shards[report.number] = report
         return last if is_new else None
 
     def shard_restarts(self, index: int) -> int:
@@ -130,14 +130,14 @@ class Roster:
             workers=tuple(worker for worker in workers if worker.index < plan.workers),
             eval_workers=tuple(worker for worker in workers if worker.index >= plan.workers),
             shards=tuple(
-                ShardStats(s.index, s.pid, s.node, s.restarts or 0, s.counts["size"]) for s in shards
+                ShardStats(s.number, s.pid, s.node, s.restarts or 0, s.counts["size"]) for s in shards
             ),
         )
 
     def _describe(self, worker: _Worker) -> WorkerStats:
         r = worker.report
         state = "silent" if r.state != "starting" and self._now() - worker.heard > _SILENT_S else r.state
-        return WorkerStats(r.index, r.pid, r.node, r.device, r.incarnation - 1, r.policy_version, state)
+        return WorkerStats(r.number, r.pid, r.node, r.device, r.incarnation - 1, r.policy_version, state)
 
     def _time_shares(self) -> dict[str, float]:
         holder = "limiter" if self._plan.config["replay"]["samples_per_insert"] else "learner"

@@ -140,8 +140,10 @@ class Link:
 
     def _adopt(self, joined: Joined) -> None:
         memory = Memory.attach(joined.memory, self._node, writable=True)
-        self._ring = memory and Ring(
-            self._layout, self._shape.state_bytes, self._settings.slots, lambda _: memory
+        self._ring = (
+            None
+            if memory is None
+            else Ring(self._layout, self._shape.state_bytes, self._settings.slots, lambda _: memory)
         )
         self._joined, self.incarnation = True, joined.incarnation
         self._take(joined.credit)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -199,7 +200,7 @@ class Shard:
         if table is None:
             return Census(self.epoch, None, None, 0, 0, 0, np.inf, 0, self.sampled)
         tree = table.priorities.tree if table.priorities else None
-        extremes = (tree.lowest, tree.highest) if tree else (np.inf, 0)
+        extremes = (tree.lowest, tree.highest) if tree else (math.inf, 0.0)
         masses = table.mass(False), table.mass(True)
         return Census(
             self.epoch, table.ring.memory.handle, table.shape, self.size, *masses, *extremes, self.sampled
@@ -327,7 +328,7 @@ class Shard:
         return self.size < self.settings.min_size_share or not sampleable
 
     def _must_have(self, worker: int, seq: int) -> Array:
-        encoded = self.table and self.table.encoded(worker, seq)
+        encoded = None if self.table is None else self.table.encoded(worker, seq)
         assert encoded is not None, f"chunk {worker, seq} was overwritten before it was acknowledged"
         return encoded
 
