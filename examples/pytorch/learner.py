@@ -13,8 +13,15 @@ import stepstream
 
 TARGET = 475
 BATCH = 256
-UPDATES_PER_PUBLISH = 50
+UPDATES_PER_PUBLISH = 25
 UPDATES_PER_SCORE = 100
+REWARD_SCALE = 0.1
+
+
+def q_values(net, obs):
+    """A duelling head: the state's value, then each action's advantage."""
+    out = net(obs)
+    return out[:, :1] + out[:, 1:] - out[:, 1:].mean(-1, keepdim=True)
 
 
 def loss(net, target, batch):
@@ -24,19 +31,21 @@ def loss(net, target, batch):
     )
     rows = torch.arange(BATCH)
     with torch.no_grad():
-        backup = reward + discount * target(next_obs)[rows, net(next_obs).argmax(-1)]
-    return nn.functional.mse_loss(net(obs)[rows, act], backup)
+        next_value = q_values(target, next_obs)[rows, q_values(net, next_obs).argmax(-1)]
+    return nn.functional.mse_loss(
+        q_values(net, obs)[rows, act], REWARD_SCALE * reward + discount * next_value
+    )
 
 
 def train(run):
     """Yields the number of updates so far and the greedy return, for ever."""
     (n_inputs,), n_actions = run.spec.obs_shape, run.spec.action_space.n
     net = nn.Sequential(
-        nn.Linear(n_inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, n_actions)
+        nn.Linear(n_inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1 + n_actions)
     )
     # The service keeps the weights and the replay, so a learner carries on from wherever the last one left.
     net.load_state_dict({name: torch.tensor(array) for name, array in run.params().items()})
-    target, optimizer = copy.deepcopy(net), torch.optim.Adam(net.parameters(), 1e-3, fused=True)
+    target, optimizer = copy.deepcopy(net), torch.optim.Adam(net.parameters(), 2e-3, fused=True)
     for updates, batch in enumerate(run.batches(BATCH)):
         if updates % UPDATES_PER_SCORE == 0:
             yield updates, run.evaluate().mean_return

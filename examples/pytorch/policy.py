@@ -10,11 +10,11 @@ import stepstream
 LAYERS = "0", "2", "4"  # the Linear modules' places in the learner's nn.Sequential
 
 
-def q_values(weights, x):
+def advantages(weights, x):
     for name in LAYERS:
         x = weights[f"{name}.weight"] @ x + weights[f"{name}.bias"]
         x = x if name == LAYERS[-1] else jax.nn.relu(x)
-    return x
+    return x[1:]  # the first output is the state's value
 
 
 def make_policy(env, key):
@@ -24,13 +24,13 @@ def make_policy(env, key):
         epsilon = 0 if ctx.is_eval else 0.7 ** (1 + 7 * ctx.lane / (ctx.n_lanes - 1))
         coin, pick = jax.random.uniform(key, (2,))
         return (
-            jnp.where(coin < epsilon, (pick * n_actions).astype(int), q_values(weights, obs).argmax()),
+            jnp.where(coin < epsilon, (pick * n_actions).astype(int), advantages(weights, obs).argmax()),
             state,
             {},
         )
 
     init, weights = jax.nn.initializers.lecun_uniform(in_axis=1, out_axis=0), {}
-    sizes = itertools.pairwise([n_inputs, 64, 64, n_actions])
+    sizes = itertools.pairwise([n_inputs, 64, 64, 1 + n_actions])
     for name, (n_in, n_out), layer_key in zip(LAYERS, sizes, jax.random.split(key, 3), strict=True):
         weights |= {f"{name}.weight": init(layer_key, (n_out, n_in)), f"{name}.bias": jnp.zeros(n_out)}
     return stepstream.Policy(act, weights)

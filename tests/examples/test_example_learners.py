@@ -1,0 +1,96 @@
+"""Each example, run as a user runs it. They stop once solved, and their budgets are in updates."""
+
+import contextlib
+import csv
+import importlib.util
+import re
+import secrets
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def learn(folder, script, *args, status=0):
+    """The rows of the example's curve, and what it wrote to stderr."""
+    path = folder / "curve.csv"
+    command = [sys.executable, *script, "--csv", path, *args]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    with path.open() as file:
+        curve = [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+    printed = re.match(r"greedy return (\S+) ", done.stdout.splitlines()[-1])
+    assert float(printed[1]) == curve[-1]["return"]
+    assert done.stdout.count(" updates ") == len(curve), "off a terminal, each score gets one plain line"
+    return curve, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "untrained", "target"),
+    [("dqn", 200, 475), ("apex", 0.5, 0.95), ("sac", -800, -200), ("recurrent", 200, 300)],
+)
+def test_learns_from_a_buffer(tmp_path, name, untrained, target):
+    curve, _ = learn(tmp_path, [EXAMPLES / f"{name}.py"])
+    assert curve[0]["return"] < untrained
+    assert curve[-1]["return"] >= target
+
+
+def test_apex_falls_short_with_one_frame(tmp_path):
+    curve, _ = learn(tmp_path, [EXAMPLES / "apex.py"], "--n-frames", "1", "--updates", "500", status=1)
+    assert curve[-1]["updates"] >= 500
+    assert max(row["return"] for row in curve) < 0.5
+
+
+def logged(folder, tag):
+    """The (step, value) pairs in a TensorBoard log, whose records are a length, a CRC, an event and a CRC."""
+    from tensorboardX.proto.event_pb2 import Event
+
+    (path,) = folder.glob("events.*")
+    data = path.read_bytes()
+    while data:
+        (length,) = struct.unpack_from("<Q", data)
+        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        yield from ((event.step, value.simple_value) for value in event.summary.value if value.tag == tag)
+
+
+def test_ppo_learns_from_a_queue_and_logs_to_tensorboard(tmp_path):
+    curve, _ = learn(tmp_path, [EXAMPLES / "ppo.py"], "--logdir", "board")
+    assert curve[0]["return"] < 200
+    assert curve[-1]["return"] >= 475
+    steps, returns = zip(*logged(tmp_path / "board", "ppo/greedy_return"), strict=True)
+    assert list(steps) == [row["steps"] for row in curve[1:]]
+    assert returns == pytest.approx([row["return"] for row in curve[1:]], abs=0.01)
+    versions = [version for _, version in logged(tmp_path / "board", "service/policy_version")]
+    assert versions == list(range(1, len(curve)))
+
+
+@contextlib.contextmanager
+def serving(config, name, log):
+    command = [sys.executable, "-m", "stepstream", "serve", config, "--set", f"name={name}"]
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as service:
+        try:
+            yield service
+        finally:
+            service.terminate()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch: pip install torch")
+def test_pytorch_learns_from_a_second_process_without_jax(tmp_path):
+    name = f"pytorch-{secrets.token_hex(4)}"
+    script = ["-X", "importtime", EXAMPLES / "pytorch/learner.py"]
+    with serving(EXAMPLES / "pytorch/service.yaml", name, tmp_path / "serve.log") as service:
+        curve, stderr = learn(tmp_path, script, "--name", name)
+        assert service.poll() is None, "a learner that leaves must not end the service"
+    assert curve[0]["return"] < 200
+    assert curve[-1]["return"] >= 475
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", stderr, re.MULTILINE))
+    assert "torch" in imported
+    assert not imported & {"jax", "jaxlib"}
+    assert "UserWarning" not in stderr
