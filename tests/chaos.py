@@ -181,7 +181,7 @@ def kill_at_random(kills, seed, **replay):
 
 
 def cut_a_node_off():
-    """The verdict, and the seconds until the node's worker ran elsewhere. Needs the right to make namespaces."""
+    """The verdict, and the seconds until the node's worker ran elsewhere. It makes namespaces."""
     from cluster.ray_nodes import HEAD, RayNodes
 
     with tempfile.TemporaryDirectory() as folder, RayNodes(Path(folder), gpus=[0, 0]) as nodes:

@@ -55,14 +55,11 @@ def soak(seconds, pause_s):
 
     at, memory = np.array(readings).T
     quarters = [float(np.median(memory[at * 4 // seconds == i])) for i in range(4)]
-    wraps = min(s.steps_stored / s.capacity for s in stats)
-    print(
-        f"{seconds / 60:g} minutes, {sum(s.steps_stored for s in stats):,} steps, {wraps:.0f} wraps of each ring"
-    )
+    steps, wraps = sum(s.steps_stored for s in stats), min(s.steps_stored / s.capacity for s in stats)
+    print(f"{seconds / 60:g} minutes, {steps:,} steps, at least {wraps:.0f} wraps of each ring")
     print("private memory by quarter, MB:", *(f"{q:.0f}" for q in quarters))
-    print(
-        f"Ray's store: {store.object_store_bytes_used / 1e6:.0f} MB in use, {store.spilled_bytes_total} B spilled"
-    )
+    used_mb, spilled = store.object_store_bytes_used / 1e6, store.spilled_bytes_total
+    print(f"Ray's store: {used_mb:.0f} MB in use, {spilled} bytes spilled")
     return quarters[3] - quarters[1] < GROWTH_MB and store.spilled_bytes_total == 0
 
 

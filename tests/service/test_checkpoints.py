@@ -43,8 +43,8 @@ header = 16 + int.from_bytes(whole[8:16], "little")
 for _ in range(1500):
     data = bytearray(whole[: rng.randrange(len(whole))] if rng.random() < 0.05 else whole)
     for _ in range(rng.randint(1, 3)):
-        if data:
-            data[rng.randrange(min(len(data), header) if rng.random() < 0.8 else len(data))] = rng.randrange(256)
+        if reach := min(len(data), header) if rng.random() < 0.8 else len(data):
+            data[rng.randrange(reach)] = rng.randrange(256)
     path.unlink(missing_ok=True)
     path.write_bytes(data + zlib.crc32(data).to_bytes(4, "little"))  # a right checksum lets it reach the rest
     try:

@@ -83,5 +83,6 @@ def test_a_worker_and_its_shard_dying_together_is_counted_and_spoils_nothing(clu
         batch = next(steps)
         oracle.restart(0, batch.seq)
         oracle.check(batch)
-        assert is_balanced(stats := run.stats())
+        stats = run.stats()
+        assert is_balanced(stats)
         assert stats.steps_lost == (batch.seq - 3) * 32 > 0
