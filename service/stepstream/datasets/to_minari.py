@@ -108,7 +108,7 @@ def _buffer(episode: Episode) -> Any:
         rewards=episode.reward,
         terminations=episode.is_terminated,
         truncations=episode.is_truncated,
-        infos={name: values for name, values in infos.items() if tree.leaves(values)},
+        infos={name: values for name, values in infos.items() if _holds_any(values)},
     )
 
 
@@ -118,10 +118,10 @@ def _plain(node: Tree, *, tuples: bool = True) -> Any:
         node = dict(zip(node._fields, node, strict=True))
     if isinstance(node, list | tuple):
         if tuples:
-            return tuple(_plain(item) for item in node if tree.leaves(item))
+            return tuple(_plain(item) for item in node if _holds_any(item))
         node = dict(enumerate(node))
     if isinstance(node, dict):
-        kept = {str(key): item for key, item in node.items() if tree.leaves(item)}
+        kept = {str(key): item for key, item in node.items() if _holds_any(item)}
         return {k.replace("%", "%25").replace("/", "%2F"): _plain(v, tuples=tuples) for k, v in kept.items()}
     if node is None or node.dtype.kind in "biu" or node.dtype.name in ("float16", "float32", "float64"):
         return node
@@ -130,6 +130,11 @@ def _plain(node: Tree, *, tuples: bool = True) -> Any:
         if isinstance(node, ArraySpec)
         else node.astype(np.float32)
     )
+
+
+def _holds_any(node: Tree) -> bool:
+    """HDF5 cannot store an empty array in chunks, so those are left out."""
+    return any(leaf.size for leaf in tree.leaves(node))
 
 
 def _observation_space(node: Any) -> Any:
