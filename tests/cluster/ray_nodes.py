@@ -20,6 +20,7 @@ import psutil
 HEAD = "10.77.0.1"
 DASHBOARD = f"http://{HEAD}:8265"
 METRICS_PORT = 8080
+_AGENT_PORT = 8083
 _UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _PATH = os.pathsep.join([os.defpath, os.environ["PATH"], "/usr/sbin", "/sbin"])
 
@@ -64,6 +65,7 @@ class Host:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            start_new_session=True,  # As on a machine of its own.
         )
 
     def run(self, *command, **options):
@@ -80,7 +82,7 @@ class Host:
 
 
 def finish(process):
-    output = process.communicate(timeout=300)[0]
+    output = process.communicate(timeout=600)[0]
     return process.returncode, output
 
 
@@ -109,14 +111,21 @@ class RayNodes:
         self._make_python()
         variables = {
             "HOME": str(self.folder / "home"),
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
             "JAX_IMPORTS": str(self.jax_imports),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TMPDIR": "/mnt",
+            "RAY_agent_register_timeout_ms": "120000",
+            "RAY_worker_register_timeout_seconds": "300",
+            "RAY_health_check_failure_threshold": "1000",
+            "RAY_worker_niceness": "0",
+            "RAY_enable_core_worker_ray_event_to_aggregator": "0",
+            "REPORTER_UPDATE_INTERVAL_MS": "30000",
             "RAY_enable_worker_prestart": "0",
-            "RAY_metrics_report_interval_ms": "1000",
-            "RAY_raylet_start_wait_time_s": "120",
+            "RAY_metrics_report_interval_ms": "3000",
+            "RAY_raylet_start_wait_time_s": "60",
         }
         hosts = [Host(f"10.77.0.{n + 1}", variables) for n in range(len(self.gpus) + 2)]
         self.head, *self.nodes, self.laptop = hosts
@@ -127,23 +136,22 @@ class RayNodes:
             (self.folder / "ray" / host.ip).mkdir()
             host.check("mount", "--bind", self.folder / "ray" / host.ip, "/mnt")
             host.check("mount", "-t", "tmpfs", "hidden", self.project)
-        head = ["--head", f"--dashboard-host={HEAD}", "--disable-usage-stats"]
-        for group in (
-            [(self.head, 0, head)],
-            [
-                (node, gpus, [f"--address={HEAD}:6379"])
-                for node, gpus in zip(self.nodes, self.gpus, strict=True)
-            ],
-        ):
-            for code, output in map(finish, [self._ray_start(*each) for each in group]):
-                assert code == 0, output
+        self._ray_start(self.head, 0, "--head", f"--dashboard-host={HEAD}", "--disable-usage-stats")
+        for node, gpus in zip(self.nodes, self.gpus, strict=True):
+            self._ray_start(node, gpus, f"--address={HEAD}:6379")
+        for host in hosts[:-1]:
+            knock = "bash", "-c", f": </dev/tcp/{host.ip}/{_AGENT_PORT}"
+            wait_until(lambda knock=knock: self.head.run(*knock)[0] == 0, f"the agent of {host.ip}")
 
     def _make_python(self):
         venv.create(self.folder / "venv", symlinks=True)
         [packages] = (self.folder / "venv").glob("lib/python*/site-packages")
         # Python does not read the .pth files of a folder named here, and so misses the editable stepstream.
-        (packages / "nodes.pth").write_text(f"{sysconfig.get_path('purelib')}\nimport gpu_stand_in\n")
-        shutil.copy(Path(__file__).with_name("gpu_stand_in.py"), packages)
+        lines = [sysconfig.get_path("purelib")]
+        for hook in ("gpu_stand_in", "prompt_agent"):
+            shutil.copy(Path(__file__).with_name(f"{hook}.py"), packages)
+            lines.append(f"import {hook}")
+        (packages / "nodes.pth").write_text("\n".join(lines))
 
     def _connect(self, others):
         bridge = ["ip link add hub type bridge", f"ip addr add {HEAD}/24 dev hub", "ip link set hub up"]
@@ -155,10 +163,13 @@ class RayNodes:
             bridge.append(f"ip link set port{n} master hub up")
         self.head.check("sh", "-ec", "; ".join(bridge))
 
-    def _ray_start(self, host, gpus, flags):
+    def _ray_start(self, host, gpus, *flags):
         common = [f"--node-ip-address={host.ip}", f"--num-gpus={gpus}", "--num-cpus=2"]
         common += [f"--metrics-export-port={METRICS_PORT}", "--object-store-memory=100000000"]
-        return host.start(self.python, "-m", "ray.scripts.scripts", "start", *common, *flags)
+        # A raylet that has to learn these from its agents gives them 15 s, too few on a busy machine.
+        common += ["--dashboard-agent-grpc-port=8081", "--runtime-env-agent-port=8082"]
+        common += [f"--dashboard-agent-listen-port={_AGENT_PORT}"]
+        host.check(self.python, "-m", "ray.scripts.scripts", "start", *common, *flags)
 
     def stepstream(self, *arguments, **variables):
         """Starts the command on the laptop, in the project."""
