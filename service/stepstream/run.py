@@ -165,7 +165,7 @@ class Run:
         return episodes.join(found for _, _, found in answers)
 
     def evaluate(self, timeout: float | None = DATA_TIMEOUT_S) -> Evaluation:
-        """Waits for an evaluation worker's score of the current weights."""
+        """Waits for an evaluation worker's score of the current weights and environment parameters."""
         if not self.config.eval.workers:
             raise ValueError("evaluate needs eval.workers to be at least 1")
         deadline, version = Deadline(timeout, "an evaluation worker's score"), None

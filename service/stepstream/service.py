@@ -13,7 +13,7 @@ import numpy as np
 from stepstream.actors.launch import Actors
 from stepstream.actors.peer import find_actor
 from stepstream.client.session import Session
-from stepstream.cluster import NAMESPACE, Cluster, find_cluster, open_cluster, wait_for_gpus
+from stepstream.cluster import NAMESPACE, Cluster, find_cluster, open_cluster, records, wait_for_gpus
 from stepstream.cluster.driver import load
 from stepstream.config import Config, ConfigSource, Overrides, load_config
 from stepstream.control.checkpoints import Checkpoints
@@ -61,8 +61,9 @@ def start(
         Plan(settings.name, secrets.token_hex(4), settings.to_dict(), settings.slots),
         job_of(settings),
     )
-    _prepare_checkpoints(settings, resume)
     with contextlib.ExitStack() as undo:
+        folder = undo.enter_context(contextlib.ExitStack())
+        _prepare_checkpoints(settings, resume, folder)
         cluster = open_cluster(address)
         undo.callback(cluster.close)
         pickled = _pickle(job, settings)
@@ -70,6 +71,7 @@ def start(
         actors = Actors(settings, plan)
         session = Session(cluster, plan.name, actors, actors.claim_name())
         undo.callback(session.close)
+        session.held.push(folder)
         session.holder.keep(JOB, Blob(0, pickled))
         session.watch()
         actors.start_rest(wait_for_gpus(settings, lambda message: log.warning("%s", message)))
@@ -104,11 +106,15 @@ def attach(name: str, address: str | None, timeout: float | None) -> Session:
     check_timeout(timeout)
     deadline = Deadline(timeout, "")
     cluster = find_cluster(name, address, timeout)
+    may_move = not address and not cluster.embedded
     try:
         while (handle := find_actor(name)) is None:
             if deadline.left <= 0:
                 raise TimeoutError(f"waited {timeout:g} s for a service named {name!r}; {_running(cluster)}")
             time.sleep(0.1)
+            if may_move and records.find(name):  # it has come up in an embedded Ray instead
+                cluster.close()
+                cluster, may_move = find_cluster(name, None, deadline.slice()), False
     except BaseException:
         cluster.close()
         raise
@@ -142,12 +148,13 @@ def _wait_until_ready(
         deadline.check()
 
 
-def _prepare_checkpoints(config: Config, resume: bool) -> None:
+def _prepare_checkpoints(config: Config, resume: bool, held: contextlib.ExitStack) -> None:
     if config.checkpoint.dir is None:
         if resume:
             raise ConfigError("resuming needs checkpoint.dir; set it to the folder of the checkpoints")
         return
     store = Checkpoints(config.checkpoint.dir)
+    held.enter_context(store.claimed())
     if store.prepare(config.to_dict(), resume=resume) is None and resume:
         log.warning("%s holds no checkpoint yet, so the service starts afresh", store.folder)
 

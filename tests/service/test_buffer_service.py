@@ -165,6 +165,12 @@ class TestUniform:
                 call()
         assert run.params() == probe.weights(version)
 
+    def test_a_score_is_taken_again_under_new_environment_parameters(self, run):
+        run.evaluate()
+        run.evaluations()
+        assert run.publish_env_params(run.env_params()) == 1
+        assert run.evaluate().policy_version == run.evaluations()[-1].policy_version
+
     def test_only_workers_load_jax(self, run):
         stats = run.stats()
         pids = [stats.coordinator_pid, *(actor.pid for actor in (*stats.shards, *stats.workers))]
@@ -199,6 +205,25 @@ def test_priorities_hold_over_all_shards_with_global_weights(cluster, shared_mem
         publish_next(run)
         run.update_priorities(keys, priorities)
         assert run.stats().stale_priority_updates == priorities.size
+
+        kill(run.stats().shards[1].pid)  # its worker is held by the lag, and must make up for the loss
+        wait_until(lambda: run.stats().steps_lost == 2 * CHUNKS_A_VERSION * CHUNK)
+        assert (
+            oracle.locate(wait_until(lambda: run.stats().shards[1].size and run.sample(2000)).key)[0].max()
+            == 1
+        )
+
+
+@pytest.mark.slow
+def test_a_shard_with_low_priorities_still_gets_its_share_of_inserts(cluster):
+    replay = {"capacity": 16 * CHUNK, "shards": 2, "sampler": "prioritized", "samples_per_insert": 4}
+    with stepstream.start(config(replay=replay)) as run:
+        oracle = probe.Oracle.of(run.config)
+        for batch in itertools.islice(run.batches(128), 200):
+            run.update_priorities(batch.key, np.where(oracle.locate(batch.key)[0] == 0, 1, 1e-6))
+        assert 200 * 128 / run.stats().steps_stored == pytest.approx(4, rel=0.05)
+        newest = {batch.worker: batch.seq for batch in itertools.islice(run.steps(), 2)}
+        assert abs(newest[0] - newest[1]) <= 2
 
 
 def test_the_limiter_holds_its_ratio_through_a_shards_death_which_is_counted(cluster):

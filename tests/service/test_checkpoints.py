@@ -113,6 +113,13 @@ def test_other_settings_and_a_missing_resume_are_refused_by_name(store):
     assert prepare(store, replay={"beta": 0.9}, name="renamed") == 2
 
 
+def test_a_folder_in_use_is_refused_until_it_is_let_go(store):
+    with store.claimed(), pytest.raises(stepstream.ConfigError, match="in use by another service"):
+        stepstream.start(SETTINGS, {"checkpoint.dir": store.folder}, resume=True)
+    with store.claimed():
+        assert prepare(store) == 2
+
+
 def test_a_later_format_is_refused_and_left_alone(store):
     write_file(store.path(2) / SERVICE_FILE, {"checkpoint_version": 2})
     with pytest.raises(stepstream.ConfigError, match="format version 2"):

@@ -72,7 +72,7 @@ def test_serve_status_checkpoint_and_stop(path, name):
         assert output_of(command("checkpoint", name)).strip().endswith("ckpt-00000001")
         assert output_of(command("stop", name)) == f"{name} has stopped\n"
         output_of(process)
-    assert sorted(os.listdir(path.parent / "saved")) == ["ckpt-00000001", "ckpt-00000002"]
+    assert sorted(each.name for each in path.parent.glob("saved/ckpt*")) == ["ckpt-00000001", "ckpt-00000002"]
     refusal = output_of(command("serve", path), code=1)
     assert "already holds checkpoints" in refusal and "Traceback" not in refusal
 

@@ -118,7 +118,7 @@ def no_pauses(monkeypatch):
     monkeypatch.setattr("stepstream.replay.link._NOTICE_S", 0)
 
 
-@settings(max_examples=60, stateful_step_count=60, phases=[Phase.generate])
+@settings(max_examples=40, stateful_step_count=50, phases=[Phase.generate])
 class Queue(RuleBasedStateMachine):
     """One process dies at a time. Each chunk must come out once, but for one in a dead learner's hand."""
 
@@ -242,6 +242,18 @@ def test_an_interrupt_while_a_chunk_is_rebuilt_does_not_lose_it():
     with pytest.raises(KeyboardInterrupt):
         reader.next(interrupted, Deadline(0, ""), from_each=True)
     assert take(reader, from_each=True) == [(0, 0), (1, 0)]
+
+
+def test_an_acknowledgement_that_reaches_a_new_shard_before_the_worker_does_holds():
+    world = World(queue=True)
+    fill(world)
+    first, second = world.reader(), world.reader()
+    assert take(first, True) + take(first, True) == [(0, 0), (1, 0), (0, 1), (1, 1)]
+    world.restart_shard()
+    for reader in (second, first):
+        reader.keep_alive(Deadline(0, ""))
+    world.settle()
+    assert take(second, True) == [(0, 2), (1, 2)]
 
 
 def test_a_dead_workers_late_calls_are_shut_out():

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
 
 class Outlet(Protocol):
+    @property
+    def lost(self) -> int:
+        """How many of the chunks that it was given have been lost."""
+
     def may_start(self, seq: int, policy_version: int) -> bool: ...
 
     def send(self, chunk: Chunk) -> None:
@@ -53,6 +57,7 @@ class Loop:
         self._unroll, self._outlet, self._refresh, self._wake = unroll, outlet, refresh, wake
         self._clock, self._lag = clock, max_policy_lag
         self._pending: Pending | None = None
+        self._lost = outlet.lost
 
     def turn(self, idle_s: float = 0.5) -> None:
         unroll, pending = self._unroll, self._pending
@@ -75,6 +80,11 @@ class Loop:
 
     def _may_start(self) -> bool:
         unroll = self._unroll
+        if (lost := self._outlet.lost) > self._lost:
+            self._lost, unroll.streak = (
+                lost,
+                0,
+            )  # or it would wait for a learner that has nothing to learn from
         if self._lag is not None and unroll.next_streak() > self._lag + 1:
             return False
         return self._outlet.may_start(unroll.seq, unroll.policy_version)

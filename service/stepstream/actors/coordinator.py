@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import collections
 import logging
 import math
-import secrets
 import time
 from typing import Any
 
@@ -30,6 +28,7 @@ from stepstream.control.messages import (
     WorkerReport,
 )
 from stepstream.control.roster import Roster
+from stepstream.control.scores import Scores, Versions
 from stepstream.errors import ServiceError
 from stepstream.stats import Stats
 from stepstream.waiting import SLICE_S, Changes
@@ -39,7 +38,6 @@ from stepstream_proto.records import Evaluation
 _GRACE_S = 8.0
 """After a restart, how long to wait for workers that may hold newer weights."""
 _INLINE_BYTES = 90_000
-_EVALUATIONS_KEPT = 4096
 _SAVE_S = 3600.0
 
 log = logging.getLogger("stepstream")
@@ -52,11 +50,9 @@ class Coordinator:
         self._settled = not was_restarted()
         self._stopping = False
         self._delivered: dict[str, int] = {}
-        self._scored: dict[int, int] = {}
         self._shared: dict[str, Blob] = {}
         self._shards: dict[int, Any] = {}
-        self._epoch, self._evaluated, self._asked = secrets.token_hex(6), 0, -1
-        self._evaluations: collections.deque[Evaluation] = collections.deque(maxlen=_EVALUATIONS_KEPT)
+        self._scores, self._asked = Scores(), Versions(-1, -1)
         self._saving, self._saved = asyncio.Lock(), 0
         self._tasks = [asyncio.ensure_future(self._export_metrics())]
         if folder := plan.config["checkpoint"]["dir"]:
@@ -96,14 +92,8 @@ class Coordinator:
         self._changes.notify()
         return self._roster.failure is not None
 
-    async def evaluated(self, index: int, evaluation: Evaluation) -> None:
-        if self._scored.get(index) == evaluation.policy_version:
-            return
-        self._scored[index] = evaluation.policy_version
-        self._evaluations.append(
-            Evaluation(evaluation[0], evaluation.returns.copy(), evaluation.lengths.copy())
-        )
-        self._evaluated += 1
+    async def evaluated(self, index: int, env_version: int, evaluation: Evaluation) -> None:
+        self._scores.add(index, env_version, evaluation)
         self._changes.notify()
 
     async def hear_shard(self, report: ShardReport, restarted: bool) -> tuple[int, ShardReport | None]:
@@ -142,22 +132,18 @@ class Coordinator:
         )
 
     async def evaluations(self, epoch: str, cursor: int) -> tuple[str, int, list[Evaluation]]:
-        new = self._evaluated - (cursor if epoch == self._epoch else 0)
-        return self._epoch, self._evaluated, list(self._evaluations)[-new:] if new else []
+        return self._scores.since(epoch, cursor)
 
-    async def evaluate(self, version: int | None) -> tuple[int, Evaluation | None] | None:
-        """Has that version, or else the current one, scored. The answer may be of a later one."""
-        if not await self._changes.until(lambda: self._has(POLICY), SLICE_S):
+    async def evaluate(self, versions: Versions | None) -> tuple[Versions, Evaluation | None] | None:
+        """Has those versions, or else the current ones, scored. The answer may be of later ones."""
+        if not await self._changes.until(lambda: self._has(POLICY) and self._has(ENV), SLICE_S):
             return None
-        wanted = self._board.version(POLICY) if version is None else version
-
-        def score() -> Evaluation | None:
-            return next((e for e in reversed(self._evaluations) if e.policy_version >= wanted), None)
-
-        if score() is None and self._asked < wanted <= self._board.version(POLICY):
-            self._asked = wanted
+        current = Versions(self._board.version(POLICY), self._board.version(ENV))
+        wanted = versions or current
+        if self._scores.find(wanted) is None and self._asked != current:
+            self._asked = current
             await self.offer(ASKS, Blob(self._board.version(ASKS) + 1, ()))
-        return wanted, await self._changes.until(score, SLICE_S)
+        return wanted, await self._changes.until(lambda: self._scores.find(wanted), SLICE_S)
 
     async def stats(self) -> Stats | None:
         """None while a shard, or the coordinator itself, is recovering."""

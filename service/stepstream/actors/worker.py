@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
+import numpy as np
 import ray
 
 from stepstream.actors.peer import RETRY_S, Peer, node_address, was_restarted
@@ -87,9 +88,10 @@ class WorkerActor:
         self._synced.wait()
         job, eval_job = pickle.loads(self._holder.blobs[JOB].data)
         unroll = Unroll(eval_job if self._settings is None else job, self._index)
-        self._applied = {POLICY: 0, ENV: 0}
-        self._holder.keep(POLICY, Blob(0, encode_params(unroll.rules.weights)))
-        self._holder.keep(ENV, Blob(0, encode_params(unroll.rules.env_params)))
+        for channel, params in ((POLICY, unroll.rules.weights), (ENV, unroll.rules.env_params)):
+            self._holder.keep(channel, Blob(0, own := encode_params(params)))
+            # A checkpoint's version 0 wins over what the code makes today.
+            self._applied[channel] = 0 if np.array_equal(self._holder.blobs[channel].data, own) else -1
         if self._settings is not None:
             self._holder.keep(SPEC, Blob(0, codec.pack(unroll.spec.to_data())))
         return unroll
@@ -97,6 +99,7 @@ class WorkerActor:
     def _evaluate(self, unroll: Unroll) -> NoReturn:
         self._begin()
         every, done, answered = self._plan.config["eval"]["every"], -1, -1
+        scored: dict[str, int] = {}
         while True:
             self._wake.clear()
             asked = self._holder.version(ASKS)  # before the weights, which are then at least as new
@@ -107,9 +110,9 @@ class WorkerActor:
                 self._wake.wait()
                 continue
             self._clock.enter("compute")
-            if unroll.policy_version > done:
-                evaluation = evaluate(unroll, self._plan.config["eval"]["max_steps"])
-            self._coordinator.call("evaluated", self._index, evaluation)
+            if scored != self._applied:
+                scored, evaluation = self._applied, evaluate(unroll, self._plan.config["eval"]["max_steps"])
+            self._coordinator.call("evaluated", self._index, self._applied[ENV], evaluation)
             done, answered = evaluation.policy_version, asked
             self._me = self._me._replace(progress=self._me.progress._replace(produced=done + 1))
 

@@ -8,15 +8,12 @@ import math
 import signal
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from stepstream.cli.options import AddressOption, ConfigArgument, JsonOption, SetOption
 from stepstream.errors import ServiceStopped
-
-if TYPE_CHECKING:
-    pass
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The `name` in the service's config.")]
 TimeoutOption = Annotated[float, typer.Option(min=0, help="Seconds to wait for the service.")]

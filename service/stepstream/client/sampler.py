@@ -43,6 +43,11 @@ class Sampler:
     def block(self, n: int, sequences: bool, deadline: Deadline) -> Block:
         """`n` independent draws. Each row picks its shard in proportion to what the shard holds."""
         block, places = self.kinds[sequences].block(n), np.arange(n)
+        prepaid = len(self._sources) > 1 and self._replay.samples_per_insert is not None
+        if prepaid:  # by workers rather than by rows drawn, or low priorities would starve a shard of inserts
+            self._masses(sequences, deadline)
+            for source in self._sources:
+                source.pay(n * (block.kind.length or 1), sequences, deadline)
         while True:
             masses = self._masses(sequences, deadline)
             if len(masses) == 1:
@@ -50,7 +55,11 @@ class Sampler:
             else:
                 owners = self._rng.choice(len(masses), len(places), p=masses / masses.sum())
                 shares = ((source, places[owners == i]) for i, source in enumerate(self._sources))
-                left = [source.fill(block, own, deadline) for source, own in shares if len(own)]
+                left = [
+                    source.fill(block, own, deadline, charge=not prepaid)
+                    for source, own in shares
+                    if len(own)
+                ]
                 places = np.sort(np.concatenate(left))
             if not len(places):
                 break

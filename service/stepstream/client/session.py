@@ -39,6 +39,8 @@ class Session:
         self.ended = threading.Event()
         self.fate: Exception | None = None
         self.saves_at_end = False
+        self.held = contextlib.ExitStack()
+        """What to let go of once the service has ended."""
         self._heard = time.monotonic()
         self._token, self._calls = secrets.token_hex(8), itertools.count()
         self._threads: list[threading.Thread] = []
@@ -163,5 +165,6 @@ class Session:
                     self._actors.end()
                     self.cluster.withdraw(self.name)
             finally:
+                self.held.close()
                 self.ended.set()
                 self._ending.release()

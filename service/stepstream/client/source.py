@@ -39,6 +39,7 @@ class Source:
         self._telling = threading.Lock()
         self._updates: collections.deque[tuple[Array, Array]] = collections.deque()
         self._n_updates = self.unreported = 0
+        self._owed = 0.0
 
     @property
     def is_free(self) -> bool:
@@ -63,9 +64,17 @@ class Source:
     def wait_for_insert(self, wait_s: float, deadline: Deadline) -> None:
         self._see(self._peer.attempt("census", wait_s, deadline=deadline))
 
-    def fill(self, block: Block, places: Array, deadline: Deadline) -> Array:
+    def pay(self, steps: int, sequences: bool, deadline: Deadline) -> None:
+        """Waits until the limiter has counted this shard's share of `steps`, if the shard is there."""
+        share = len(self._settings.slots) / len(self._settings.all_slots)
+        with self._lock:
+            due, self._owed = divmod(self._owed + steps * share, 1)
+        with contextlib.suppress(Unavailable):
+            self._draw(Request(0, sequences, gather=False, steps=int(due)), deadline)
+
+    def fill(self, block: Block, places: Array, deadline: Deadline, *, charge: bool = True) -> Array:
         """Returns the places that it could not fill, as the shard is empty or away."""
-        sequences, charge = block.kind.length is not None, True
+        sequences, is_retry = block.kind.length is not None, False
         if self.is_free and (reader := self._mapped[1].get(sequences)):
             left = reader.fill(block, places, reader.draw_uniform)
             with self._lock:
@@ -87,9 +96,9 @@ class Source:
                 places = readers[sequences].fill(block, places, readers[sequences].draw_uniform)
             else:
                 places = readers[sequences].read(block, places, drawn.rows, drawn.priorities)
-            if not charge:
+            if is_retry:
                 deadline.check(1)
-            charge = False
+            charge, is_retry = False, True
         return places
 
     def _draw(self, request: Request, deadline: Deadline) -> Drawn:

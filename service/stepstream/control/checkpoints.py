@@ -8,6 +8,8 @@ Each file is one value in the wire format (`stepstream_proto.codec`), then the C
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import logging
 import os
 import re
@@ -103,15 +105,32 @@ class Checkpoints:
                 (self.path(number) / SERVICE_FILE).unlink(missing_ok=True)
                 shutil.rmtree(self.path(number), ignore_errors=True)
 
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder, and keeps other services out of it until the block or this process ends."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self.folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise ConfigError(f"checkpoint.dir={self.folder} cannot be written: {error.strerror}") from None
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(
+                    f"checkpoint.dir={self.folder} is in use by another service; give each its own folder"
+                ) from None
+            except OSError:
+                log.warning("%s cannot be locked, so take care that no other service uses it", self.folder)
+            yield
+        finally:
+            os.close(lock)
+
     def prepare(self, config: Mapping[str, Any], *, resume: bool) -> int | None:
         """Before a service starts: the checkpoint to resume from, which is then the newest in the folder.
 
         A damaged one is renamed, never removed. With none at all, a resumed service starts afresh.
         """
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(f"checkpoint.dir={self.folder} cannot be made: {error.strerror}") from None
         found = self.finished()
         if found and not resume:
             raise ConfigError(

@@ -42,7 +42,7 @@ class Leases:
         self, worker: int, floor: int, acked: Iterable[int] = (), learners: Iterable[str] = ()
     ) -> None:
         """Takes a worker's word for what happened before a restart."""
-        self.floors[worker] = floor
+        self.floors[worker] = floor = max(floor, self.floors[worker])  # a learner may have spoken first
         self.acked[worker] = {seq for seq in (*self.acked[worker], *acked) if seq >= floor}
         self._holders = {
             (w, seq): who for (w, seq), who in self._holders.items() if w != worker or seq >= floor

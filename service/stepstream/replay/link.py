@@ -53,6 +53,10 @@ class Link:
     def progress(self) -> Progress:
         return Progress(self._next, self.credit.floor, self.credit.lost)
 
+    @property
+    def lost(self) -> int:
+        return self.credit.lost
+
     def resume(self, incarnation: int, known: Progress) -> tuple[int, ResumeState | None]:
         """The seq to make next, and the state to make it from, if the shard has it."""
         joined: Joined = self._call("resume", self._worker, self._shape, incarnation, known)

@@ -122,7 +122,9 @@ class Request(NamedTuple):
     gather: bool
     """False: the learner reads the rows from shared memory."""
     charge: bool = True
-    """False: it replaces rows that were overwritten before they were read."""
+    """False: it was counted already, as for rows that were overwritten before they were read."""
+    steps: int | None = None
+    """What to count, if not the steps in its rows."""
 
 
 class Drawn(NamedTuple):

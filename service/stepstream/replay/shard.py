@@ -128,12 +128,14 @@ class Shard:
             self.leases.restore(worker, position.base, old.acked, old.learners)
             self.leases.min_version = max(self.leases.min_version, old.min_version)
         self._absorb(worker)
+        state = position.state
         if position.base > feed.head:
+            state = state and state._replace(streak=0)  # lost chunks do not count towards the policy lag
             self._lose(worker, position.base, "the shard died with them")
         feed.joined, feed.incarnation = True, position.incarnation
         self.put(worker, position.incarnation, position.chunks, position.base + len(position.chunks))
-        if position.state is not None and position.state.seq == feed.head:
-            table.ring.set_state(worker, position.state)
+        if state is not None and state.seq == feed.head:
+            table.ring.set_state(worker, state)
         return Joined(feed.incarnation, self.credit(worker), table.ring.memory.handle)
 
     def put(self, worker: int, incarnation: int, chunks: Iterable[Array], produced: int) -> Credit:
@@ -219,9 +221,10 @@ class Shard:
             return Drawn(self.census(), granted=False)
         length = settings.sequence_length if request.sequences else None
         if request.charge:
-            if self.limiter is not None and not self.limiter.take(request.n * (length or 1)):
+            steps = request.n * (length or 1) if request.steps is None else request.steps
+            if self.limiter is not None and not self.limiter.take(steps):
                 return Drawn(self.census(), granted=False)
-            self.sampled += request.n * (length or 1)
+            self.sampled += steps
         if not request.gather:
             rows, priorities = table.priorities.draw(request.n) if table.priorities else (None, None)
             return Drawn(self.census(), granted=True, rows=rows, priorities=priorities)

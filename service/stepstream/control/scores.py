@@ -1,0 +1,43 @@
+"""The evaluation workers' latest results."""
+
+from __future__ import annotations
+
+import collections
+import secrets
+from typing import NamedTuple
+
+from stepstream_proto.records import Evaluation
+
+_KEPT = 4096
+
+
+class Versions(NamedTuple):
+    policy: int
+    env: int
+
+
+class Scores:
+    def __init__(self) -> None:
+        self._epoch, self._count = secrets.token_hex(6), 0
+        self._recent: collections.deque[Evaluation] = collections.deque(maxlen=_KEPT)
+        self._latest: dict[int, tuple[Versions, Evaluation]] = {}
+
+    def add(self, worker: int, env_version: int, evaluation: Evaluation) -> None:
+        """A result sent twice is kept once."""
+        versions = Versions(evaluation.policy_version, env_version)
+        if worker not in self._latest or self._latest[worker][0] != versions:
+            # Copies, since the caller's arrays may be in Ray's store.
+            kept = Evaluation(versions.policy, evaluation.returns.copy(), evaluation.lengths.copy())
+            self._latest[worker] = versions, kept
+            self._recent.append(kept)
+            self._count += 1
+
+    def find(self, wanted: Versions) -> Evaluation | None:
+        """One of those versions, or of later ones."""
+        fits = (e for v, e in self._latest.values() if v.policy >= wanted.policy and v.env >= wanted.env)
+        return next(fits, None)
+
+    def since(self, epoch: str, cursor: int) -> tuple[str, int, list[Evaluation]]:
+        """Those since an earlier call, after the two arguments for the next."""
+        new = self._count - (cursor if epoch == self._epoch else 0)
+        return self._epoch, self._count, list(self._recent)[-new:] if new else []
