@@ -9,6 +9,7 @@ import argparse
 import collections
 import contextlib
 import json
+import multiprocessing
 import os
 import random
 import re
@@ -18,6 +19,7 @@ import sys
 import tempfile
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -232,12 +234,18 @@ def main():
     if options.learn:
         return learn(*options.learn)
     passed = True
-    for shared_memory, kills in ((True, options.kills // 2), (False, options.kills - options.kills // 2)):
-        verdict, recoveries = kill_at_random(kills, options.seed + shared_memory, shared_memory=shared_memory)
+    halves = {True: options.kills // 2, False: options.kills - options.kills // 2}
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:  # each with a Ray of its own
+        runs = {
+            on: pool.submit(kill_at_random, n, options.seed + on, shared_memory=on)
+            for on, n in halves.items()
+        }
+    for shared_memory, kills in halves.items():
+        verdict, recoveries = runs[shared_memory].result()
         print(f"{kills} kills, shared_memory={shared_memory}; steps: {verdict}")
         for kind, seconds in recoveries.items():
             print(
-                f"  {kind}: flowing again in {np.median(seconds):.1f} s, at worst {max(seconds):.1f} s",
+                f"  {kind}: flowing in {np.median(seconds):.1f} s, at worst {max(seconds):.1f} s",
                 flush=True,
             )
         passed &= is_clean(verdict) and all(max(seconds) <= RECOVERY_S for seconds in recoveries.values())

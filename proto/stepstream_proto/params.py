@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import tempfile
 import zlib
 from pathlib import Path
@@ -94,6 +95,8 @@ def _label(path: tree.Path) -> str:
 def _leaf_to_numpy(path: tree.Path, leaf: Any) -> Array:
     if hasattr(leaf, "detach"):
         leaf = leaf.detach().cpu()
+    if str(getattr(leaf, "dtype", "")).startswith("key<"):  # a typed JAX key travels as its raw words
+        leaf = sys.modules["jax"].random.key_data(leaf)
     try:
         array = np.asarray(leaf, _PYTHON_DTYPES.get(type(leaf)))
         codec.dtype_named(array.dtype.name)

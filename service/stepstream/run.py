@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import dataclasses
 import logging
-import operator
 import os
 import sys
 import threading
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
+from stepstream.arguments import whole
 from stepstream.client.chunks import Follower, QueueReader
 from stepstream.client.patience import Patience
 from stepstream.client.prefetch import Fetch, Fetcher, Stream, onto_device
@@ -263,7 +263,7 @@ class Run:
             return self._sampler
 
     def _fetch(self, method: str, batch_size: int, *, sequences: bool) -> Fetch[Any]:
-        replay, size = self.config.replay, _count("batch_size", batch_size, 1)
+        replay, size = self.config.replay, whole("batch_size", batch_size, 1)
         if replay.mode == "queue":
             raise ValueError(f"{method} needs replay.mode=buffer; from a queue, use steps or rollouts")
         if sequences and replay.sequence is None:
@@ -298,7 +298,7 @@ class Run:
         if ratio := self.config.replay.samples_per_insert:  # a request is no larger than one insert allows
             limit = min(limit, 2 * max(1, int(ratio * self.spec.chunk_steps) // (size * (kind.length or 1))))
         if prefetch is not None:
-            limit = min(limit, _count("prefetch", prefetch, 0))
+            limit = min(limit, whole("prefetch", prefetch, 0))
         if device is not None and device is not False:
             fetch = onto_device(fetch, device)
         if not limit:
@@ -334,10 +334,3 @@ class Run:
             ),
             tree.map_leaves(lambda *parts: np.concatenate(parts), *(b.first_state for b in batches)),
         )
-
-
-def _count(name: str, value: Any, least: int) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return operator.index(value)
-    raise ValueError(f"{name}={value!r} must be a whole number, at least {least}")

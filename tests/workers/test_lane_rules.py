@@ -159,3 +159,12 @@ def test_cartpole_equals_the_frame_stack_wrapper_stepped_by_hand():
         state = jax.tree.map(
             lambda a, b, done=done: np.where(done, a.T, b.T).T, *jax.device_get((fresh, state))
         )
+
+
+def test_a_typed_key_among_the_parameters_can_be_published():
+    def step(key, state, action, params, config):
+        return OBS, 0, jax.random.uniform(params["key"]), False, {}
+
+    unroll = Unroll(job(step, params={"key": jax.random.key(0)}))
+    unroll.set_env_params(encode_params({"key": jax.random.key(1)}))
+    assert (batch_of(unroll).step.reward == jax.random.uniform(jax.random.key(1))).all()

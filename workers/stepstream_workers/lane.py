@@ -241,9 +241,15 @@ def cast(values: Any, like: Any) -> Any:
 
 def conform(plain: Any, like: Any, what: str) -> Any:
     """The leaves of a decoded tree, in the node types of `like`. Refuses any other change."""
-    wire.check_same(wire.signature(plain), wire.signature(like), what)
+    wire.check_same(wire.signature(plain), dict(tree.items(_specs(like))), what)
     by_path = dict(tree.items(plain))
-    return jax.tree.unflatten(jax.tree.structure(like), [by_path[path] for path, _ in tree.items(like)])
+    leaves = [
+        jax.random.wrap_key_data(by_path[path], impl=jax.random.key_impl(old))
+        if is_key(old)
+        else by_path[path]
+        for path, old in tree.items(like)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def _specs(values: Any) -> Any:

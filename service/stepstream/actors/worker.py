@@ -7,7 +7,6 @@ import pickle
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
@@ -18,6 +17,7 @@ from stepstream.actors.peer import RETRY_S, Peer, node_address, was_restarted
 from stepstream.control.holder import Holder
 from stepstream.control.messages import ASKS, ENV, JOB, POLICY, SPEC, Blob, Failure, Plan, WorkerReport
 from stepstream.errors import ConfigError, ServiceStopped
+from stepstream.failures import for_the_user
 from stepstream.replay.link import Link
 from stepstream.replay.messages import Superseded, Unavailable
 from stepstream.replay.settings import ShardSettings
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 _FETCH_EVERY_S = 0.05
 """While the last weights are still unused, newer ones are fetched no more often than this."""
-_OURS = ("stepstream", "stepstream_workers", "stepstream_proto")
 
 
 class WorkerActor:
@@ -185,7 +184,8 @@ class WorkerActor:
 
     def _give_up(self, error: BaseException) -> None:
         """Unless the service ends with the error, the process does, and Ray starts another."""
-        failure = failure_of(error, self._index)
+        told = for_the_user(error, self._index)
+        failure = Failure(str(told), is_config=isinstance(told, ConfigError))
         try:
             if self._coordinator.call("raised", self._index, failure, not self._running):
                 return
@@ -193,14 +193,3 @@ class WorkerActor:
             return
         print(f"{failure.message}\nRestarting it.", file=sys.stderr, flush=True)
         os._exit(1)
-
-
-def failure_of(error: BaseException, index: int) -> Failure:
-    """One of stepstream's own refusals stays short. Anything else keeps its traceback."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    is_ours = bool(frames) and frames[-1].f_globals.get("__name__", "").partition(".")[0] in _OURS
-    if isinstance(error, device.DeviceError):
-        return Failure(f"worker {index}: {error}")
-    if isinstance(error, ConfigError) or (isinstance(error, ValueError) and is_ours):
-        return Failure(str(error), is_config=True)
-    return Failure(f"worker {index} raised:\n{''.join(traceback.format_exception(error)).rstrip()}")

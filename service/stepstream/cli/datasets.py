@@ -23,7 +23,7 @@ def collect(
 ) -> None:
     """Write steps to a Parquet dataset."""
     from stepstream import datasets
-    from stepstream.datasets.progress import short_count, short_size
+    from stepstream.units import short_count, short_size
 
     def interrupt(number: int, frame: object) -> None:
         raise KeyboardInterrupt(number)

@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stepstream.stats import Stats
+from stepstream.units import short_count, short_size
 
 _ADVICE = {
     "workers": "they compute all the time; more workers or GPUs give more steps",
@@ -41,13 +42,6 @@ class Rates:
             self.stored, self.sampled = max(0, stored) / seconds, max(0, sampled) / seconds
 
 
-def short(number: float) -> str:
-    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if number >= size * 0.9995:
-            return f"{number / size:.3g}{suffix}"
-    return f"{number:.0f}"
-
-
 def as_data(name: str, stats: Stats, rates: Rates) -> dict[str, Any]:
     actors = {kind: getattr(stats, kind) for kind in ("workers", "eval_workers", "shards")}
     return {
@@ -63,9 +57,10 @@ def as_data(name: str, stats: Stats, rates: Rates) -> dict[str, Any]:
 def line(stats: Stats, rates: Rates) -> str:
     up = sum(worker.state in ("running", "held") for worker in stats.workers)
     return (
-        f"{short(rates.stored)} steps/s | stored {short(stats.steps_stored)} | "
-        f"lost {short(stats.steps_lost)} | fill {stats.size / stats.capacity:.0%} | "
-        f"sampled {short(rates.sampled)}/s | return {_return(stats)} | version {stats.policy_version} | "
+        f"{short_count(rates.stored)} steps/s | stored {short_count(stats.steps_stored)} | "
+        f"lost {short_count(stats.steps_lost)} | fill {stats.size / stats.capacity:.0%} | "
+        f"sampled {short_count(rates.sampled)}/s | return {_return(stats)} | "
+        f"version {stats.policy_version} | "
         f"workers {up}/{len(stats.workers)} | bottleneck {stats.bottleneck}"
     )
 
@@ -74,9 +69,9 @@ def panel(name: str, stats: Stats, rates: Rates, most_actors: int | None = 12) -
     ledger = stats.steps_produced, stats.steps_stored, stats.steps_in_flight, stats.steps_lost
     fill, cause = stats.size / stats.capacity, stats.bottleneck
     rows = {
-        "steps/s": f"{short(rates.stored)} stored, {short(rates.sampled)} sampled",
+        "steps/s": f"{short_count(rates.stored)} stored, {short_count(rates.sampled)} sampled",
         "ledger": "{:,} produced = {:,} stored + {:,} in flight + {:,} lost".format(*ledger),
-        "replay": f"{fill:.0%} of {short(stats.capacity)} steps, {short(stats.replay_bytes)}B",
+        "replay": f"{fill:.0%} of {short_count(stats.capacity)} steps, {short_size(stats.replay_bytes)}",
         "return": f"{_return(stats)} after {stats.episodes:,} episodes, at version {stats.policy_version}",
         "bottleneck": f"{cause} ({stats.time_shares[cause]:.0%}): {_ADVICE[cause]}",
     }
@@ -88,7 +83,7 @@ def panel(name: str, stats: Stats, rates: Rates, most_actors: int | None = 12) -
         *((f"worker {w.index}", w.state, w.node, w.pid, w.device, w.restarts) for w in stats.workers),
         *((f"eval {w.index}", w.state, w.node, w.pid, w.device, w.restarts) for w in stats.eval_workers),
         *(
-            (f"shard {s.index}", f"{short(s.size)} steps", s.node, s.pid, "", s.restarts)
+            (f"shard {s.index}", f"{short_count(s.size)} steps", s.node, s.pid, "", s.restarts)
             for s in stats.shards
         ),
     ]

@@ -6,7 +6,6 @@ import os
 import pickle
 import socket
 import time
-import traceback
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +13,8 @@ from stepstream.datasets.collector import Built, Collector, Report
 from stepstream.datasets.manifest import DatasetError
 from stepstream.datasets.store import Store
 from stepstream.datasets.writer import Stretch
-from stepstream.errors import ConfigError, ServiceError
+from stepstream.errors import ConfigError
+from stepstream.failures import for_the_user
 from stepstream_workers import device
 
 T = TypeVar("T")
@@ -90,11 +90,4 @@ class CollectWorker:
             return self._failure(error)
 
     def _failure(self, error: Exception) -> Failure:
-        if type(error) in (ConfigError, DatasetError):
-            return Failure(error)
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        is_ours = frame.f_globals.get("__name__", "").startswith(("stepstream_workers.", "stepstream_proto."))
-        if isinstance(error, device.DeviceError) or (type(error) is ValueError and is_ours):
-            return Failure(ConfigError(str(error)))
-        trace = "".join(traceback.format_exception(error)).rstrip()
-        return Failure(ServiceError(f"worker {self._worker} raised:\n{trace}"))
+        return Failure(error if type(error) is DatasetError else for_the_user(error, self._worker))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 import secrets
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from stepstream.arguments import fraction, whole
 from stepstream.datasets.catalog import Catalog
 from stepstream.datasets.episodes import Episode, read_episodes
 from stepstream.datasets.groups import Groups
@@ -38,7 +38,7 @@ def open_dataset(
     """
     changes: dict[str, Any] = {}
     if n_frames is not None:
-        changes["n_frames"] = _whole("n_frames", n_frames, 1, MAX_AGE + 1)
+        changes["n_frames"] = whole("n_frames", n_frames, 1, MAX_AGE + 1)
     for name, value, known in (
         ("padding", padding, ("zero", "repeat")),
         ("layout", layout, ("flat", "stacked")),
@@ -94,11 +94,11 @@ class Dataset:
 
     def steps(self, *, gamma: float = 0.99) -> Iterator[StepBatch]:
         """Every chunk, worker after worker, each worker's in order. `gamma` is for their `transitions()`."""
-        return self._steps(_fraction("gamma", gamma))
+        return self._steps(fraction("gamma", gamma))
 
     def episodes(self, *, buffer_bytes: int = BUFFER_BYTES) -> Iterator[Episode]:
         """Every episode that ended, worker after worker, and in order within a lane."""
-        buffer_bytes = _whole("buffer_bytes", buffer_bytes, 1)
+        buffer_bytes = whole("buffer_bytes", buffer_bytes, 1)
         lengths = Totals.joined(part.lengths for part in self._catalog.parts)
         if not lengths.count:
             return iter(())
@@ -128,9 +128,9 @@ class Dataset:
             buffer_bytes: about how much is held and shuffled at a time.
         """
         size, n_step, gamma = (
-            _whole("batch_size", batch_size, 1),
-            _whole("n_step", n_step, 1),
-            _fraction("gamma", gamma),
+            whole("batch_size", batch_size, 1),
+            whole("n_step", n_step, 1),
+            fraction("gamma", gamma),
         )
         shuffle = self._shuffle(Windows(n_step, 1, cut=True), seed, epochs, shard, drop_last, buffer_bytes)
         return shuffle.batches(size, self._row_bytes(), lambda tape, at: tape.transitions(at, n_step, gamma))
@@ -160,11 +160,11 @@ class Dataset:
                 )
             length, period = collected["length"], collected["period"] if period is None else period
         size, steps, gamma = (
-            _whole("batch_size", batch_size, 1),
-            _whole("length", length, 1),
-            _fraction("gamma", gamma),
+            whole("batch_size", batch_size, 1),
+            whole("length", length, 1),
+            fraction("gamma", gamma),
         )
-        period = steps if period is None else _whole("period", period, 1)
+        period = steps if period is None else whole("period", period, 1)
         if steps > (longest := max(Groups(self._catalog).lengths)):
             raise ValueError(f"length={steps} is more than the {longest} steps that a lane has; lower it")
         shuffle = self._shuffle(
@@ -193,15 +193,15 @@ class Dataset:
     ) -> Shuffle:
         if not isinstance(shard, tuple | list) or len(shard) != 2:
             raise ValueError(f"shard={shard!r} must be (index, count), as in (0, 4)")
-        count = _whole("shard's count", shard[1], 1)
+        count = whole("shard's count", shard[1], 1)
         if seed is None and count > 1:
             raise ValueError(f"shard={shard!r} needs a seed that all the trainers share, not None")
         order = Order(
-            seed=secrets.randbits(63) if seed is None else _whole("seed", seed, 0),
-            epochs=None if epochs is None else _whole("epochs", epochs, 1),
-            shard=(_whole("shard's index", shard[0], 0, count - 1), count),
+            seed=secrets.randbits(63) if seed is None else whole("seed", seed, 0),
+            epochs=None if epochs is None else whole("epochs", epochs, 1),
+            shard=(whole("shard's index", shard[0], 0, count - 1), count),
             drop_last=drop_last,
-            buffer_bytes=_whole("buffer_bytes", buffer_bytes, 1),
+            buffer_bytes=whole("buffer_bytes", buffer_bytes, 1),
         )
         shuffle = Shuffle(Groups(self._catalog), self.spec, windows, order)
         if epochs is None and not shuffle.share:
@@ -248,20 +248,3 @@ class Dataset:
             gamma=np.float32(gamma),
             first_state=structure.unflatten(tape.states.take(leaf, first) for leaf in range(len(states))),
         )
-
-
-def _whole(name: str, value: Any, low: int, high: int | None = None) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Integral)
-        or not low <= int(value) <= (2**63 if high is None else high)
-    ):
-        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name}={value!r} must be a whole number {bounds}")
-    return int(value)
-
-
-def _fraction(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name}={value!r} must be a number from 0 to 1")
-    return float(value)

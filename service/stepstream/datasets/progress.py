@@ -7,6 +7,8 @@ import sys
 import time
 from typing import Any, NamedTuple
 
+from stepstream.units import short_count, short_size
+
 _LOG_EVERY_S = 10.0
 
 
@@ -31,20 +33,6 @@ class Progress(NamedTuple):
             f"{short_count(self.steps)}/{short_count(self.total)} steps, {short_count(self.steps_per_s)} "
             f"steps/s, {short_size(self.nbytes)}, {left} left"
         )
-
-
-def short_count(number: float) -> str:
-    for scale, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= scale:
-            return f"{number / scale:.2f}{unit}"
-    return f"{number:.0f}"
-
-
-def short_size(nbytes: int) -> str:
-    for scale, unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} B"
 
 
 class Display:

@@ -6,7 +6,7 @@ from typing import Any
 
 from stepstream.datasets.catalog import Catalog
 from stepstream.datasets.manifest import Totals
-from stepstream.datasets.progress import short_size
+from stepstream.units import short_size
 
 
 def summarize(catalog: Catalog, *, verify: bool) -> dict[str, Any]:
