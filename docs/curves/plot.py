@@ -1,0 +1,22 @@
+"""Draws each NAME.svg here from the NAME.csv, or NAME-LABEL.csv files, beside it. Needs matplotlib."""
+
+import csv
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+HERE = Path(__file__).parent
+TARGETS = {"dqn": 475, "apex": 0.95, "ppo": 475, "sac": -200, "recurrent": 300, "pytorch": 475}
+
+plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "curves", "font.size": 9})
+for name, target in TARGETS.items():
+    figure, axes = plt.subplots(figsize=(5.6, 2.4), layout="constrained")
+    for path in sorted(HERE.glob(f"{name}*.csv")):
+        rows = list(csv.DictReader(path.read_text().splitlines()))
+        label = path.stem.partition("-")[2].replace("-", " ")
+        axes.plot([int(row["updates"]) for row in rows], [float(row["return"]) for row in rows], label=label)
+    axes.axhline(target, color="grey", linestyle="--", linewidth=1, label="target")
+    axes.set(xlabel="updates", ylabel="greedy return")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside right center")
+    figure.savefig(HERE / f"{name}.svg", metadata={"Date": None, "Creator": None})
