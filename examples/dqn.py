@@ -97,6 +97,7 @@ def main():
     parser.add_argument("--csv", type=argparse.FileType("w", 1), default=os.devnull, help="for the curve")
     args = parser.parse_args()
 
+    print("starting Ray, and compiling the workers")
     print("updates,steps,return", file=args.csv)
     with (
         stepstream.start(CONFIG, {"seed": args.seed}) as run,

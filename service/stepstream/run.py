@@ -61,7 +61,7 @@ class Run:
         self.name, self.config, self.spec = plan.name, config, spec
         self.address = session.cluster.address
         self._session, self._shards, self._layout = session, session.shards(plan), Layout(spec)
-        self._patience = Patience(config, lambda: self.stats(timeout=2))
+        self._patience = Patience(config, session.check, lambda: self.stats(timeout=2))
         self._lock, self._pid, self._closed = threading.Lock(), os.getpid(), False
         self._sampler: Sampler | None = None
         self._queue: QueueReader | None = None

@@ -47,6 +47,23 @@ def test_deaths_with_progress_or_idleness_between_are_never_too_many(sign_of_lif
     assert roster.stats(0, 0).workers[0].restarts == 9
 
 
+def test_a_worker_stalls_by_silence_or_by_one_endless_chunk_but_not_by_waiting():
+    now = [0.0]
+    roster = roster_of(lambda: now[0])
+    me = roster.greet(WorkerReport(0, 1, "node"), False)
+    for report, stalled in [
+        (running(me), ()),
+        (running(me, produced=1, compute=700), ()),
+        (running(me, produced=1, compute=700, send=900), ()),
+        (running(me, produced=1, compute=1400), ((0, 1),)),
+        (running(me, produced=2, compute=1400), ()),
+    ]:
+        roster.hear(report)
+        assert roster.stalled() == stalled
+    now[0] = 601
+    assert roster.stalled() == ((0, 1),)
+
+
 def test_an_error_at_the_start_or_the_same_one_twice_is_final():
     roster = roster_of()
     roster.greet(WorkerReport(0, 1, "node"), False)

@@ -48,6 +48,12 @@ def test_an_error_in_the_thread_reaches_the_learner():
         next(stream_of(lambda count, deadline: 1 / 0, 2))
 
 
+def test_a_closed_stream_is_at_its_end():
+    stream = stream_of(lambda count, deadline: iter(range(count)), 2)
+    stream.close()
+    assert list(stream) == []
+
+
 def test_a_dropped_stream_ends_its_thread():
     before = set(threading.enumerate())
     stream = stream_of(lambda count, deadline: iter(range(count)), 2)

@@ -3,6 +3,8 @@
 import _thread
 import itertools
 import json
+import os
+import signal
 import threading
 
 import pytest
@@ -64,6 +66,22 @@ def test_lock_step_is_the_same_bit_for_bit_through_an_interrupt_and_kills(cluste
         stats = wait_until(lambda: (stats := run.stats()).shards[1].restarts and stats)
         assert [actor.restarts for actor in (*stats.workers, *stats.shards)] == [1, 0, 0, 1]
         assert stats.steps_lost == 0
+
+
+@pytest.mark.slow
+def test_a_frozen_worker_is_replaced_and_lock_step_resumes_with_a_publish_owed(cluster, tmp_path):
+    workers = {"count": 1, "max_policy_lag": 0, "stall_s": 4}
+    settings = config(workers=workers, replay={"mode": "queue"}, checkpoint={"dir": str(tmp_path)})
+    with stepstream.start(settings) as run:
+        steps = run.steps()
+        assert next(steps).seq == 0
+        os.kill(run.stats().workers[0].pid, signal.SIGSTOP)
+        run.publish(probe.weights(1))
+        assert next(steps).seq == 1
+        assert run.stats().workers[0].restarts >= 1
+    with stepstream.start(settings, resume=True) as run:
+        probe.Oracle.of(run.config).check(batch := next(run.steps()))
+        assert (batch.seq, batch.policy_version) == (2, 1)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import importlib.metadata
 import os
 import sys
 import tempfile
@@ -29,6 +30,16 @@ def variables(gpus: float, threads: int) -> dict[str, str]:
     return {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "PJRT_NPROC": str(threads)}
 
 
+def avoid_wrong_sums() -> None:
+    """On a CPU, jaxlib 0.10.2 gets some fused sums wrong past 32,768 rows. Call it before JAX starts.
+
+    See https://github.com/jax-ml/jax/issues/39103. Version 0.11.0 is included as a precaution.
+    """
+    flag, flags = "--xla_cpu_experimental_ynn_fusion_type", os.environ.get("XLA_FLAGS", "")
+    if importlib.metadata.version("jaxlib") in ("0.10.2", "0.11.0") and flag not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}=-reduce".strip()
+
+
 def cpu_threads(workers_on_node: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // max(1, workers_on_node))
@@ -38,6 +49,7 @@ def prepare(gpus: float, threads: int = 1) -> str:
     """Starts JAX on the GPU share or the CPU, with the compilation cache on. Returns the device's name."""
     os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses to start where both spellings are set
     os.environ.update(variables(gpus, threads))
+    avoid_wrong_sums()
     import jax
 
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])  # in case JAX was imported already

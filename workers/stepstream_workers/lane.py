@@ -192,7 +192,8 @@ class Rules:
         self.fresh_memory = memory._replace(
             policy_state=jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), memory.policy_state, state)
         )
-        if (self._episode_types, state) != (begun, jax.eval_shape(lambda s: s, memory.policy_state)):
+        given = begun, jax.eval_shape(lambda s: s, memory.policy_state)
+        if jax.tree.leaves((self._episode_types, state)) != jax.tree.leaves(given):  # nodes may define ==
             # Wider inputs can widen `info` and `extras` in turn.
             outcome = jax.eval_shape(first_step, _KEY, self.weights, self.env_params, self.fresh_memory)[1]
         job = self.job

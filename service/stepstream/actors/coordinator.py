@@ -18,6 +18,7 @@ from stepstream.control.checkpoints import SERVICE_FILE, Checkpoints, read_file,
 from stepstream.control.messages import (
     ASKS,
     ENV,
+    JOB,
     POLICY,
     SPEC,
     Blob,
@@ -76,11 +77,12 @@ class Coordinator:
             self._delivered |= {c: max(v, self._delivered.get(c, -1)) for c, v in have.items()}
             if is_news or not was_ready:
                 self._changes.notify()
-        return await self._changes.until(
+        news = await self._changes.until(
             lambda: self._news(have, fetch=report is not None),
             wait_s,
             lambda news: news.blobs or news.wanted or news.failure or (news.stopping and report is None),
         )
+        return news._replace(stalled=self._roster.stalled()) if JOB in have and report is None else news
 
     async def offer(self, channel: str, blob: Blob) -> None:
         self._board.offer(channel, blob)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from stepstream.actors.peer import find_actor
@@ -16,12 +18,15 @@ from stepstream.replay.settings import ShardSettings
 
 _MAX_CALLS = 1_000_000
 
+log = logging.getLogger("stepstream")
+
 
 class Actors:
     def __init__(self, config: Config, plan: Plan) -> None:
         self._ray, self._config, self._plan = load(), config, plan
         self._handles: list[Any] = []
         self._starting: list[Any] = []
+        self._replaced: set[tuple[int, int]] = set()
 
     def claim_name(self) -> Any:
         """Starts the coordinator, on this node."""
@@ -66,6 +71,14 @@ class Actors:
             except errors.RayError as error:
                 if not isinstance(error, errors.ActorDiedError) or error.actor_init_failed:
                     raise ServiceError(f"Ray could not start an actor: {error}") from None
+
+    def replace(self, stalled: Iterable[tuple[int, int]]) -> None:
+        """Kills each (worker, incarnation) once. Ray then restarts the worker."""
+        for worker, incarnation in set(stalled) - self._replaced:
+            self._replaced.add((worker, incarnation))
+            log.warning("worker %d has stalled for %g s; restarting it", worker, self._config.workers.stall_s)
+            for handle in self._handles[1 + self._plan.shards + worker :][:1]:
+                self._ray.kill(handle, no_restart=False)
 
     def end(self) -> None:
         """Returns once the name is free again."""

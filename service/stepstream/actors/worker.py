@@ -73,6 +73,8 @@ class WorkerActor:
         self._refresh(unroll)
         if state is None:
             unroll.start(seq)
+        elif self._settings.queue and not restarted:
+            unroll.resume(state._replace(streak=0))  # from a checkpoint: its learner may owe a publish
         else:
             unroll.resume(state)
         self._begin()

@@ -30,10 +30,11 @@ class _Explained(Deadline):
 
 
 class Patience:
-    def __init__(self, config: Config, stats: Callable[[], Stats]) -> None:
-        self._config, self._stats = config, stats
+    def __init__(self, config: Config, check: Callable[[], None], stats: Callable[[], Stats]) -> None:
+        self._config, self._check, self._stats = config, check, stats
 
     def wait(self, timeout: float | None, what: str, get: Callable[[Deadline], T]) -> T:
+        self._check()
         try:
             return get(_Explained(timeout, what, self._reason))
         except Expired as error:
@@ -60,5 +61,8 @@ def explain(config: Config, stats: Stats) -> str:
             f"and then wait; publish version {stats.policy_version + 1}"
         )
     if replay.samples_per_insert:
-        return f"replay.samples_per_insert={replay.samples_per_insert:g} waits for workers to insert more"
+        return (
+            f"replay.samples_per_insert={replay.samples_per_insert:g} ties workers and sampling "
+            "to each other, and steps() does not count as sampling"
+        )
     return f"workers have stored {stats.steps_stored:_} steps so far"

@@ -115,6 +115,12 @@ class Stream(Generic[T]):
         self._items = self._refill()
         return next(self._items)
 
+    def close(self) -> None:
+        """Stops drawing ahead, and ends the iteration. Dropping the iterator does as much."""
+        self._items, self._refill = iter(()), lambda: iter(())
+        if self._finalizer is not None:
+            self._finalizer()
+
 
 def onto_device(fetch: Fetch[T], device: Any) -> Fetch[T]:
     """`device` is a JAX device or sharding, or True for the default one."""

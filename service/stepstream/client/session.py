@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import os
 import secrets
 import threading
 import time
@@ -38,7 +39,7 @@ class Session:
         self.holder = Holder(self.coordinator)
         self.ended = threading.Event()
         self.fate: Exception | None = None
-        self.saves_at_end = False
+        self.saves_at_end, self._pid = False, os.getpid()
         self.held = contextlib.ExitStack()
         """What to let go of once the service has ended."""
         self._heard = time.monotonic()
@@ -47,6 +48,8 @@ class Session:
         self._quiet, self._ending = threading.Event(), threading.Lock()
 
     def check(self) -> None:
+        if os.getpid() != self._pid:
+            raise ClusterError("a Run cannot be used after a fork; spawn the process, and connect from there")
         if self.fate is not None:
             raise type(self.fate)(*self.fate.args)
 
@@ -142,6 +145,8 @@ class Session:
                 raise (ServiceStopped if self._actors is None else ClusterError)(message) from None
             raise
         self._heard = time.monotonic()
+        if self._actors is not None:
+            self._actors.replace(news.stalled)
         if news.failure is not None:
             self._end(news.failure.error(), linger=True)
         elif news.stopping:

@@ -73,6 +73,7 @@ class WorkersConfig(Section):
     max_policy_lag: Annotated[int | None, Rule(optional(values.count(0)))] = None
     reset: Annotated[Literal["auto", "ended", "all"], Rule(choice("auto", "ended", "all"))] = "auto"
     max_restarts: Annotated[int, Rule(values.count(0))] = 3
+    stall_s: Seconds = 600.0
 
 
 class SequenceConfig(Section):

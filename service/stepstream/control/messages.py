@@ -89,3 +89,5 @@ class News(NamedTuple):
     """False while a restarted coordinator may not yet have the latest of everything."""
     failure: Failure | None
     stopping: bool
+    stalled: tuple[tuple[int, int], ...] = ()
+    """Each (worker, incarnation) that the process which started the service should kill."""

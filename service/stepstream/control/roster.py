@@ -25,6 +25,8 @@ class _Worker:
     has_run: bool = False
     first_produced: int | None = None
     error: str | None = None
+    advanced: tuple[int, float] = (-1, 0.0)
+    """Its latest count of chunks, and the seconds it had computed when it first reported that."""
     clock: collections.deque[tuple[float, dict[str, float]]] = field(default_factory=collections.deque)
 
 
@@ -48,6 +50,15 @@ class Roster:
         known = self._workers
         return [i for i in range(self._plan.all_workers) if i not in known or not known[i].has_run]
 
+    def stalled(self) -> tuple[tuple[int, int], ...]:
+        """Each (worker, incarnation) that has been silent, or computing one chunk, for too long."""
+        limit_s, now = self._plan.config["workers"]["stall_s"], self._now()
+        return tuple(
+            (index, w.report.incarnation)
+            for index, w in self._workers.items()
+            if w.report.seconds and max(now - w.heard, w.report.seconds["compute"] - w.advanced[1]) > limit_s
+        )
+
     def greet(self, report: WorkerReport, restarted: bool) -> WorkerReport:
         """For a process that has just started: its incarnation, and how far its last self came."""
         worker = self._workers.get(report.number)
@@ -58,11 +69,12 @@ class Roster:
             last = worker.report
             worker.report = report._replace(incarnation=last.incarnation + 1, progress=last.progress)
             worker.heard, worker.first_produced = self._now(), None
+            worker.advanced = -1, 0.0
             worker.clock.clear()
             worker.strikes += 1
             if worker.strikes > (allowed := self._plan.config["workers"]["max_restarts"]):
                 why = (
-                    worker.error or "It left no traceback, so it was killed (out of memory?) or crashed in C."
+                    worker.error or "It left no traceback, so it stalled, ran out of memory, or crashed in C."
                 )
                 self.fail(
                     Failure(
@@ -81,6 +93,8 @@ class Roster:
         if report.state == "starting" or report.seconds is None:
             return
         worker.has_run = True
+        if report.progress.produced != worker.advanced[0] or report.state == "held":
+            worker.advanced = report.progress.produced, report.seconds["compute"]
         if worker.first_produced is None:
             worker.first_produced = report.progress.produced
         if report.state == "held" or report.progress.produced > worker.first_produced:
