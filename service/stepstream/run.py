@@ -9,27 +9,20 @@ import logging
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import numpy as np
-
-from stepstream.arguments import whole
-from stepstream.client.chunks import Follower, QueueReader
+from stepstream.client.chunks import Follower, QueueReader, side_by_side
 from stepstream.client.patience import Patience
-from stepstream.client.prefetch import Fetch, Fetcher, Stream, onto_device
+from stepstream.client.prefetch import Stream
 from stepstream.client.session import Session
-from stepstream.cluster.driver import load
 from stepstream.config import Config
 from stepstream.control.messages import ENV, POLICY, Plan
 from stepstream.errors import ServiceError, ServiceStopped
 from stepstream.replay import episodes
-from stepstream.replay.memory import memory_limit
 from stepstream.stats import Stats
 from stepstream.waiting import Deadline, check_timeout
-from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
 from stepstream_proto.params import decode_params, encode_params
@@ -39,12 +32,11 @@ from stepstream_proto.stacks import step_batch
 from stepstream_proto.tree import Tree
 
 if TYPE_CHECKING:
-    from stepstream.client.sampler import Sampler
+    from stepstream.client.batches import Batches
 
 T = TypeVar("T")
 DATA_TIMEOUT_S = 300.0
 CALL_TIMEOUT_S = 120.0
-_BLOCK_BYTES = 4 << 20
 
 log = logging.getLogger("stepstream")
 
@@ -63,9 +55,8 @@ class Run:
         self._session, self._shards, self._layout = session, session.shards(plan), Layout(spec)
         self._patience = Patience(config, session.check, lambda: self.stats(timeout=2))
         self._lock, self._pid, self._closed = threading.Lock(), os.getpid(), False
-        self._sampler: Sampler | None = None
+        self._batches: Batches | None = None
         self._queue: QueueReader | None = None
-        self._fetchers: weakref.WeakSet[Fetcher[Any]] = weakref.WeakSet()
         self._episode_cursors, self._evaluation_cursor = [("", 0)] * plan.shards, ("", 0)
         atexit.register(self._close_at_exit)
 
@@ -73,8 +64,7 @@ class Run:
 
     def sample(self, batch_size: int, timeout: float | None = DATA_TIMEOUT_S) -> Transition:
         """One batch, drawn now. It reflects every earlier `update_priorities` of this Run."""
-        fetch = self._fetch("sample", batch_size, sequences=False)
-        batch: Transition = self._patience.wait(timeout, "a batch", lambda deadline: next(fetch(1, deadline)))
+        batch: Transition = next(self._open_batches().stream("sample", batch_size, timeout, prefetch=0))
         return batch
 
     def batches(
@@ -93,7 +83,7 @@ class Run:
                 appetite, and at most 8 MB.
             device: True, a JAX device or a sharding, to have them copied there ahead of need too.
         """
-        return self._stream("batches", batch_size, False, timeout, prefetch, device)
+        return self._open_batches().stream("batches", batch_size, timeout, prefetch, device)
 
     def sequences(
         self,
@@ -104,14 +94,14 @@ class Run:
         device: Any = None,
     ) -> Iterator[Sequence]:
         """Like `batches`, with the sequences that `replay.sequence` describes."""
-        return self._stream("sequences", batch_size, True, timeout, prefetch, device)
+        return self._open_batches().stream("sequences", batch_size, timeout, prefetch, device)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Sets `abs(priorities)`, without waiting. Keys whose steps are gone are ignored, and counted."""
         if self.config.replay.sampler != "prioritized":
             raise ValueError("update_priorities needs replay.sampler=prioritized")
         self._session.check()
-        (self._sampler or self._open_sampler()).update(keys, priorities)
+        (self._batches or self._open_batches()).sampler.update(keys, priorities)
 
     # Whole chunks
 
@@ -132,7 +122,12 @@ class Run:
         """The next chunk of every worker, side by side. Acknowledged like `steps`."""
         if self.config.replay.mode != "queue":
             raise ValueError("rollouts needs replay.mode=queue; from a buffer, use batches or steps")
-        return self._leased(self._rollout, timeout, "a chunk from every worker", from_each=True)
+        return self._leased(
+            lambda chunks: side_by_side([*map(self._step_batch, chunks)]),
+            timeout,
+            "a chunk from every worker",
+            from_each=True,
+        )
 
     # Weights
 
@@ -186,11 +181,11 @@ class Run:
 
     def stats(self, timeout: float | None = CALL_TIMEOUT_S) -> Stats:
         deadline = Deadline(timeout, "the coordinator and every shard to report")
-        if self._sampler is not None:
-            self._sampler.refresh(deadline)
+        if self._batches is not None:
+            self._batches.sampler.refresh(deadline)
         stats: Stats = self._session.ask("stats", deadline=deadline)
         return dataclasses.replace(
-            stats, dropped_priority_updates=self._sampler.dropped_updates if self._sampler else 0
+            stats, dropped_priority_updates=self._batches.sampler.dropped_updates if self._batches else 0
         )
 
     # The service
@@ -200,8 +195,8 @@ class Run:
         if self.config.checkpoint.dir is None:
             raise ValueError("checkpoint needs checkpoint.dir in the service's config")
         deadline = Deadline(timeout, "a checkpoint")
-        if self._sampler is not None:
-            self._sampler.refresh(deadline)
+        if self._batches is not None:
+            self._batches.sampler.refresh(deadline)
         return Path(self._session.checkpoint(deadline))
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -225,18 +220,16 @@ class Run:
         atexit.unregister(self._close_at_exit)
         try:
             self._session.hush()
-            for fetcher in list(self._fetchers):
-                fetcher.join()
             if self._queue is not None:
                 self._queue.leave(acknowledge=acknowledge)
-            if self._sampler is not None:
-                self._sampler.refresh(Deadline(0, "a shard to take the last priorities"))
+            if self._batches is not None:
+                self._batches.close()
         except TimeoutError as error:
             log.warning("%s", error)
         except (ServiceError, ValueError):
             pass  # the service has ended, so there is nobody to tell
         finally:
-            self._sampler = None
+            self._batches = None
             self._session.close()
 
     def __enter__(self) -> Self:
@@ -251,61 +244,16 @@ class Run:
     def _close_at_exit(self) -> None:
         self.close(acknowledge=not hasattr(sys, "last_value"))
 
-    def _open_sampler(self) -> Sampler:
-        from stepstream.client.sampler import Sampler  # loads Numba, which a queue never needs
+    def _open_batches(self) -> Batches:
+        from stepstream.client.batches import Batches  # loads Numba, which a queue never needs
 
         with self._lock:
             self._session.check()
-            if self._sampler is None:
-                node = load().get_runtime_context().get_node_id()
-                self._sampler = Sampler(self.config, self._layout, self._shards, node)
-                self._session.every(0.25, self._sampler.refresh)
-            return self._sampler
-
-    def _fetch(self, method: str, batch_size: int, *, sequences: bool) -> Fetch[Any]:
-        replay, size = self.config.replay, whole("batch_size", batch_size, 1)
-        if replay.mode == "queue":
-            raise ValueError(f"{method} needs replay.mode=buffer; from a queue, use steps or rollouts")
-        if sequences and replay.sequence is None:
-            raise ValueError("sequences needs replay.sequence, such as {length: 80, period: 40}")
-        if not sequences and replay.sequence and replay.sampler == "prioritized":
-            raise ValueError(f"{method} cannot be used: with replay.sequence, priorities belong to sequences")
-        sampler = self._sampler or self._open_sampler()
-        if (
-            n_bytes := size * sampler.kinds[sequences].row_bytes
-        ) > _BLOCK_BYTES and n_bytes > memory_limit() // 4:
-            raise ValueError(f"batch_size={size:_} makes batches of {n_bytes / 2**30:,.1f} GiB; lower it")
-
-        def fetch(count: int, deadline: Deadline) -> Iterator[Any]:
-            self._session.check()
-            return sampler.block(count * size, sequences, deadline).batches(size)
-
-        return fetch
-
-    def _stream(
-        self,
-        method: str,
-        size: int,
-        sequences: bool,
-        timeout: float | None,
-        prefetch: int | None,
-        device: Any,
-    ) -> Iterator[Any]:
-        check_timeout(timeout)
-        fetch, what = self._fetch(method, size, sequences=sequences), "a batch"
-        kind = self._open_sampler().kinds[sequences]
-        limit = 2 * max(1, _BLOCK_BYTES // (size * kind.row_bytes))
-        if ratio := self.config.replay.samples_per_insert:  # a request is no larger than one insert allows
-            limit = min(limit, 2 * max(1, int(ratio * self.spec.chunk_steps) // (size * (kind.length or 1))))
-        if prefetch is not None:
-            limit = min(limit, whole("prefetch", prefetch, 0))
-        if device is not None and device is not False:
-            fetch = onto_device(fetch, device)
-        if not limit:
-            return self._each(timeout, what, lambda deadline: next(fetch(1, deadline)))
-        fetcher = Fetcher(fetch, limit)
-        self._fetchers.add(fetcher)
-        return Stream(lambda: self._patience.wait(timeout, what, fetcher.take), fetcher)
+            if self._batches is None:
+                self._batches = Batches(
+                    self.config, self._layout, self._shards, self._session, self._patience
+                )
+            return self._batches
 
     def _each(self, timeout: float | None, what: str, get: Callable[[Deadline], T]) -> Iterator[T]:
         check_timeout(timeout)
@@ -325,12 +273,3 @@ class Run:
 
     def _step_batch(self, chunk: Chunk) -> StepBatch:
         return step_batch(chunk, self._layout, self.config.replay.gamma)
-
-    def _rollout(self, chunks: list[Chunk]) -> Rollout:
-        batches = [self._step_batch(chunk) for chunk in chunks]
-        return Rollout(
-            tree.map_leaves(
-                lambda *parts: np.concatenate(parts, axis=1), *(b.transitions() for b in batches)
-            ),
-            tree.map_leaves(lambda *parts: np.concatenate(parts), *(b.first_state for b in batches)),
-        )

@@ -18,8 +18,8 @@ import sys, stepstream
 
 with stepstream.connect(sys.argv[1]) as run:
     try:
-        for _ in run.steps():
-            print("reading", flush=True)
+        for batch in run.steps():
+            print("reading", batch.seq, flush=True)
     except stepstream.ServiceStopped as error:
         print("stopped:", error)
 """
@@ -82,11 +82,26 @@ def test_serve_status_checkpoint_and_stop(path, name):
 def test_a_signal_leaves_no_process_and_no_learner_waiting(path, name, sign):
     with serving(path, "--json") as (process, first), python("-c", WAITING_LEARNER, name) as learner:
         assert json.loads(first)["name"] == name
-        assert learner.stdout.readline() == "reading\n"
+        assert learner.stdout.readline() == "reading 0\n"
         process.send_signal(sign)
         assert "Traceback" not in process.communicate(timeout=60)[1]
         assert process.returncode == (-sign if sign == signal.SIGKILL else 0)
         assert "stopped:" in output_of(learner)
+
+
+@pytest.mark.slow
+def test_a_queue_stopped_by_a_signal_resumes_with_at_most_the_chunk_in_hand(path, name):
+    queue = ["--set", "replay.mode=queue", "--set", "workers.max_policy_lag=null"]
+    seqs = []
+    for resume in ([], ["--resume"]):
+        with serving(path, *queue, *resume) as (process, _), python("-c", WAITING_LEARNER, name) as learner:
+            first = learner.stdout.readline()
+            process.terminate()
+            *lines, last = (first + learner.stdout.read()).splitlines()
+            output_of(process)
+        assert last.startswith("stopped:")
+        seqs.append([int(line.split()[1]) for line in lines])
+    assert seqs[1][0] - seqs[0][-1] in (0, 1)
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ from stepstream.control.messages import (
 )
 from stepstream.control.roster import Roster
 from stepstream.control.scores import Scores, Versions
-from stepstream.errors import ServiceError
+from stepstream.errors import ServiceError, ServiceStopped
 from stepstream.stats import Stats
 from stepstream.waiting import SLICE_S, Changes
 from stepstream_proto.codec import Array, DecodeError
@@ -119,6 +119,8 @@ class Coordinator:
         """None while it is recovering."""
         if not await self._changes.until(lambda: self._has(channel), SLICE_S):
             return None
+        if self._stopping:
+            raise ServiceStopped(f"the service {self._plan.name!r} was stopped")
         version = self._board.publish(channel, data, token, after)
         self._changes.notify()
         return version
@@ -160,7 +162,10 @@ class Coordinator:
             self._roster.hear_shard(report)
         return self._roster.stats(self._board.version(POLICY), self._saved)
 
-    async def checkpoint(self) -> str:
+    async def checkpoint(self, is_last: bool = False) -> str:
+        """From the last one on, nothing is published or acknowledged, so it misses neither."""
+        if is_last:
+            await self.stop()
         settings = self._plan.config["checkpoint"]
         store = Checkpoints(settings["dir"])
         async with self._saving:
@@ -168,7 +173,7 @@ class Coordinator:
             try:
                 async with asyncio.timeout(_SAVE_S):
                     await self._changes.until(lambda: self._has(POLICY) and self._has(ENV), 2 * _GRACE_S)
-                    await self._ask_shards("save", number)
+                    await self._ask_shards("save", number, is_last)
                 if not all(store.shard_file(number, i).exists() for i in range(self._plan.shards)):
                     raise OSError("the shards' files are not visible here; use a folder that all nodes share")
                 # Taken last, the weights are at least as new as any that a saved step used.

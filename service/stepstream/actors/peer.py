@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import queue
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -11,18 +14,34 @@ from stepstream.cluster.driver import NAMESPACE, load
 from stepstream.control.messages import SEPARATOR
 from stepstream.errors import ServiceError, ServiceStopped
 from stepstream.replay.messages import Superseded, Unavailable, Unknown
-from stepstream.waiting import ANSWER_S, Deadline
+from stepstream.waiting import ANSWER_S, Deadline, Expired
 
 RETRY_S = 0.05
 _CHECK_S = 0.1
+_LOOKUP_S = 120
 
 
-def find_actor(name: str) -> Any:
-    """The actor's handle, or None."""
-    try:
-        return load().get_actor(name, namespace=NAMESPACE)
-    except ValueError:
-        return None
+def find_actor(name: str, check: Callable[[], None] = lambda: None) -> Any:
+    """The actor's handle, or None. `check` raises to give up: Ray waits for ever on a head that has gone."""
+    answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def look() -> None:
+        try:
+            answer.put(load().get_actor(name, namespace=NAMESPACE))
+        except Exception as error:
+            answer.put(None if isinstance(error, ValueError) else error)
+
+    threading.Thread(target=look, name="stepstream-lookup", daemon=True).start()
+    deadline = Deadline(_LOOKUP_S, "Ray's head to answer")
+    while True:
+        with contextlib.suppress(queue.Empty):
+            found = answer.get(timeout=_CHECK_S)
+            break
+        check()
+        deadline.check()
+    if isinstance(found, Exception):
+        raise Expired(f"Ray's head did not answer: {found}")
+    return found
 
 
 def was_restarted() -> bool:
@@ -54,14 +73,11 @@ class Peer:
 
     def attempt(self, method: str, *args: Any, deadline: Deadline | None = None) -> Any:
         """Raises Unavailable if the actor is away. The call may have run all the same."""
-        return self.result(self.submit(method, *args), deadline)
-
-    def submit(self, method: str, *args: Any) -> Any:
         self._check()
-        self._handle = self._handle or find_actor(self._name)
+        self._handle = self._handle or self._find(deadline)
         if self._handle is None:
             raise self._stopped()
-        return getattr(self._handle, method).remote(*args)
+        return self.result(getattr(self._handle, method).remote(*args), deadline)
 
     def result(self, reference: Any, deadline: Deadline | None = None) -> Any:
         errors = self._errors
@@ -82,7 +98,7 @@ class Peer:
                 if isinstance(error, errors.ActorDiedError):
                     if error.actor_init_failed:
                         raise ServiceError(f"{self._name} could not start:\n{error}") from None
-                    if find_actor(self._name) != self._handle:
+                    if self._find(deadline) != self._handle:
                         raise self._stopped() from None
                 raise Unavailable(self._name) from None
             if deadline is not None:
@@ -91,6 +107,14 @@ class Peer:
     def resolve(self, data: Any) -> Any:
         """The value, if `data` is a reference to one."""
         return self.result(data) if isinstance(data, self._ray.ObjectRef) else data
+
+    def _find(self, deadline: Deadline | None) -> Any:
+        def check() -> None:
+            self._check()
+            if deadline is not None:
+                deadline.check(ANSWER_S)
+
+        return find_actor(self._name, check)
 
     def _check(self) -> None:
         self._guard()

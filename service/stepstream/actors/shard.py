@@ -15,6 +15,7 @@ from stepstream.actors.peer import node_address, was_restarted
 from stepstream.cluster.driver import NAMESPACE
 from stepstream.control.checkpoints import Checkpoints, read_file, write_file
 from stepstream.control.messages import Plan, ShardReport
+from stepstream.errors import ServiceStopped
 from stepstream.replay.messages import (
     Census,
     Claim,
@@ -37,6 +38,7 @@ from stepstream_proto.records import Episodes
 
 _TICK_S = 0.25
 _REJOIN_S = 5.0
+_BUSY_LOOK_S, _IDLE_LOOK_S = 0.006, 0.05
 
 log = logging.getLogger("stepstream")
 
@@ -49,11 +51,13 @@ class ShardActor:
         self._plan, self._settings, self._began = plan, settings, time.monotonic()
         self._restarted, self._node = was_restarted(), node_address()
         self._restarts: int | None = None
-        self._episodes_before = 0
+        self._episodes_before, self._closed = 0, False
         self._data, self._room = Changes(), Changes()  # what learners wait for, and what workers do
         self._writing = asyncio.Lock()
         self._shard = self._restore(context.get_node_id(), sharing)
         self._tasks = [asyncio.ensure_future(self._report_regularly())]
+        if settings.shared_memory and not settings.queue:
+            self._tasks.append(asyncio.ensure_future(self._absorb_regularly()))
         if settings.queue:
             self._tasks.append(asyncio.ensure_future(self._expire_leases()))
 
@@ -112,6 +116,8 @@ class ShardActor:
         return await self._data.until(lambda: self._shard.follow(cursors), wait_s, lambda c: c is not None)
 
     async def hear(self, claim: Claim) -> Leased:
+        if self._closed:  # the last checkpoint would not know of this acknowledgement
+            raise ServiceStopped(f"the service {self._plan.name!r} was stopped")
         before = self._shard.leases.state()
         leased = self._shard.hear(claim)
         self._data.notify()
@@ -147,8 +153,9 @@ class ShardActor:
                 return None
         return self._report()
 
-    async def save(self, number: int) -> None:
+    async def save(self, number: int, is_last: bool) -> None:
         """Inserts wait meanwhile; sampling goes on."""
+        self._closed |= is_last
         store, table = Checkpoints(self._plan.config["checkpoint"]["dir"]), self._shard.table
         if table is None or not all(feed.joined for feed in self._shard.feeds.values()):
             raise ValueError(f"shard {self._settings.index} is still waiting for its workers")
@@ -181,6 +188,15 @@ class ShardActor:
                 else:
                     return shard
         return Shard(self._settings, node, sharing)
+
+    async def _absorb_regularly(self) -> None:
+        """A look at shared memory costs far less than a call from the worker."""
+        busy_until = 0.0
+        while True:
+            await asyncio.sleep(_BUSY_LOOK_S if time.monotonic() < busy_until else _IDLE_LOOK_S)
+            if self._shard.absorb_all():
+                busy_until = time.monotonic() + _IDLE_LOOK_S
+                self._data.notify()
 
     async def _expire_leases(self) -> None:
         while True:

@@ -11,11 +11,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
+
 from stepstream.actors.peer import RETRY_S, Peer
 from stepstream.replay.messages import Claim, Leased, Name, Unavailable
 from stepstream.waiting import SLICE_S, Deadline
+from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
+from stepstream_proto.records import Rollout, StepBatch
+from stepstream_proto.tree import Tree
 
 T = TypeVar("T")
 _TURN_S = 0.02
@@ -39,6 +44,13 @@ def _from_any(ask: Callable[[int, float], T | None], order: list[int], deadline:
                 return found
         deadline.check()
         wait_s = wait_s or _TURN_S
+
+
+def side_by_side(batches: Sequence[StepBatch]) -> Rollout:
+    def join(axis: int, trees: list[Tree]) -> Tree:
+        return tree.map_leaves(lambda *parts: np.concatenate(parts, axis=axis), *trees)
+
+    return Rollout(join(1, [b.transitions() for b in batches]), join(0, [b.first_state for b in batches]))
 
 
 class Follower:

@@ -103,9 +103,9 @@ class Session:
                 return data
             deadline.check()
 
-    def checkpoint(self, deadline: Deadline) -> str:
+    def checkpoint(self, deadline: Deadline, *, is_last: bool = False) -> str:
         self._hand_over()
-        path: str = self.coordinator.call("checkpoint", deadline=deadline)
+        path: str = self.coordinator.call("checkpoint", is_last, deadline=deadline)
         return path
 
     def close(self) -> None:
@@ -158,7 +158,7 @@ class Session:
         try:
             if self.fate is None and save and self.saves_at_end:
                 try:
-                    self.checkpoint(Deadline(600, "the last checkpoint"))
+                    self.checkpoint(Deadline(600, "the last checkpoint"), is_last=True)
                 except (ServiceError, ConfigError, TimeoutError) as error:
                     log.warning("no last checkpoint was saved: %s", error)
         finally:

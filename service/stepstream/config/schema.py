@@ -105,7 +105,7 @@ class ReplayConfig(Section):
     sequence: SequenceConfig | None = None
     samples_per_insert: Annotated[float | None, Rule(optional(real(0, above=True)))] = None
     shared_memory: Flag = True
-    lease_s: Seconds = 6.0
+    lease_s: Annotated[float, Rule(real(1))] = 6.0
     prefill: OptionalPath = None
 
 

@@ -86,8 +86,8 @@ class CollectWorker:
     def _guard(self, action: Callable[[], T]) -> T | Failure:
         try:
             return action()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return self._failure(error)
 
-    def _failure(self, error: Exception) -> Failure:
+    def _failure(self, error: BaseException) -> Failure:
         return Failure(error if type(error) is DatasetError else for_the_user(error, self._worker))

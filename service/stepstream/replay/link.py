@@ -17,8 +17,10 @@ from stepstream_proto.layout import Layout
 
 _UNSENT_BYTES = 32 << 20
 """Small chunks gather up to this while a call is in flight; a second chunk may always wait."""
-_NOTICE_S = 0.02
+_NOTICE_S = 0.25
 _WATCH_S = 2.0
+_RECHECK_S = 0.005
+"""The shard can make room in shared memory without a word."""
 
 
 class Link:
@@ -74,7 +76,7 @@ class Link:
         if not self._joined:
             return False
         if self._ring is not None:
-            return self._unconfirmed < self._slots  # the shard has indexed the slot that is next to go
+            return self._ring.backlog(self._worker) < self._slots
         return self._unconfirmed < max(
             2, _UNSENT_BYTES // (self._layout.fixed_bytes + self._shape.state_bytes)
         )
@@ -82,7 +84,8 @@ class Link:
     def send(self, chunk: Chunk) -> None:
         """Waits for room, so through a restart of the shard too."""
         with self._changed:
-            self._changed.wait_for(self.has_room)
+            while not self._changed.wait_for(self.has_room, _RECHECK_S):
+                self._changed.notify_all()
             if self._ring is not None:
                 with self._ring.memory.locked(exclusive=False):
                     self._ring.write(chunk)
@@ -121,9 +124,10 @@ class Link:
         return self._next - self.credit.head
 
     def _is_urgent(self) -> bool:
-        """A call costs as much as many small chunks, so notices are pooled while nobody waits on them."""
-        pooled = self._joined and self._ring is not None and self.credit.limit == NO_LIMIT
-        return not pooled or 2 * self._unconfirmed >= self._slots
+        """The shard looks at shared memory by itself, so a call is due only for credit or a full ring."""
+        if self._joined and self._ring is not None and self.credit.limit == NO_LIMIT:
+            return self._ring.backlog(self._worker) >= max(1, self._slots - 1)
+        return True
 
     def _ask(self, epoch: str, method: str, *args: Any) -> None:
         try:

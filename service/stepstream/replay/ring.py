@@ -48,7 +48,7 @@ class Ring:
         i64 = np.dtype(np.int64)
         tables = {
             **{name: ArraySpec((n,), i64) for name in ("seqs", "versions", "most_ends")},
-            "writes": ArraySpec((len(slots),), i64),
+            "writes": ArraySpec((len(slots), 2), i64),  # made, and noted by the shard
             # Two resume states a worker, so that one is whole when it dies while writing the other.
             "state_heads": ArraySpec((len(slots), 2, 3), i64),
             "state_data": ArraySpec((len(slots), 2, state_bytes), np.dtype(np.uint8)),
@@ -83,7 +83,15 @@ class Ring:
         return self.first_slot[worker] + write % self.slots[worker]
 
     def writes(self, worker: int) -> int:
-        return int(self._writes[self._index[worker]])
+        return int(self._writes[self._index[worker], 0])
+
+    def backlog(self, worker: int) -> int:
+        """Writes that the shard has not finished with. A writer must keep it within the ring's size."""
+        made, noted = self._writes[self._index[worker]].tolist()
+        return int(made - noted)
+
+    def note(self, worker: int, writes: int) -> None:
+        self._writes[self._index[worker], 1] = writes
 
     def clear(self, worker: int) -> None:
         self.seqs[self.slots_of(worker)] = EMPTY
@@ -101,7 +109,7 @@ class Ring:
         self.versions[slot] = chunk.policy_version
         self._most_ends[slot] = max(self._most_ends[slot], chunk.n_ends)
         self._put_state(i, write + 1, chunk.resume)
-        self._writes[i] = write + 1
+        self._writes[i, 0] = write + 1
         self.seqs[slot] = chunk.seq
 
     def repair(self, worker: int) -> None:

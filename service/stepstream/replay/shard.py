@@ -300,10 +300,13 @@ class Shard:
             "lanes_finished": lanes,
         }
 
-    def absorb_all(self) -> None:
-        if self.table is not None and self.table.ring.memory.handle is not None:
-            for worker in self.feeds:
-                self._absorb(worker)
+    def absorb_all(self) -> bool:
+        """Takes what workers have written to shared memory. Returns whether there was any."""
+        table = self.table
+        fresh = [worker for worker in self.feeds if table.ring.backlog(worker)] if table else []
+        for worker in fresh:
+            self._absorb(worker)
+        return bool(fresh)
 
     def _absorb(self, worker: int) -> None:
         assert self.table is not None
@@ -314,6 +317,7 @@ class Shard:
             feed.produced = max(feed.produced, feed.head)
             if self.limiter is not None:
                 self.limiter.inserted += self.table.spec.chunk_steps
+        self.table.release(worker)
 
     def _lose(self, worker: int, head: int, reason: str) -> None:
         assert self.table is not None

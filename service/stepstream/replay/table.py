@@ -96,6 +96,10 @@ class Table:
             chunks.append(chunk)
         return chunks
 
+    def release(self, worker: int) -> None:
+        """The views from `index` are done with, so the worker may write over those slots."""
+        self.ring.note(worker, self._indexed[worker])
+
     def insert(self, chunk: Chunk) -> list[Chunk]:
         self.ring.write(chunk)
         return self.index(chunk.worker)

@@ -1,0 +1,82 @@
+"""Streams of sampled batches: which are allowed, and how far each draws ahead."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from stepstream.actors.peer import Peer
+from stepstream.arguments import whole
+from stepstream.client.patience import Patience
+from stepstream.client.prefetch import Fetcher, Stream, onto_device
+from stepstream.client.sampler import Sampler
+from stepstream.client.session import Session
+from stepstream.cluster.driver import load
+from stepstream.config import Config
+from stepstream.replay.memory import memory_limit
+from stepstream.waiting import Deadline, check_timeout
+from stepstream_proto.layout import Layout
+
+_BLOCK_BYTES = 4 << 20
+_REPORT_S = 0.25
+
+
+class Batches:
+    def __init__(
+        self, config: Config, layout: Layout, shards: Sequence[Peer], session: Session, patience: Patience
+    ) -> None:
+        self._config, self._session, self._patience = config, session, patience
+        self.sampler = Sampler(config, layout, shards, load().get_runtime_context().get_node_id())
+        self._fetchers: weakref.WeakSet[Fetcher[Any]] = weakref.WeakSet()
+        if config.replay.mode == "buffer":
+            session.every(_REPORT_S, self.sampler.refresh)
+
+    def stream(
+        self, method: str, batch_size: int, timeout: float | None, prefetch: int | None, device: Any = None
+    ) -> Iterator[Any]:
+        """`method` is the one of Run that was called."""
+        size, sequences = whole("batch_size", batch_size, 1), method == "sequences"
+        check_timeout(timeout)
+        self._refuse_wrong_mode(method)
+        limit = self._most_ahead(size, sequences)
+        if prefetch is not None:
+            limit = min(limit, whole("prefetch", prefetch, 0))
+
+        def draw(count: int, deadline: Deadline) -> Iterator[Any]:
+            self._session.check()
+            return self.sampler.block(count * size, sequences, deadline).batches(size)
+
+        fetch = draw if device is None or device is False else onto_device(draw, device)
+        if not limit:
+            return Stream(
+                lambda: self._patience.wait(timeout, "a batch", lambda deadline: fetch(1, deadline))
+            )
+        fetcher = Fetcher(fetch, limit)
+        self._fetchers.add(fetcher)
+        return Stream(lambda: self._patience.wait(timeout, "a batch", fetcher.take), fetcher)
+
+    def close(self) -> None:
+        for fetcher in list(self._fetchers):
+            fetcher.join()
+        self.sampler.refresh(Deadline(0, "a shard to take the last priorities"))
+
+    def _refuse_wrong_mode(self, method: str) -> None:
+        replay = self._config.replay
+        if replay.mode == "queue":
+            raise ValueError(f"{method} needs replay.mode=buffer; from a queue, use steps or rollouts")
+        if method == "sequences" and replay.sequence is None:
+            raise ValueError("sequences needs replay.sequence, such as {length: 80, period: 40}")
+        if method != "sequences" and replay.sequence and replay.sampler == "prioritized":
+            raise ValueError(f"{method} cannot be used: with replay.sequence, priorities belong to sequences")
+
+    def _most_ahead(self, size: int, sequences: bool) -> int:
+        """Two blocks, in batches."""
+        kind = self.sampler.kinds[sequences]
+        n_bytes = size * kind.row_bytes
+        if n_bytes > _BLOCK_BYTES and n_bytes > memory_limit() // 4:
+            raise ValueError(f"batch_size={size:_} makes batches of {n_bytes / 2**30:,.1f} GiB; lower it")
+        in_block = _BLOCK_BYTES // n_bytes
+        if ratio := self._config.replay.samples_per_insert:  # no more than one insert allows
+            in_block = min(in_block, int(ratio * self._config.chunk_steps) // (size * (kind.length or 1)))
+        return 2 * max(1, in_block)
