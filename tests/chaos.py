@@ -186,7 +186,10 @@ def cut_a_node_off():
     """The verdict, and the seconds until the node's worker ran elsewhere. It makes namespaces."""
     from cluster.ray_nodes import HEAD, RayNodes
 
-    with tempfile.TemporaryDirectory() as folder, RayNodes(Path(folder), gpus=[0, 0]) as nodes:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RayNodes(Path(folder), gpus=[0, 0], missed_checks=5) as nodes,
+    ):
         (packages,) = Path(folder).glob("venv/lib/python*/site-packages")
         (packages / "stepstream.pth").write_text(
             "\n".join(str(ROOT / p) for p in ("proto", "workers", "service"))

@@ -89,8 +89,9 @@ def finish(process):
 class RayNodes:
     """A head without GPUs, a node for each of `gpus`, and `laptop`, the only host that sees `project`."""
 
-    def __init__(self, folder, gpus):
-        self.folder, self.gpus = folder, gpus
+    def __init__(self, folder, gpus, missed_checks=1000):
+        """Ray gives a node up after `missed_checks`. Its own default, 5, is too few for a busy machine."""
+        self.folder, self.gpus, self._missed_checks = folder, gpus, missed_checks
         self.project, self.jax_imports = folder / "project", folder / "jax-imports"
         self.python = folder / "venv/bin/python"
         self._hosts = contextlib.ExitStack()
@@ -119,7 +120,7 @@ class RayNodes:
             "RAY_TMPDIR": "/mnt",
             "RAY_agent_register_timeout_ms": "120000",
             "RAY_worker_register_timeout_seconds": "300",
-            "RAY_health_check_failure_threshold": "1000",
+            "RAY_health_check_failure_threshold": str(self._missed_checks),
             "RAY_worker_niceness": "0",
             "RAY_enable_core_worker_ray_event_to_aggregator": "0",
             "REPORTER_UPDATE_INTERVAL_MS": "30000",
