@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -15,6 +16,7 @@ _STDERR = pytest.StashKey[int]()
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     if "gpu" not in config.getoption("markexpr").replace("not gpu", ""):
         os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ.setdefault("RAY_worker_niceness", "0")  # At Ray's own 15, actors starve on a busy machine.
