@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import secrets
 import time
@@ -64,7 +65,7 @@ def start(
     with contextlib.ExitStack() as undo:
         folder = undo.enter_context(contextlib.ExitStack())
         _prepare_checkpoints(settings, resume, folder)
-        cluster = open_cluster(address)
+        cluster = open_cluster(address, lambda: _preload(settings))
         undo.callback(cluster.close)
         pickled = _pickle(job, settings)
         cluster.announce(plan.name)
@@ -146,6 +147,12 @@ def _wait_until_ready(
             f"workers {missing[:8]} of {session.name!r} to be placed and compile (see `ray status`)"
         )
         deadline.check()
+
+
+def _preload(config: Config) -> None:
+    """Imports Numba while a core is idle, rather than at the first batch."""
+    if config.replay.mode == "buffer":
+        importlib.import_module("stepstream.client.batches")
 
 
 def _prepare_checkpoints(config: Config, resume: bool, held: contextlib.ExitStack) -> None:

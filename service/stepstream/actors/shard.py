@@ -38,7 +38,7 @@ from stepstream_proto.records import Episodes
 
 _TICK_S = 0.25
 _REJOIN_S = 5.0
-_BUSY_LOOK_S, _IDLE_LOOK_S = 0.006, 0.05
+_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.004, 0.05
 
 log = logging.getLogger("stepstream")
 
@@ -190,13 +190,15 @@ class ShardActor:
         return Shard(self._settings, node, sharing)
 
     async def _absorb_regularly(self) -> None:
-        """A look at shared memory costs far less than a call from the worker."""
-        busy_until = 0.0
+        """A look costs far less than a call from a worker. It looks as seldom as keeps rings half free."""
+        pause_s = _LONGEST_PAUSE_S
         while True:
-            await asyncio.sleep(_BUSY_LOOK_S if time.monotonic() < busy_until else _IDLE_LOOK_S)
-            if self._shard.absorb_all():
-                busy_until = time.monotonic() + _IDLE_LOOK_S
+            await asyncio.sleep(pause_s)
+            if fullest := self._shard.absorb_all():
                 self._data.notify()
+            pause_s = min(
+                max(pause_s * (0.6 if fullest > 0.5 else 1.05), _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S
+            )
 
     async def _expire_leases(self) -> None:
         while True:

@@ -44,7 +44,7 @@ class Fetcher(Generic[T]):
         self._changed = threading.Condition()
         self._ready: collections.deque[tuple[Iterator[T], int]] = collections.deque()
         self._error: BaseException | None = None
-        self._wanted, self._stopped = True, False
+        self._wanted, self._asking, self._stopped = 1, False, False
         self._size, self._taken = 1, (0.0, 0)
         self._thread = threading.Thread(target=self._run, name="stepstream-prefetch", daemon=True)
         self._thread.start()
@@ -52,9 +52,11 @@ class Fetcher(Generic[T]):
     def take(self, deadline: Deadline) -> Iterator[T]:
         asked, (began, used) = time.monotonic(), self._taken
         with self._changed:
-            if used:
+            if not self._asking:  # the last block is used up, so the one after the next may be drawn
                 fitting = int(_BLOCK_S * used / max(asked - began, 1e-9))
                 self._size = max(1, min(fitting, 4 * used, self._largest))
+                self._wanted, self._asking = self._wanted + 1, True
+                self._changed.notify_all()
             while not self._ready:
                 if self._error is not None:
                     raise self._error
@@ -64,8 +66,7 @@ class Fetcher(Generic[T]):
                     deadline.check()
                 self._changed.wait(0.1)
             batches, count = self._ready.popleft()
-            self._wanted = True
-            self._changed.notify_all()
+            self._asking = False
         self._taken = time.monotonic(), count
         return batches
 
@@ -83,7 +84,7 @@ class Fetcher(Generic[T]):
             while True:
                 with self._changed:
                     self._changed.wait_for(lambda: self._wanted or self._stopped)
-                    self._wanted, size = False, self._size
+                    self._wanted, size = self._wanted - 1, self._size
                 if self._stopped:
                     return
                 batches = self._fetch(size, _UntilStopped(lambda: self._stopped))

@@ -1,14 +1,19 @@
 """How much of a GPU each worker gets, and waiting for an autoscaler to supply it."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from stepstream.cluster import driver
 from stepstream.cluster.autoscaler import gpu_limit
-from stepstream.config import Config
 from stepstream.errors import ConfigError
+
+if TYPE_CHECKING:  # every actor imports this package, and would wait for pydantic
+    from stepstream.config import Config
 
 _UNITS = 10_000  # Ray counts a resource in these parts.
 _POLL_S = 0.5

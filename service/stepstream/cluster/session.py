@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -79,10 +80,11 @@ class Cluster:
         self.close()
 
 
-def open_cluster(address: str | None = None) -> Cluster:
+def open_cluster(address: str | None = None, meanwhile: Callable[[], object] = lambda: None) -> Cluster:
     """The cluster at `address`, else that of a live `ray.init`, else RAY_ADDRESS, else an embedded one.
 
     The address `auto` means the cluster that this machine is a node of, and `local` an embedded one.
+    `meanwhile` is called if there is an embedded one to wait for.
 
     Raises:
         ClusterError: within seconds, if the cluster cannot be reached or used.
@@ -92,7 +94,7 @@ def open_cluster(address: str | None = None) -> Cluster:
             return cluster
         address = address or os.environ.get("RAY_ADDRESS") or "local"
         if address == "local":
-            return _embed()
+            return _embed(meanwhile)
         if address == "auto":
             address = os.environ.get("RAY_ADDRESS") or "auto"
         if address == "auto":
@@ -142,10 +144,11 @@ def local_addresses() -> list[str]:
     return list(dict.fromkeys(address for _, address in sorted(found, reverse=True)))
 
 
-def _embed() -> Cluster:
+def _embed(meanwhile: Callable[[], object]) -> Cluster:
     head = EmbeddedRay()
     try:
         driver.load()  # While the head starts.
+        meanwhile()
         address = head.wait_for_address()
         return _begin(_Session(address, driver.Connection(address, head.token), head))
     except BaseException:

@@ -227,3 +227,4 @@ def gather(
         native.fence()
         if seqs[slot] != seq:
             sound[i] = False
+    native.drain()

@@ -103,10 +103,35 @@ _memzero = _native(
 )
 
 
+def _stream_line(builder: Any, to: Any, source: Any) -> None:
+    line = ir.VectorType(ir.IntType(64), 8).as_pointer()
+    store = builder.store(
+        builder.load(builder.inttoptr(source, line), align=1), builder.inttoptr(to, line), align=64
+    )
+    store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
+_store_past_cache = _native(types.void(types.int64, types.int64), _stream_line)
+drain = _native(types.void(), lambda b: b.fence("seq_cst"))
+"""Makes what `stream` wrote visible to other threads."""
+
+
+@inlined
+def stream(to: int, source: int, n: int) -> None:
+    """A long copy that does not first read the memory that it replaces. Call `drain` after the last."""
+    first, last = -to % 64, n - (to + n) % 64
+    _memcpy(to, source, first)
+    for at in range(first, last, 64):
+        _store_past_cache(to + at, source + at)
+    _memcpy(to + last, source + last, n - last)
+
+
 @inlined
 def copy(to: int, source: int, n: int) -> None:
     """Short copies are two overlapping moves of a fixed size, which costs less than a call."""
-    if n > 32 or n < 4:
+    if n >= 2048:
+        stream(to, source, n)
+    elif n > 32 or n < 4:
         _memcpy(to, source, n)
     elif n >= 16:
         _memcpy(to, source, 16)

@@ -300,13 +300,14 @@ class Shard:
             "lanes_finished": lanes,
         }
 
-    def absorb_all(self) -> bool:
-        """Takes what workers have written to shared memory. Returns whether there was any."""
-        table = self.table
-        fresh = [worker for worker in self.feeds if table.ring.backlog(worker)] if table else []
-        for worker in fresh:
-            self._absorb(worker)
-        return bool(fresh)
+    def absorb_all(self) -> float:
+        """Takes what workers have written to shared memory. Returns the largest part of a ring that was."""
+        fullest = 0.0
+        for worker in self.feeds:
+            if self.table is not None and (backlog := self.table.ring.backlog(worker)):
+                fullest = max(fullest, backlog / self.table.ring.slots[worker])
+                self._absorb(worker)
+        return fullest
 
     def _absorb(self, worker: int) -> None:
         assert self.table is not None
