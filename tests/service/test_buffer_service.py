@@ -52,7 +52,8 @@ class TestUniform:
     """Three workers on two shards, so the shards are uneven."""
 
     @pytest.fixture(scope="class")
-    def run(self, cluster):
+    @classmethod
+    def run(cls, cluster):
         workers = {"count": 3, "max_policy_lag": CHUNKS_A_VERSION - 1}
         replay = {
             "capacity": 3 * 6 * CHUNK,
