@@ -55,7 +55,7 @@ class ShardActor:
         self._data, self._room = Changes(), Changes()  # what learners wait for, and what workers do
         self._writing = asyncio.Lock()
         self._shard = self._restore(context.get_node_id(), sharing)
-        self._tasks = [asyncio.ensure_future(self._report_regularly())]
+        self._tasks = [asyncio.ensure_future(self._report_regularly(self._shard.report()))]
         if settings.shared_memory and not settings.queue:
             self._tasks.append(asyncio.ensure_future(self._absorb_regularly()))
         if settings.queue:
@@ -206,17 +206,19 @@ class ShardActor:
             if self._shard.leases.tick(_TICK_S):
                 self._notify()
 
-    async def _report_regularly(self) -> None:
+    async def _report_regularly(self, restored: dict[str, Any]) -> None:
         """The coordinator and the shard each remember the running totals, in case the other dies."""
         coordinator: Any = await asyncio.to_thread(ray.get_actor, self._plan.name, NAMESPACE)
+        is_first = True
         while True:
             try:
                 self._restarts, last = await coordinator.hear_shard.remote(self._report(), self._restarted)
             except ray.exceptions.RayError:
                 await asyncio.sleep(_TICK_S)
                 continue
-            if last is not None:
-                self._shard.sampled = max(self._shard.sampled, last.counts["steps_sampled"])
-                self._episodes_before += max(0, last.counts["episodes"] - self._report().counts["episodes"])
+            if last is not None and is_first:
+                self._shard.sampled += max(0, last.counts["steps_sampled"] - restored["steps_sampled"])
+                self._episodes_before = max(0, last.counts["episodes"] - restored["episodes"])
                 self._data.notify()
+            is_first = False
             await asyncio.sleep(1)
