@@ -9,7 +9,6 @@ import argparse
 import collections
 import contextlib
 import json
-import multiprocessing
 import os
 import random
 import re
@@ -19,7 +18,6 @@ import sys
 import tempfile
 import time
 import zlib
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -77,13 +75,15 @@ class Learners:
 
     def follow(self):
         for descriptor in self._open:
-            for line in os.read(descriptor, 1 << 24).splitlines():
+            *lines, unfinished = os.read(descriptor, 1 << 24).split(b"\n")
+            os.lseek(descriptor, -len(unfinished), os.SEEK_CUR)
+            for line in lines:
                 worker, seq, version, _ = map(int, line.split())
                 self.newest[worker] = max(self.newest[worker], (seq, version))
 
     def records(self):
         return [
-            [tuple(map(int, line.split())) for line in log.read_text().splitlines()] for log in self._logs
+            [tuple(map(int, line.split())) for line in log.read_text().split("\n")[:-1]] for log in self._logs
         ]
 
     def close(self):
@@ -229,6 +229,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=("shared", "calls", "node"), help="one of its three parts")
     parser.add_argument("--learn", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--cut", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -236,25 +237,21 @@ def main():
         return cut_from_the_head(options.cut)
     if options.learn:
         return learn(*options.learn)
-    passed = True
-    halves = {True: options.kills // 2, False: options.kills - options.kills // 2}
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:  # each with a Ray of its own
-        runs = {
-            on: pool.submit(kill_at_random, n, options.seed + on, shared_memory=on)
-            for on, n in halves.items()
-        }
-    for shared_memory, kills in halves.items():
-        verdict, recoveries = runs[shared_memory].result()
-        print(f"{kills} kills, shared_memory={shared_memory}; steps: {verdict}")
-        for kind, seconds in recoveries.items():
-            print(
-                f"  {kind}: flowing in {np.median(seconds):.1f} s, at worst {max(seconds):.1f} s",
-                flush=True,
-            )
-        passed &= is_clean(verdict) and all(max(seconds) <= RECOVERY_S for seconds in recoveries.values())
-    verdict, seconds = cut_a_node_off()
-    print(f"a node cut off and restored; steps: {verdict}\n  its worker ran elsewhere after {seconds:.0f} s")
-    return 0 if passed and is_clean(verdict) else "FAILED"
+    passed, half = True, options.kills // 2
+    for part, kills in (("shared", half), ("calls", options.kills - half)):
+        if options.only in (None, part):
+            shared = part == "shared"
+            verdict, recoveries = kill_at_random(kills, options.seed + shared, shared_memory=shared)
+            print(f"{kills} kills, shared_memory={shared}; steps: {verdict}")
+            for kind, seconds in recoveries.items():
+                print(f"  {kind}: flowing in {np.median(seconds):.1f} s, at worst {max(seconds):.1f} s")
+            passed &= is_clean(verdict) and all(max(s) <= RECOVERY_S for s in recoveries.values())
+    if options.only in (None, "node"):
+        verdict, seconds = cut_a_node_off()
+        print(f"a node cut off and restored; steps: {verdict}")
+        print(f"  its worker ran elsewhere after {seconds:.0f} s")
+        passed &= is_clean(verdict)
+    return 0 if passed else "FAILED"
 
 
 if __name__ == "__main__":
