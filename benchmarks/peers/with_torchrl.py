@@ -59,14 +59,13 @@ def filled(workload: str, prioritized: bool) -> Any:
     after = {"obs": next_obs, "reward": torch.ones(count, 1)} | flags
     steps = TensorDict({"obs": obs, "action": torch.zeros(count, dtype=torch.int32), "next": after}, [count])
     storage = functools.partial(data.LazyTensorStorage, CAPACITY[workload])
-    kind = data.PrioritizedReplayBuffer if prioritized else data.ReplayBuffer
-    options = {"alpha": ALPHA, "beta": BETA} if prioritized else {}
+    sampler = data.RandomSampler
+    if prioritized:
+        sampler = functools.partial(data.PrioritizedSampler, CAPACITY[workload], ALPHA, BETA)
     if ON_RAY:
-        buffer = data.RayReplayBuffer(
-            replay_buffer_cls=kind, storage=storage, remote_config={"num_cpus": 1}, **options
-        )
+        buffer = data.RayReplayBuffer(storage=storage, sampler=sampler, remote_config={"num_cpus": 1})
     else:
-        buffer = kind(storage=storage(), **options)
+        buffer = data.ReplayBuffer(storage=storage(), sampler=sampler())
     for _ in range(0, CAPACITY[workload], count):
         buffer.extend(steps)
     return buffer

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,18 @@ Signature = dict[tree.Path, ArraySpec]
 _PYTHON_DTYPES: dict[type, Any] = {bool: np.bool_, int: np.int32, float: np.float32}
 
 
-def to_numpy(params: Tree) -> Tree:
-    """Takes JAX arrays, PyTorch tensors and Python numbers (as 32 bits, like JAX) for leaves."""
+def to_numpy(params: Tree, expected: Callable[[], Signature] = dict) -> Tree:
+    """Takes JAX arrays, PyTorch tensors and Python numbers for leaves.
+
+    As in JAX, a number takes on the dtype that is `expected` of it, if that is of its kind or a wider one,
+    and otherwise has 32 bits.
+    """
     structure = tree.flatten(params)[1]
-    return structure.unflatten(_leaf_to_numpy(path, leaf) for path, leaf in tree.items(params))
+    return structure.unflatten(_leaf_to_numpy(path, leaf, expected) for path, leaf in tree.items(params))
 
 
-def encode_params(params: Tree) -> Array:
-    leaves, structure = tree.flatten(to_numpy(params))
+def encode_params(params: Tree, expected: Callable[[], Signature] = dict) -> Array:
+    leaves, structure = tree.flatten(to_numpy(params, expected))
     return codec.pack({"structure": structure, "leaves": leaves})
 
 
@@ -92,13 +97,16 @@ def _label(path: tree.Path) -> str:
     return "/".join(path) or "the root"
 
 
-def _leaf_to_numpy(path: tree.Path, leaf: Any) -> Array:
+def _leaf_to_numpy(path: tree.Path, leaf: Any, expected: Callable[[], Signature]) -> Array:
+    dtype = _PYTHON_DTYPES.get(type(leaf))
+    if dtype and (spec := expected().get(path)) and np.result_type(spec.dtype, leaf) == spec.dtype:
+        dtype = spec.dtype
     if hasattr(leaf, "detach"):
         leaf = leaf.detach().cpu()
     if str(getattr(leaf, "dtype", "")).startswith("key<"):  # a typed JAX key travels as its raw words
         leaf = sys.modules["jax"].random.key_data(leaf)
     try:
-        array = np.asarray(leaf, _PYTHON_DTYPES.get(type(leaf)))
+        array = np.asarray(leaf, dtype)
         codec.dtype_named(array.dtype.name)
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(

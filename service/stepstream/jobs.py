@@ -11,9 +11,14 @@ from stepstream_workers.ids import portable
 from stepstream_workers.job import Job
 
 
-def job_of(config: Config) -> Job:
-    """Carries the text of the user's files and the saved weights, so that a worker needs neither file."""
-    env, replay = config.env, config.replay
+def job_of(config: Config, *, repeatable: bool = False) -> Job:
+    """Carries the text of the user's files and the saved weights, so that a worker needs neither file.
+
+    A `repeatable` job, like one in lock-step, leaves nothing to timing: two programs may round differently.
+    """
+    env, replay, reset = config.env, config.replay, config.workers.reset
+    if reset == "auto" and (repeatable or config.workers.max_policy_lag == 0):
+        reset = "ended"
     state_period = replay.sequence.period if replay.sequence else None
     return Job(
         env=portable(env.id),
@@ -35,7 +40,7 @@ def job_of(config: Config) -> Job:
         workers=config.workers.count,
         envs=config.workers.envs,
         unroll=config.workers.unroll,
-        reset=config.workers.reset,
+        reset=reset,
         state_period=config.workers.unroll if replay.mode == "queue" else state_period,
     )
 

@@ -25,7 +25,7 @@ from stepstream.stats import Stats
 from stepstream.waiting import Deadline, check_timeout
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
-from stepstream_proto.params import decode_params, encode_params
+from stepstream_proto.params import decode_params
 from stepstream_proto.records import Episodes, Evaluation, Rollout, Sequence, StepBatch, Transition
 from stepstream_proto.spec import Spec
 from stepstream_proto.stacks import step_batch
@@ -136,7 +136,7 @@ class Run:
 
         Leaves may be NumPy, JAX or PyTorch arrays. The tree, shapes and dtypes must be those of `params()`.
         """
-        return self._session.publish(POLICY, encode_params(params), Deadline(timeout, "the coordinator"))
+        return self._session.publish(POLICY, params, Deadline(timeout, "the coordinator"))
 
     def params(self, timeout: float | None = CALL_TIMEOUT_S) -> Tree:
         """The current weights, as NumPy arrays."""
@@ -144,7 +144,7 @@ class Run:
 
     def publish_env_params(self, params: Tree, timeout: float | None = CALL_TIMEOUT_S) -> int:
         """Like `publish`, for the environment's parameters: a curriculum, with no recompile."""
-        return self._session.publish(ENV, encode_params(params), Deadline(timeout, "the coordinator"))
+        return self._session.publish(ENV, params, Deadline(timeout, "the coordinator"))
 
     def env_params(self, timeout: float | None = CALL_TIMEOUT_S) -> Tree:
         return decode_params(self._session.fetch(ENV, Deadline(timeout, "the coordinator")))

@@ -125,8 +125,8 @@ def test_a_name_is_taken_once_and_a_wrong_one_lists_the_others(owner, monkeypatc
     with pytest.raises(ConfigError, match=f"in use by process {owner.pid}"):
         records.announce(records.Record("mine", "127.0.0.1:1", "token", os.getpid()))
     script = """
-from stepstream.cluster import discovery, session
-session.local_addresses = list  # Whatever else runs on this machine is not the test's.
+from stepstream.cluster import connection, discovery
+connection.local_addresses = list  # Whatever else runs on this machine is not the test's.
 try:
     discovery.find_cluster("mien", timeout=0)
 except TimeoutError as error:

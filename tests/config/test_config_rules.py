@@ -4,6 +4,7 @@ import pytest
 
 from stepstream import ConfigError
 from stepstream.config import load_config
+from stepstream.jobs import job_of
 
 SMALL = {"workers": {"count": 2, "envs": 4, "unroll": 8}}  # Chunks of 32 steps.
 QUEUE, LOCK_STEP = "replay.mode=queue", "workers.max_policy_lag=0"
@@ -53,3 +54,11 @@ def test_a_sequences_period_follows_its_length_unless_set():
     config = load_config(SMALL, ["replay.sequence.length=8"])
     assert load_config(config, ["replay.sequence.length=4"]).replay.sequence.period == 4
     assert load_config(config, ["replay.sequence.period=2"]).replay.sequence.period == 2
+
+
+def test_a_run_that_must_repeat_does_not_choose_its_reset_by_timing():
+    lock_step = {"replay.mode": "queue", "workers.max_policy_lag": 0}
+    assert job_of(load_config(SMALL)).reset == "auto"
+    assert job_of(load_config(SMALL), repeatable=True).reset == "ended"
+    assert job_of(load_config(SMALL, lock_step)).reset == "ended"
+    assert job_of(load_config(SMALL, lock_step | {"workers.reset": "all"})).reset == "all"

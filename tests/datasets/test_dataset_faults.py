@@ -154,6 +154,7 @@ def test_inspect_prints_counts_returns_and_lengths(plain, command):
         ("workers.count", 1, "workers.count is 1, but was 2"),
         ("workers.envs", 2, "workers.envs is 2, but was 4"),
         ("workers.unroll", 4, "workers.unroll is 4, but was 8"),
+        ("workers.reset", "all", 'workers.reset is "all", but was unset'),
         ("frame_stack.n_frames", 2, "frame_stack.n_frames is 2, but was 3"),
         ("env.kwargs.longest", 3, "env.kwargs.longest is 3, but was unset"),
         ("policy.id", "random", 'policy.id is "random", but was "probe.py:make_policy'),

@@ -116,13 +116,37 @@ def test_the_manifest_is_strict_json_without_credentials(tmp_path):
     assert [len(part["sha256"]) for part in manifest["parts"]] == [64, 64]
 
 
+def columns_of(frame):
+    return Columns(Spec(frame, ArraySpec((), np.dtype("i4")), {}, {}, None, Discrete(2), envs=1, unroll=1))
+
+
+def written(columns, frames, ended):
+    """A Parquet file with those frames, and zeros in its other columns."""
+    arrays = {c.name: c.to_arrow(np.zeros(len(frames))) for c in columns.stored if "obs" not in c.name}
+    arrays["obs"] = columns.obs[0].to_arrow(frames)
+    arrays["init_obs"] = columns.init_obs[0].to_arrow(frames[ended], ended)
+    table, sink = pa.table(arrays, schema=columns.schema), pa.BufferOutputStream()
+    pq.write_table(table, sink, **columns.writer_options(table))
+    return pq.ParquetFile(sink.getvalue())
+
+
+@pytest.mark.parametrize(("decimals", "codec"), [(7, "LZ4"), (0, "ZSTD")])
+def test_only_noisy_floats_get_the_cheaper_codec(decimals, codec):
+    frames = np.random.default_rng(0).random((100, 4), np.float32).round(decimals)
+    file = written(columns_of(ArraySpec.of(frames[0])), frames, np.zeros(100, bool))
+    group = file.metadata.row_group(0).to_dict()
+    codecs = {column["path_in_schema"]: column["compression"] for column in group["columns"]}
+    assert codecs.pop("obs.list.element") == codec
+    assert set(codecs.values()) == {"ZSTD"}
+
+
 @pytest.mark.parametrize(
     "dtype", ["bool", "u1", "i1", "u2", "i4", "u4", "u8", "f2", "f8", ml_dtypes.bfloat16]
 )
 @pytest.mark.parametrize("shape", [(), (1,), (2, 3), (0,), (32, 33)])
 def test_every_dtype_and_shape_comes_back_exactly(dtype, shape):
     leaf = ArraySpec(shape, np.dtype(dtype))
-    columns = Columns(Spec(leaf, ArraySpec((), np.dtype("i4")), {}, {}, None, Discrete(2), envs=1, unroll=1))
+    columns = columns_of(leaf)
     bits = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 256, 11 * leaf.nbytes, np.uint8)
     values = bits.view(leaf.dtype).reshape(11, *shape)
     if "float" in leaf.dtype.name:
@@ -131,13 +155,7 @@ def test_every_dtype_and_shape_comes_back_exactly(dtype, shape):
     present = np.arange(11) % 3 == 1
     (obs,), (init_obs,), table = columns.obs, columns.init_obs, None
     if leaf.size:
-        arrays, sink = (
-            [obs.to_arrow(values), init_obs.to_arrow(values[present], present)],
-            pa.BufferOutputStream(),
-        )
-        written = pa.Table.from_arrays(arrays, schema=pa.schema([obs.field, init_obs.field]))
-        pq.write_table(written, sink, **columns.writer_options())
-        table = pq.ParquetFile(sink.getvalue()).read()
+        table = written(columns, values, present).read()
     assert_same(obs.from_arrow(table, 11), values)
     assert_same(init_obs.from_arrow(table, 4), values[present])
 

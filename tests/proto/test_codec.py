@@ -90,6 +90,13 @@ def test_params_take_jax_arrays_and_python_numbers(tmp_path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_python_number_takes_the_dtype_expected_of_it_unless_that_would_lose_its_kind():
+    expected = params.signature({"a": np.float64(0), "b": np.float32(0), "c": np.int32(0)})
+    found = params.to_numpy({"a": 0.1, "b": 1, "c": 0.5, "new": 2}, lambda: expected)
+    assert [found[name].dtype.name for name in found] == ["float64", "float32", "float32", "int32"]
+    assert found["a"] == 0.1
+
+
 def test_a_failed_save_keeps_the_old_file(tmp_path):
     params.save_params(tmp_path / "weights", [1.0])
     with pytest.raises(ValueError, match="leaf at a/0 is a str"):

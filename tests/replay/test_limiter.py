@@ -7,7 +7,7 @@ import pytest
 
 from probe_chunks import STATE_BYTES, Chunks
 from stepstream.replay.limiter import Limiter
-from stepstream.replay.messages import Progress, Request, Shape
+from stepstream.replay.messages import Reached, Request, Shape
 from stepstream.replay.settings import ShardSettings
 from stepstream.replay.shard import Shard
 
@@ -45,7 +45,7 @@ def test_a_shard_keeps_within_five_percent(ratio, batch, settings):
     chunks = Chunks(envs=2, n_step=settings.get("n_step", 1), state_period=4)
     shard = Shard(ShardSettings(0, (5, 5), samples_per_insert=ratio, **settings))
     for worker in (0, 1):
-        shard.resume(worker, Shape(chunks.spec.to_data(), STATE_BYTES), 0, Progress())
+        shard.resume(worker, Shape(chunks.spec.to_data(), STATE_BYTES), 0, Reached())
     request = Request(batch, "sequence_length" in settings, gather=False)
     while shard.report()["steps_stored"] < 1600:
         moved = shard.draw(request).granted

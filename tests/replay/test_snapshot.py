@@ -8,7 +8,7 @@ from replay_rig import numbers
 
 import probe
 from probe_chunks import STATE_BYTES, Chunks
-from stepstream.replay.messages import Notes, Progress, Request, Shape
+from stepstream.replay.messages import Notes, Reached, Request, Shape
 from stepstream.replay.settings import ShardSettings
 from stepstream.replay.shard import Shard
 from stepstream.replay.snapshot import restore, snapshot
@@ -20,7 +20,7 @@ SHAPE = Shape(CHUNKS.spec.to_data(), STATE_BYTES)
 
 def feed(shard, counts):
     for worker, n in enumerate(counts):
-        joined = shard.resume(worker, SHAPE, 0, Progress())
+        joined = shard.resume(worker, SHAPE, 0, Reached())
         head = joined.credit.head
         assert head == 0 or joined.state.data.view(np.int64).tolist() == [head]
         encoded = [CHUNKS.make(worker, seq).encode() for seq in range(head, head + n)]

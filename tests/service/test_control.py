@@ -8,7 +8,7 @@ from stepstream.config import load_config
 from stepstream.control.board import Board
 from stepstream.control.messages import POLICY, Blob, Failure, Plan, ShardReport, WorkerReport
 from stepstream.control.roster import Roster
-from stepstream.replay.messages import Progress
+from stepstream.replay.messages import Reached
 from stepstream.replay.settings import ShardSettings
 from stepstream.replay.shard import Shard
 from stepstream_proto.params import encode_params
@@ -23,7 +23,7 @@ def roster_of(now=lambda: 0.0, **replay):
 
 def running(report, produced=0, state="running", **seconds):
     clock = {"compute": 0, "send": 0, "held": 0} | seconds
-    return report._replace(state=state, progress=Progress(produced), seconds=clock)
+    return report._replace(state=state, progress=Reached(produced), seconds=clock)
 
 
 def test_a_worker_that_keeps_dying_without_progress_ends_the_service_with_its_error():

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from stepstream.client.chunks import Follower, QueueReader
 from stepstream.replay.link import Link
-from stepstream.replay.messages import Progress, Request, Superseded, Unavailable
+from stepstream.replay.messages import Reached, Request, Superseded, Unavailable
 from stepstream.replay.settings import ShardSettings
 from stepstream.replay.shard import Shard
 from stepstream.waiting import Deadline
@@ -47,7 +47,7 @@ class World:
         for worker in WORKERS:
             self.start_worker(worker)
 
-    def start_worker(self, worker, known=Progress()):  # noqa: B008
+    def start_worker(self, worker, known=Reached()):  # noqa: B008
         old = self.links.get(worker)
         link = self.links[worker] = Link(
             worker, self.settings, LAYOUT, 8, "here", self.call, threading.Event()

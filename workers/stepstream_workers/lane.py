@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepstream_proto import params as wire
-from stepstream_proto import tree
 from stepstream_proto.spaces import as_space
 from stepstream_proto.spec import ArraySpec, Spec
 from stepstream_workers import ids, keys
@@ -19,6 +18,7 @@ from stepstream_workers.envs.build import build_env, build_randomizer
 from stepstream_workers.envs.environment import unpack
 from stepstream_workers.envs.stacking import Stacker
 from stepstream_workers.job import Job
+from stepstream_workers.leaves import cast, conform, is_key, specs, strong
 from stepstream_workers.policy import Context, Policy
 from stepstream_workers.random_policy import random_policy
 
@@ -198,11 +198,11 @@ class Rules:
             outcome = jax.eval_shape(first_step, _KEY, self.weights, self.env_params, self.fresh_memory)[1]
         job = self.job
         return Spec(
-            frame=_specs(self._episode_types.frame),
+            frame=specs(self._episode_types.frame),
             act=ArraySpec.of(action),
-            info=_specs(outcome.info),
-            extras=_specs(outcome.extras),
-            policy_state=_specs(state),
+            info=specs(outcome.info),
+            extras=specs(outcome.extras),
+            policy_state=specs(state),
             action_space=space,
             envs=job.envs,
             unroll=job.unroll,
@@ -211,52 +211,6 @@ class Rules:
             layout=job.layout,
             state_period=job.state_period,
         )
-
-
-def is_key(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
-
-
-def strong(values: Any) -> Any:
-    """Python numbers and weakly typed arrays as arrays of a fixed dtype, without compiling anything."""
-
-    def fix(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and is_key(leaf):
-            return leaf
-        array = np.asarray(leaf)
-        if array.dtype.kind in "OUS":
-            raise ValueError(
-                f"params and states may hold only arrays and numbers, not a {type(leaf).__name__}"
-            )
-        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-
-    return jax.tree.map(fix, values)
-
-
-def cast(values: Any, like: Any) -> Any:
-    def one(leaf: Any, target: Any) -> Any:
-        return leaf if is_key(target) else jax.lax.convert_element_type(leaf, target.dtype)
-
-    return jax.tree.map(one, values, like)
-
-
-def conform(plain: Any, like: Any, what: str) -> Any:
-    """The leaves of a decoded tree, in the node types of `like`. Refuses any other change."""
-    wire.check_same(wire.signature(plain), dict(tree.items(_specs(like))), what)
-    by_path = dict(tree.items(plain))
-    leaves = [
-        jax.random.wrap_key_data(by_path[path], impl=jax.random.key_impl(old))
-        if is_key(old)
-        else by_path[path]
-        for path, old in tree.items(like)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
-
-
-def _specs(values: Any) -> Any:
-    return tree.map_leaves(
-        lambda leaf: ArraySpec.of(jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf), values
-    )
 
 
 def _scalar(name: str, value: Any, dtype: Any) -> Any:

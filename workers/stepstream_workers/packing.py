@@ -13,14 +13,14 @@ from jax import lax
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Column
-from stepstream_workers.lane import is_key
+from stepstream_workers.leaves import from_raw, raw, raw_shape
 
 Sections = dict[str, Any]
 
 
 def as_bits(leaf: Any, leading: int) -> Any:
     """The same bits as unsigned integers, with all axes after the `leading` ones made one."""
-    leaf = jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf)
+    leaf = jnp.asarray(raw(leaf))
     unsigned = np.dtype(f"u{leaf.dtype.itemsize}")
     bits = leaf.astype(unsigned) if leaf.dtype == bool else lax.bitcast_convert_type(leaf, unsigned)
     return bits.reshape(*leaf.shape[:leading], math.prod(leaf.shape[leading:]))
@@ -64,9 +64,9 @@ class StateCodec:
 
     def __init__(self, like: Any) -> None:
         self._leaves, self._structure = jax.tree.flatten(like)
-        self._raw = [jax.eval_shape(jax.random.key_data, x) if is_key(x) else x for x in self._leaves]
+        self._raw = [raw_shape(leaf) for leaf in self._leaves]
         self._order = sorted(range(len(self._raw)), key=lambda i: -self._raw[i].dtype.itemsize)
-        self.nbytes = sum(raw.size * raw.dtype.itemsize for raw in self._raw)
+        self.nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self._raw)
 
     def split(self, state: Any) -> Sections:
         """On the device: one flat array for each element width."""
@@ -87,7 +87,7 @@ class StateCodec:
 
     def join(self, state: Any) -> Array:
         """The same bytes as `split` and `take` give, for a state that is in the host's memory."""
-        leaves = [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(state)]
+        leaves = [raw(leaf) for leaf in jax.tree.leaves(state)]
         return np.concatenate([np.asarray(leaves[i]).reshape(-1).view(np.uint8) for i in self._order])
 
     def restore(self, data: Array) -> Any:
@@ -99,9 +99,9 @@ class StateCodec:
         leaves: list[Any] = [None] * len(self._raw)
         offset = 0
         for i in self._order:
-            raw, like = self._raw[i], self._leaves[i]
-            size = raw.size * raw.dtype.itemsize
-            leaf = jnp.array(data[offset : offset + size].view(raw.dtype).reshape(raw.shape))
-            leaves[i] = jax.random.wrap_key_data(leaf, impl=like.dtype._impl) if is_key(like) else leaf
+            plain = self._raw[i]
+            size = plain.size * plain.dtype.itemsize
+            leaf = jnp.array(data[offset : offset + size].view(plain.dtype).reshape(plain.shape))
+            leaves[i] = from_raw(leaf, self._leaves[i])
             offset += size
         return jax.tree.unflatten(self._structure, leaves)

@@ -15,7 +15,8 @@ from stepstream_proto.layout import Layout
 from stepstream_proto.spec import ArraySpec
 from stepstream_workers.job import Job
 from stepstream_workers.keys import Purpose, step_keys
-from stepstream_workers.lane import Rules, conform
+from stepstream_workers.lane import Rules
+from stepstream_workers.leaves import conform
 from stepstream_workers.packing import Sections, StateCodec
 from stepstream_workers.scan import Inputs, Lanes, Scan
 from stepstream_workers.transfer import Parcel

@@ -17,7 +17,7 @@ from stepstream.replay.messages import Superseded, Unavailable, Unknown
 from stepstream.waiting import ANSWER_S, Deadline, Expired
 
 RETRY_S = 0.05
-_CHECK_S = 0.1
+_CHECK_S, _UNWATCHED_S = 0.1, 5.0
 _LOOKUP_S = 120
 
 
@@ -57,7 +57,7 @@ def node_address() -> str:
 class Peer:
     """`guard` runs before each call and while waiting, and raises to give up. Ray itself never resends."""
 
-    def __init__(self, name: str, guard: Callable[[], None] = lambda: None, handle: Any = None) -> None:
+    def __init__(self, name: str, guard: Callable[[], None] | None = None, handle: Any = None) -> None:
         self._name, self._guard, self._handle = name, guard, handle
         self._ray, self._errors = load(), load("ray.exceptions")
 
@@ -81,10 +81,11 @@ class Peer:
 
     def result(self, reference: Any, deadline: Deadline | None = None) -> Any:
         errors = self._errors
+        check_s = _CHECK_S if self._guard or deadline else _UNWATCHED_S
         while True:
             self._check()
             try:
-                return self._ray.get(reference, timeout=_CHECK_S)
+                return self._ray.get(reference, timeout=check_s)
             except errors.RayTaskError as error:
                 if isinstance(error.cause, Unknown | Superseded | ValueError | ServiceError):
                     raise error.cause from None
@@ -117,7 +118,8 @@ class Peer:
         return find_actor(self._name, check)
 
     def _check(self) -> None:
-        self._guard()
+        if self._guard is not None:
+            self._guard()
         if not self._ray.is_initialized():  # or Ray would start a cluster of its own
             raise ServiceStopped("this process has left Ray (ray.shutdown was called)")
 

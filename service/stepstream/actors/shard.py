@@ -25,7 +25,7 @@ from stepstream.replay.messages import (
     Leased,
     Notes,
     Position,
-    Progress,
+    Reached,
     Request,
     Shape,
 )
@@ -63,7 +63,7 @@ class ShardActor:
 
     # Workers
 
-    async def resume(self, worker: int, shape: Shape, incarnation: int, known: Progress) -> Joined:
+    async def resume(self, worker: int, shape: Shape, incarnation: int, known: Reached) -> Joined:
         async with self._writing:
             joined = self._shard.resume(worker, shape, incarnation, known)
         self._notify()

@@ -14,7 +14,8 @@ from stepstream.checking.findings import Finding, running
 from stepstream.checking.resets import Ending, Leaves, key_faults, self_reset_faults
 from stepstream_proto.spaces import Discrete, Space
 from stepstream_workers.keys import Purpose, lane_keys
-from stepstream_workers.lane import Episode, Outcome, Rules, is_key
+from stepstream_workers.lane import Episode, Outcome, Rules
+from stepstream_workers.leaves import raw
 
 LANES = 32
 LEAST_STEPS, MOST_STEPS = 256, 1024
@@ -148,7 +149,7 @@ def _choose(done: Any) -> Any:
 
 def _leaves(values: Any, lane: Any = slice(None)) -> Leaves:
     return {
-        jax.tree_util.keystr(path): np.array(np.asarray(jax.random.key_data(x) if is_key(x) else x)[lane])
+        jax.tree_util.keystr(path): np.array(np.asarray(raw(x))[lane])
         for path, x in jax.tree_util.tree_leaves_with_path(values)
     }
 

@@ -21,6 +21,8 @@ from stepstream.errors import ClusterError, ConfigError, ServiceError, ServiceSt
 from stepstream.replay.messages import Unavailable
 from stepstream.waiting import SLICE_S, Deadline
 from stepstream_proto.codec import Array
+from stepstream_proto.params import Signature, decode_params, encode_params, signature
+from stepstream_proto.tree import Tree
 
 _LINGER_S = 0.3
 """Lets other learners hear why the service ended, before its actors go."""
@@ -44,6 +46,7 @@ class Session:
         """What to let go of once the service has ended."""
         self._heard = time.monotonic()
         self._token, self._calls = secrets.token_hex(8), itertools.count()
+        self._signatures: dict[str, Signature] = {}
         self._threads: list[threading.Thread] = []
         self._quiet, self._ending = threading.Event(), threading.Lock()
 
@@ -85,7 +88,13 @@ class Session:
             time.sleep(RETRY_S)
         return answer
 
-    def publish(self, channel: str, data: Array, deadline: Deadline) -> int:
+    def publish(self, channel: str, params: Tree, deadline: Deadline) -> int:
+        def expected() -> Signature:
+            if channel not in self._signatures:
+                self._signatures[channel] = signature(decode_params(self.fetch(channel, deadline)))
+            return self._signatures[channel]
+
+        data = encode_params(params, expected)
         token = f"{self._token}/{next(self._calls)}"
         version: int = self.ask(
             "publish", channel, data, token, self.holder.version(channel), deadline=deadline

@@ -1,9 +1,9 @@
 """Starting, finding and sharing a Ray cluster. Importing this does not import Ray."""
 
+from stepstream.cluster.connection import NAMESPACE, Cluster, open_cluster
 from stepstream.cluster.discovery import find_cluster
 from stepstream.cluster.resources import Node, plan_gpus, wait_for_gpus
 from stepstream.cluster.runtime_envs import upload_runtime_env
-from stepstream.cluster.session import NAMESPACE, Cluster, open_cluster
 
 __all__ = [
     "NAMESPACE",

@@ -3,8 +3,8 @@
 import os
 import time
 
-from stepstream.cluster import records, session
-from stepstream.cluster.session import Cluster
+from stepstream.cluster import connection, records
+from stepstream.cluster.connection import Cluster
 from stepstream.errors import ClusterError
 
 _POLL_S = 0.1
@@ -25,16 +25,16 @@ def find_cluster(name: str, address: str | None = None, timeout: float | None = 
     if address and address != "local":
         record = records.find(name)
         if record and record.address == address:
-            return session.attach(address, record.token)
-        return session.open_cluster(address)
-    if cluster := session.current():
+            return connection.attach(address, record.token)
+        return connection.open_cluster(address)
+    if cluster := connection.current():
         record = records.find(name)
         if not (cluster.embedded and record and record.address != cluster.address):
             return cluster
         with cluster:
-            return session.attach(record.address, record.token)  # Which explains why it cannot.
+            return connection.attach(record.address, record.token)  # Which explains why it cannot.
     if not address and os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
-        return session.open_cluster()
+        return connection.open_cluster()
     return _wait_on_this_machine(name, timeout)
 
 
@@ -43,12 +43,12 @@ def _wait_on_this_machine(name: str, timeout: float | None) -> Cluster:
     while True:
         if record := records.find(name):
             try:
-                return session.attach(record.address, record.token)
+                return connection.attach(record.address, record.token)
             except ClusterError:
                 if records.find(name) == record:  # Otherwise it stopped just now, and may start again.
                     raise
-        elif addresses := session.local_addresses():
-            return session.attach(addresses[0])
+        elif addresses := connection.local_addresses():
+            return connection.attach(addresses[0])
         if time.monotonic() >= deadline:
             running = ", ".join(map(repr, records.names()))
             raise TimeoutError(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from stepstream.cluster import driver
 from stepstream.cluster.autoscaler import gpu_limit
 from stepstream.errors import ConfigError
+from stepstream.units import counted
 
 if TYPE_CHECKING:  # every actor imports this package, and would wait for pydantic
     from stepstream.config import Config
@@ -46,13 +47,13 @@ def plan_gpus(config: Config, nodes: Sequence[Node]) -> float:
     for share in shares:
         if _room(nodes, share) >= workers:
             return share
-    supply = f"the cluster has {total:g} GPUs" + (f", {free:g} of them free" if free < total else "")
+    supply = f"the cluster has {counted(total, 'GPU')}" + (f", {free:g} of them free" if free < total else "")
     if asked == "auto":
         raise ConfigError(f"workers.gpus=auto finds no room: {supply}; free one, or set workers.gpus=0")
     fix = "lower workers.count or workers.gpus, or use auto" if total else "set workers.gpus to auto or 0"
     raise ConfigError(
-        f"workers.gpus={asked:g} for {workers} workers needs {_gpus_needed(workers, asked)} GPUs, "
-        f"but {supply}; {fix}"
+        f"workers.gpus={asked:g} for {counted(workers, 'worker')} needs "
+        f"{counted(_gpus_needed(workers, asked), 'GPU')}, but {supply}; {fix}"
     )
 
 
@@ -102,7 +103,8 @@ def _scale_up(config: Config, share: float, report: Callable[[str], None]) -> fl
     try:
         while (missing := workers - _room(_live_nodes(), share)) > 0:
             waited = time.monotonic() - started
-            what = f"{_gpus_needed(missing, share)} more GPUs, for {missing} of {workers} workers"
+            gpus = counted(_gpus_needed(missing, share), "more GPU")
+            what = f"{gpus}, for {missing} of {counted(workers, 'worker')}"
             if group is None:
                 group = placement.placement_group([{"GPU": share}] * workers)
             if group.wait(_POLL_S):

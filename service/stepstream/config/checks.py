@@ -80,7 +80,7 @@ def _capacity_faults(config: Config) -> Iterator[Fault]:
         each = "a chunk" if needed == 1 else f"{needed} chunks, for {_longest_window(config)[1]},"
         yield (
             ("replay", "capacity"),
-            f"replay.capacity={replay.capacity:_} is too small: each of {count} workers needs {each} of "
+            f"replay.capacity={replay.capacity:_} is too small: each worker needs {each} of "
             f"{chunk:_} steps; raise it to {count * needed * chunk:_} or lower workers.envs",
         )
     held = sum(config.slots) * chunk

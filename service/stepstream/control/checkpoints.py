@@ -9,7 +9,6 @@ Each file is one value in the wire format (`stepstream_proto.codec`), then the C
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import logging
 import os
 import re
@@ -21,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from stepstream import folders
 from stepstream.errors import ConfigError
 from stepstream_proto import codec
 from stepstream_proto.codec import DecodeError
@@ -52,11 +52,7 @@ def write_file(path: Path, content: Mapping[str, Any]) -> None:
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    folders.sync(path.parent)
 
 
 def read_file(path: Path) -> dict[str, Any]:
@@ -105,26 +101,15 @@ class Checkpoints:
                 (self.path(number) / SERVICE_FILE).unlink(missing_ok=True)
                 shutil.rmtree(self.path(number), ignore_errors=True)
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self) -> contextlib.AbstractContextManager[None]:
         """Makes the folder, and keeps other services out of it until the block or this process ends."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = os.open(self.folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise ConfigError(f"checkpoint.dir={self.folder} cannot be written: {error.strerror}") from None
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(
-                    f"checkpoint.dir={self.folder} is in use by another service; give each its own folder"
-                ) from None
-            except OSError:
-                log.warning("%s cannot be locked, so take care that no other service uses it", self.folder)
-            yield
-        finally:
-            os.close(lock)
+        in_use = f"checkpoint.dir={self.folder} is in use by another service; give each its own folder"
+        return folders.exclusive(lock, self.folder, in_use)
 
     def prepare(self, config: Mapping[str, Any], *, resume: bool) -> int | None:
         """Before a service starts: the checkpoint to resume from, which is then the newest in the folder.

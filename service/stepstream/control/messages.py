@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from stepstream.errors import ConfigError, ServiceError
-from stepstream.replay.messages import Progress
+from stepstream.replay.messages import Reached
 
 JOB, SPEC, POLICY, ENV, ASKS = "job", "spec", "policy", "env", "asks"
 """The channels: the pickled Job, the Spec, weights, environment parameters, and requests for a score."""
@@ -66,7 +66,7 @@ class WorkerReport(NamedTuple):
     policy_version: int = 0
     needs_version: int = 0
     """It cannot go on with older weights than these."""
-    progress: Progress = Progress()
+    progress: Reached = Reached()
     seconds: dict[str, float] | None = None
 
 

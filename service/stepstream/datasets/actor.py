@@ -28,16 +28,16 @@ class Place(NamedTuple):
     pid: int
 
 
-class Failure(NamedTuple):
+class Raised(NamedTuple):
     """One of this package's errors, or an OSError: the user's own classes may not load in the driver."""
 
     error: Exception
 
 
 class CollectWorker:
-    """Each method returns its error as a Failure, so that whatever Ray raises means that the process died."""
+    """Each method returns its error as a Raised, so that whatever Ray raises means that the process died."""
 
-    def look(self, worker: int, location: str, marker: str) -> Place | Failure:
+    def look(self, worker: int, location: str, marker: str) -> Place | Raised:
         """Checks that this node has the same folder as the driver, who put `marker` in it."""
         self._worker = worker
 
@@ -58,7 +58,7 @@ class CollectWorker:
 
         return self._guard(look)
 
-    def build(self, job: bytes, part_steps: int | None, gpus: float, neighbours: int) -> Built | Failure:
+    def build(self, job: bytes, part_steps: int | None, gpus: float, neighbours: int) -> Built | Raised:
         """`job` is pickled apart, because an array in it would start JAX before the device is chosen."""
 
         def build() -> Built:
@@ -72,22 +72,22 @@ class CollectWorker:
 
         return self._guard(build)
 
-    def begin(self, stretches: list[Stretch]) -> Failure | None:
+    def begin(self, stretches: list[Stretch]) -> Raised | None:
         return self._guard(lambda: self._collector.begin(stretches))
 
-    def advance(self, seconds: float) -> Report | Failure:
+    def advance(self, seconds: float) -> Report | Raised:
         try:
             return self._collector.advance(seconds)
         except OSError as error:
-            return Failure(self._store.write_error(error))
+            return Raised(self._store.write_error(error))
         except Exception as error:
             return self._failure(error)
 
-    def _guard(self, action: Callable[[], T]) -> T | Failure:
+    def _guard(self, action: Callable[[], T]) -> T | Raised:
         try:
             return action()
         except (Exception, SystemExit) as error:
             return self._failure(error)
 
-    def _failure(self, error: BaseException) -> Failure:
-        return Failure(error if type(error) is DatasetError else for_the_user(error, self._worker))
+    def _failure(self, error: BaseException) -> Raised:
+        return Raised(error if type(error) is DatasetError else for_the_user(error, self._worker))

@@ -83,7 +83,7 @@ def collect(
         chunks = -(-count(1, min(_MAX_CHUNKS * round_steps, 2**47))(steps) // round_steps)
     except ValueError as error:
         raise ConfigError(f"steps={steps!r} {error}") from None
-    job, store = job_of(config), Store(out)
+    job, store = job_of(config, repeatable=True), Store(out)
     settings = settings_of(config, job)
     with store.claimed(), contextlib.closing(Display()) as display:
         found = survey(store, settings, chunks, resume=resume)

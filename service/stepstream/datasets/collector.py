@@ -110,12 +110,7 @@ class Collector:
 
 
 def _hash(params: Any) -> str:
-    import jax
-
-    from stepstream_workers.lane import is_key
-
-    plain = jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, params)
-    return hashlib.sha256(encode_params(plain).data).hexdigest()
+    return hashlib.sha256(encode_params(params).data).hexdigest()
 
 
 def _libraries() -> dict[str, str]:

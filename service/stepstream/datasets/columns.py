@@ -76,17 +76,29 @@ class Column:
             return pa.Array.from_buffers(self.type, len(present), [*buffers, pa.py_buffer(flat)])
         return pa.Array.from_buffers(self.type, len(present), buffers, children=[_wrap(flat)])
 
+    def is_noisy(self, table: Any) -> bool:
+        """Whether most of these floats use their lowest bits, as measurements do and counts do not."""
+        lowest = self._numbers(table).view(np.uint8)[:: self.stored.itemsize]
+        return bool(2 * np.count_nonzero(lowest) > lowest.size)
+
     def from_arrow(self, table: Any, rows: int) -> Array:
         """`[rows, ...]`: the entries that are not null. It may be read-only."""
         if not self.spec.size or not rows:
             return np.zeros((rows, *self.spec.shape), self.spec.dtype)
-        column = table.column(self.name)
-        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if self.is_blob:
-            flat = np.frombuffer(array.buffers()[-1], np.uint8, rows * self.spec.size)
+            flat = np.frombuffer(self._array(table).buffers()[-1], np.uint8, rows * self.spec.size)
         else:
-            flat = _unwrap(array.flatten() if self.spec.shape else array.drop_null(), self.stored)
+            flat = self._numbers(table)
         return flat.astype(self.spec.dtype, copy=False).reshape(rows, *self.spec.shape)
+
+    def _array(self, table: Any) -> Any:
+        column = table.column(self.name)
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+    def _numbers(self, table: Any) -> Array:
+        array = self._array(table)
+        flat = array.flatten() if self.spec.shape else array.drop_null()
+        return _unwrap(flat, self.stored) if len(flat) else np.empty(0, self.stored)
 
 
 class Columns:
@@ -117,13 +129,20 @@ class Columns:
         )
         """In memory, but for `init_obs`."""
 
-    def writer_options(self) -> dict[str, Any]:
-        """Chosen by CPU time a step: a dictionary costs three times a plain column, and saves little."""
+    def writer_options(self, first: Any) -> dict[str, Any]:
+        """For a file whose first row group is that table. They are chosen by CPU time a step.
+
+        A dictionary costs three times a plain column, and saves little. On noisy floats, zstd costs four
+        times LZ4 and saves 3% more.
+        """
         floats = [column for column in self.stored if column.stored.kind == "f"]
+        noisy = {column.parquet_path for column in floats if column.is_noisy(first)}
+        packable = [column.parquet_path for column in self.stored if column.parquet_path not in noisy]
         small = [self.t, *(column for column in self.act if column.stored == np.int32 and column.spec.size)]
         return {
-            "compression": "zstd",
-            "compression_level": 1,
+            "compression": dict.fromkeys(packable, "zstd") | dict.fromkeys(noisy, "lz4"),
+            "compression_level": dict.fromkeys(packable, 1),
+            "max_rows_per_page": 1 << 17,
             "use_dictionary": False,
             "column_encoding": {column.parquet_path: "BYTE_STREAM_SPLIT" for column in floats}
             | {column.parquet_path: "DELTA_BINARY_PACKED" for column in small},

@@ -10,7 +10,7 @@ from typing import Any
 
 from stepstream.cluster import Cluster, driver, upload_runtime_env
 from stepstream.config import Config
-from stepstream.datasets.actor import CollectWorker, Failure, Place
+from stepstream.datasets.actor import CollectWorker, Place, Raised
 from stepstream.datasets.collector import Built, Report
 from stepstream.datasets.writer import Stretch
 from stepstream.errors import ClusterError, ConfigError, ServiceError
@@ -134,7 +134,7 @@ class Crew:
                 except ray.exceptions.RayError as error:
                     self._replace(worker, "died", str(error))
                     running, answer = script(worker), None
-                if isinstance(answer, Failure):
+                if isinstance(answer, Raised):
                     raise answer.error
                 step(worker, running, answer)
             for call, (worker, _, deadline) in list(calls.items()):

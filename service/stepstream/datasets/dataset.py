@@ -14,7 +14,7 @@ from stepstream.datasets.catalog import Catalog
 from stepstream.datasets.episodes import Episode, read_episodes
 from stepstream.datasets.groups import Groups
 from stepstream.datasets.manifest import Manifest, Totals
-from stepstream.datasets.shuffle import Order, Shuffle, Windows
+from stepstream.datasets.shuffle import Order, Shuffle, WindowRule
 from stepstream.datasets.store import Location, Store
 from stepstream.datasets.tape import Tape
 from stepstream_proto import tree
@@ -132,7 +132,7 @@ class Dataset:
             whole("n_step", n_step, 1),
             fraction("gamma", gamma),
         )
-        shuffle = self._shuffle(Windows(n_step, 1, cut=True), seed, epochs, shard, drop_last, buffer_bytes)
+        shuffle = self._shuffle(WindowRule(n_step, 1, cut=True), seed, epochs, shard, drop_last, buffer_bytes)
         return shuffle.batches(size, self._row_bytes(), lambda tape, at: tape.transitions(at, n_step, gamma))
 
     def sequences(
@@ -168,7 +168,7 @@ class Dataset:
         if steps > (longest := max(Groups(self._catalog).lengths)):
             raise ValueError(f"length={steps} is more than the {longest} steps that a lane has; lower it")
         shuffle = self._shuffle(
-            Windows(steps, period, cut=False), seed, epochs, shard, drop_last, buffer_bytes
+            WindowRule(steps, period, cut=False), seed, epochs, shard, drop_last, buffer_bytes
         )
         has_states = self.spec.state_period is not None and period % self.spec.state_period == 0
         states, structure = tree.flatten(self.spec.policy_state if has_states else None)
@@ -184,7 +184,7 @@ class Dataset:
 
     def _shuffle(
         self,
-        windows: Windows,
+        windows: WindowRule,
         seed: int | None,
         epochs: int | None,
         shard: Any,

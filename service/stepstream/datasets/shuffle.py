@@ -24,7 +24,7 @@ _BLOCK_BYTES = 4 << 20
 """Rows are gathered about this many bytes at a time, and batches are views of that."""
 
 
-class Windows(NamedTuple):
+class WindowRule(NamedTuple):
     """One starts every `period` steps of a lane and reaches over `length`. With `cut`, fewer will do."""
 
     length: int
@@ -50,7 +50,7 @@ class _Segment(NamedTuple):
 
 
 class Shuffle:
-    def __init__(self, groups: Groups, spec: Spec, windows: Windows, order: Order) -> None:
+    def __init__(self, groups: Groups, spec: Spec, windows: WindowRule, order: Order) -> None:
         self._groups, self._spec, self._windows, self._order = groups, spec, windows, order
         self._room = order.buffer_bytes // (place_bytes(groups) + 8)
         """In places, each with its entry in the shuffled order."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import hashlib
 import os
 import re
@@ -15,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
+from stepstream import folders
 from stepstream.errors import ConfigError
 
 Location = str | os.PathLike[str]
@@ -116,22 +116,14 @@ class Store:
         except OSError as error:
             why = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise ConfigError(f"cannot use {self.label} as a folder: {why}; choose another --out") from None
-        try:
+        in_use = f"another collection is writing to {self.label}; stop it, or choose another --out"
+        with folders.exclusive(folder, self.label, in_use):
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                is_new = False
-                raise ConfigError(
-                    f"another collection is writing to {self.label}; stop it, or choose another --out"
-                ) from None
-            except OSError:  # some network file systems lock no folders
-                pass
-            yield
-        finally:
-            os.close(folder)
-            if is_new:
-                with contextlib.suppress(OSError):
-                    os.rmdir(self._root)  # only if it is still empty
+                yield
+            finally:
+                if is_new:
+                    with contextlib.suppress(OSError):
+                        os.rmdir(self._root)  # only if it is still empty
 
     def write_error(self, error: OSError) -> OSError:
         """The same error, saying where it happened and what to do."""
@@ -154,12 +146,7 @@ class Store:
     def _rename(self, old: str, new: str) -> None:
         self._fs.move(self.path(old), self.path(new))
         if self.is_local:
-            with contextlib.suppress(OSError):  # not every file system can sync a folder
-                folder = os.open(self._root, os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
+            folders.sync(self._root)
 
 
 class Draft:
@@ -189,6 +176,8 @@ class Draft:
         self._file.flush()
         if self._store.is_local:
             os.fsync(self._file.fileno())
+            if hasattr(os, "posix_fadvise"):  # so that the next part reuses these pages, and evicts no others
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._file.close()
 
     def publish(self, name: str) -> None:

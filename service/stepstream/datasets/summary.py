@@ -6,7 +6,7 @@ from typing import Any
 
 from stepstream.datasets.catalog import Catalog
 from stepstream.datasets.manifest import Totals
-from stepstream.units import short_size
+from stepstream.units import counted, short_size
 
 
 def summarize(catalog: Catalog, *, verify: bool) -> dict[str, Any]:
@@ -46,12 +46,13 @@ def render(summary: dict[str, Any]) -> str:
     s = summary
     unfinished = "" if s["complete"] else f" of {s['steps_asked']:,} (unfinished: collect with --resume)"
     each = f", {s['bytes'] / s['steps']:.1f} bytes a step" if s["steps"] else ""
+    lanes = f"{counted(s['lanes'], 'lane')} of {counted(s['workers'], 'worker')}"
     faults = f"{len(s['faults'])} missing or damaged" if s["faults"] else "not checked"
     rows = {
         "dataset": f"{s['path']} (format {s['format_version']})",
         "source": f"{s['env']}, policy {s['policy']}, weights {s['weights_sha256'][:16]}, seed {s['seed']}",
-        "steps": f"{s['steps']:,}{unfinished}, in {s['lanes']:,} lanes of {s['workers']:,} workers",
-        "size": f"{short_size(s['bytes'])} in {s['parts']:,} parts{each}",
+        "steps": f"{s['steps']:,}{unfinished}, in {lanes}",
+        "size": f"{short_size(s['bytes'])} in {counted(s['parts'], 'part')}{each}",
         "episodes": f"{s['episodes']:,} ended: {s['terminated']:,} terminated, {s['truncated']:,} cut short",
         "returns": _figures(s["returns"]),
         "lengths": _figures(s["lengths"]),

@@ -160,7 +160,7 @@ class Writer:
         if self._file is None:
             draft, columns = Draft(self._store, str(self._worker)), self._rows.columns
             self._file = draft, None  # so that it is discarded if its first bytes already fail
-            self._file = draft, pq.ParquetWriter(draft, columns.schema, **columns.writer_options())
+            self._file = draft, pq.ParquetWriter(draft, columns.schema, **columns.writer_options(table))
         draft, parquet = self._file
         before = draft.nbytes
         parquet.write_table(table, row_group_size=len(table))

@@ -61,6 +61,13 @@ def _marks_address(g: Geometry, slot: int, record: int) -> int:
 
 
 @inlined
+def _end(g: Geometry, slot: int, t: int, marks: int) -> int:
+    """The row, among its slot's ends, of a step that ended an episode."""
+    before = native.load_u32(slot * g.slot_bytes + g.ends_before_at + 4 * t)
+    return int(min(before + (marks >> RANK_SHIFT), g.envs * g.unroll - 1))
+
+
+@inlined
 def _below(bits: np.uint64, n: int) -> int:
     """Uniform under `n`, from a word's top 53 bits."""
     return int((bits >> np.uint64(11)) * (n * 2.0**-53))
@@ -159,13 +166,19 @@ def gather(
 ) -> None:
     """Writes each row's window to its place in the block at address `block`, or clears its `sound`."""
     span = min((g.depth + n_step) * g.marks_stride, 256)
+    final_at, final_stride = (frames[0, END_AT], frames[0, END_STRIDE]) if len(frames) else (0, 0)
     for i in range(len(rows)):
-        if i + AHEAD < len(rows):
-            soon = _record(g, rows[i + AHEAD, 1], rows[i + AHEAD, 2])
-            line = _marks_address(g, rows[i + AHEAD, 0], soon - g.depth + 1)
+        near, far = i + AHEAD, i + 2 * AHEAD
+        if far < len(rows):
+            line = _marks_address(g, rows[far, 0], _record(g, rows[far, 1], rows[far, 2]) - g.depth + 1)
             for offset in range(0, span, 64):
                 native.prefetch(line + offset)
             native.prefetch(line + span - 1)
+        if near < len(rows):  # its marks have arrived, and say where its final frame is
+            slot, t = rows[near, 0], rows[near, 2]
+            marks = native.load_u32(_marks_address(g, slot, _record(g, rows[near, 1], t)))
+            if marks & ENDED:
+                native.prefetch(slot * g.ends_slot_bytes + final_at + _end(g, slot, t, marks) * final_stride)
         slot, lane, t, seq, place = rows[i, 0], rows[i, 1], rows[i, 2], rows[i, 3], places[i]
         if seqs[slot] != seq:
             sound[i] = False
@@ -191,10 +204,8 @@ def gather(
                 native.fence()
 
         base, last_base = slot * g.slot_bytes, last_slot * g.slot_bytes
-        last_record, last_age, end = _record(g, lane, last_t), marks >> AGE_SHIFT & MAX_AGE, 0
-        if marks & ENDED:
-            end = native.load_u32(last_base + g.ends_before_at + 4 * last_t) + (marks >> RANK_SHIFT)
-            end = min(end, g.envs * g.unroll - 1)
+        last_record, last_age = _record(g, lane, last_t), marks >> AGE_SHIFT & MAX_AGE
+        end = _end(g, last_slot, last_t, marks) if marks & ENDED else 0
         for k in range(len(frames)):
             at, stride, nbytes, depth = frames[k, AT], frames[k, STRIDE], frames[k, NBYTES], frames[k, DEPTH]
             to = block + frames[k, OUT] + place * depth * nbytes

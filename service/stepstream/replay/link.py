@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stepstream.replay.memory import Memory
-from stepstream.replay.messages import NO_LIMIT, Credit, Joined, Position, Progress, Shape, Unknown
+from stepstream.replay.messages import NO_LIMIT, Credit, Joined, Position, Reached, Shape, Unknown
 from stepstream.replay.ring import Ring
 from stepstream.replay.settings import ShardSettings
 from stepstream_proto.chunk import Chunk, ResumeState
@@ -17,7 +17,8 @@ from stepstream_proto.layout import Layout
 
 _UNSENT_BYTES = 32 << 20
 """Small chunks gather up to this while a call is in flight; a second chunk may always wait."""
-_NOTICE_S = 0.25
+_NOTICE_S = 2.0
+"""Between two chunks the caches are cold, and a call costs several milliseconds; so few are made."""
 _WATCH_S = 2.0
 _RECHECK_S = 0.005
 """The shard can make room in shared memory without a word."""
@@ -52,14 +53,14 @@ class Link:
         self.credit = Credit("", 0, 0, 0, limit=0)
 
     @property
-    def progress(self) -> Progress:
-        return Progress(self._next, self.credit.floor, self.credit.lost)
+    def progress(self) -> Reached:
+        return Reached(self._next, self.credit.floor, self.credit.lost)
 
     @property
     def lost(self) -> int:
         return self.credit.lost
 
-    def resume(self, incarnation: int, known: Progress) -> tuple[int, ResumeState | None]:
+    def resume(self, incarnation: int, known: Reached) -> tuple[int, ResumeState | None]:
         """The seq to make next, and the state to make it from, if the shard has it."""
         joined: Joined = self._call("resume", self._worker, self._shape, incarnation, known)
         with self._changed:

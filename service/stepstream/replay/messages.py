@@ -58,7 +58,7 @@ class Credit(NamedTuple):
         return self.epoch, self.limit, self.floor, self.acked, self.learners, self.min_version
 
 
-class Progress(NamedTuple):
+class Reached(NamedTuple):
     """How far a worker had come, as the coordinator last heard, in chunks."""
 
     produced: int = 0

@@ -26,7 +26,7 @@ from stepstream.replay.messages import (
     Leased,
     Notes,
     Position,
-    Progress,
+    Reached,
     Request,
     Shape,
     Superseded,
@@ -91,7 +91,7 @@ class Shard:
 
     # Workers
 
-    def resume(self, worker: int, shape: Shape, incarnation: int, known: Progress) -> Joined:
+    def resume(self, worker: int, shape: Shape, incarnation: int, known: Reached) -> Joined:
         """For a worker that has just started. It shuts out the calls of the worker's earlier selves."""
         table, feed = self.allocate(shape), self.feeds[worker]
         table.ring.repair(worker)

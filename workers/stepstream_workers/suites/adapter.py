@@ -15,6 +15,7 @@ from stepstream_proto.spaces import as_space
 from stepstream_workers.envs.environment import Environment, StepResult, with_true_obs_shape
 from stepstream_workers.envs.settings import time_limit
 from stepstream_workers.ids import nearest
+from stepstream_workers.leaves import raw
 
 
 class SuiteConfig(NamedTuple):
@@ -35,18 +36,19 @@ def adapt(
 ) -> Environment:
     """An Environment that truncates at `config.max_steps`, and whose types are the same at every step.
 
-    `step` follows the protocol, except that its fourth result must be termination alone.
+    `step` follows the protocol, except that its fourth result must be termination alone. Keys are
+    passed as plain arrays, since suites keep them in their state.
     """
     space = as_space(action_space)
 
     def adapted_reset(key: Any, params: Any, config: Any) -> tuple[Any, SuiteState]:
-        obs, inner = jax.tree.map(_strong, reset(_raw(key), params, config))
+        obs, inner = jax.tree.map(_strong, reset(raw(key), params, config))
         return obs, SuiteState(inner, jnp.int32(0))
 
     def adapted_step(key: Any, state: SuiteState, action: Any, params: Any, config: Any) -> StepResult:
         own_copy = jax.tree.map(lambda leaf: leaf, state.inner)  # some suites change their dicts in place
         action = jnp.asarray(action, space.dtype)
-        obs, inner, reward, terminated, info = step(_raw(key), own_copy, action, params, config)
+        obs, inner, reward, terminated, info = step(raw(key), own_copy, action, params, config)
         state = SuiteState(jax.tree.map(_strong, inner), state.t + 1)
         terminated = jnp.asarray(terminated, bool).reshape(())
         truncated = jnp.bool_(False) if config.max_steps is None else state.t >= config.max_steps
@@ -102,11 +104,6 @@ def for_each_limit(build: Callable[[Any], Any]) -> Callable[[Any], Any]:
             return build(max_steps)
 
     return cached
-
-
-def _raw(key: Any) -> Any:
-    """Suites keep keys in their state, which must hold plain arrays to be saved."""
-    return jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
 
 
 def _strong(leaf: Any) -> jax.Array:
