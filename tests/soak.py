@@ -6,6 +6,8 @@ A queue and a rate-limited prioritized buffer run side by side, with every chunk
 """
 
 import argparse
+import collections
+import operator
 import sys
 import time
 
@@ -20,10 +22,12 @@ COMMON = {"frame_stack.n_frames": 4, "workers.gpus": 0, "replay.shared_memory": 
 
 
 def heap_mb():
-    """Private memory. Ray's store is a fixed mapping, watched apart."""
-    me = psutil.Process()
-    infos = [process.memory_info() for process in (me, *me.children(recursive=True))]
-    return sum(info.rss - info.shared for info in infos) / 1e6
+    """Private memory, by the processes' names. Ray's store is a fixed mapping, watched apart."""
+    me, sizes = psutil.Process(), collections.Counter()
+    for process in (me, *me.children(recursive=True)):
+        info = process.memory_info()
+        sizes[process.name().partition(".")[0]] += (info.rss - info.shared) / 1e6
+    return sizes
 
 
 def store_stats():
@@ -53,11 +57,17 @@ def soak(seconds, pause_s):
             readings.append((elapsed, heap_mb()))
         stats, store = (queue.stats(), buffer.stats()), store_stats()
 
-    at, memory = np.array(readings).T
-    quarters = [float(np.median(memory[at * 4 // seconds == i])) for i in range(4)]
+    def by_quarter(pick):
+        return [
+            np.median([pick(sizes) for at, sizes in readings if at * 4 // seconds == i]) for i in range(4)
+        ]
+
+    quarters = by_quarter(collections.Counter.total)
     steps, wraps = sum(s.steps_stored for s in stats), min(s.steps_stored / s.capacity for s in stats)
     print(f"{seconds / 60:g} minutes, {steps:,} steps, at least {wraps:.0f} wraps of each ring")
     print("private memory by quarter, MB:", *(f"{q:.0f}" for q in quarters))
+    for name in readings[-1][1]:
+        print(f"  {name}:", *(f"{q:.0f}" for q in by_quarter(operator.itemgetter(name))))
     used_mb, spilled = store.object_store_bytes_used / 1e6, store.spilled_bytes_total
     print(f"Ray's store: {used_mb:.0f} MB in use, {spilled} bytes spilled")
     return quarters[3] - quarters[1] < GROWTH_MB and store.spilled_bytes_total == 0
