@@ -7,6 +7,7 @@
   alone     the workers' compiled unroll, in as many processes, with nothing stored
   stored    steps that reach replay; under `network`, by Ray's calls, as they do between nodes
   sampled   rows that reach a learner in batches of 256; workers are held unless `collecting`
+  streamed  steps that reach a learner from a queue, as whole chunks
 
 A rate is the median of three windows, and its note begins with the lowest and the highest.
 """
@@ -79,6 +80,10 @@ def rows(bench: Bench) -> Iterator[Row]:
         beyond = found.seconds.median - 3 * found.unroll_s
         return Figure(1e3 * beyond, f"an unroll takes {1e3 * found.unroll_s:.1f} ms")
 
+    def streamed() -> Figure:
+        config = bench.config("S", {"replay.mode": "queue"})
+        return Figure.of(bench.on_ray("streamed", lambda: service.streamed(config, bench.collect_s)))
+
     def ingest() -> Figure:
         found = bench.stored("blank", BETWEEN_NODES)
         return Figure.of(found.steps, "blank 84×84 frames, through Ray", found.bytes_per_step / 1e9)
@@ -107,6 +112,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row("sampled.P", "rows/s", lambda: Figure.of(bench.sampled("P").rows))
     yield Row("network.sampled.S", "rows/s", lambda: Figure.of(bench.sampled("S", BETWEEN_NODES).rows))
     yield Row("network.sampled.P", "rows/s", lambda: Figure.of(bench.sampled("P", BETWEEN_NODES).rows))
+    yield Row("streamed.S", "steps/s", streamed)
     yield Row("workers", "× lower", many_workers, ("≤", 1.3))
     yield Row("weights.delay", "ms", lambda: Figure.of(delay().seconds, "10 MB, to a stored step", 1e3))
     yield Row("weights.beyond-3-unrolls", "ms", delay_beyond, ("≤", 100))

@@ -94,6 +94,13 @@ def sampled(config: Config, seconds: float) -> Sampled:
         return Sampled(rows, (stats.steps_stored - before) / (time.perf_counter() - began))
 
 
+def streamed(config: Config, seconds: float) -> Rate:
+    """Steps from `Run.steps`, with every stack rebuilt."""
+    with stepstream.start(config) as run:
+        chunks = run.steps()
+        return rate(lambda: next(chunks).step.reward.size, seconds)
+
+
 def publish_delay(config: Config, seconds: float, repeats: int) -> Delay:
     """From the call of `publish` until the learner has sampled a step that those weights took."""
     weights, delays = [table_weights(action) for action in (0, 1)], []

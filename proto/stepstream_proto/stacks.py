@@ -11,6 +11,8 @@ from stepstream_proto.codec import Array
 from stepstream_proto.layout import AGE_SHIFT, MAX_AGE, TERMINATED, TRUNCATED, Layout
 from stepstream_proto.records import Step, StepBatch
 
+_LINE_BYTES = 64
+
 
 def step_batch(chunk: Chunk, layout: Layout, gamma: float = 0.99) -> StepBatch:
     """The chunk as a learner gets it, in fresh, writable arrays."""
@@ -26,9 +28,7 @@ def step_batch(chunk: Chunk, layout: Layout, gamma: float = 0.99) -> StepBatch:
         frames, tree.leaves(ends.frame), spec.depths, tree.leaves(spec.obs), strict=True
     ):
         seen = _stacks(frame[:, spec.depth - depth :], age, depth, spec.padding)
-        result, initial = seen[1:], np.zeros(seen[1:].shape, seen.dtype)
-        initial[t, lane] = result[t, lane]
-        result[t, lane] = np.concatenate([seen[t, lane, 1:], final[:, None]], axis=1)
+        result, initial = _split_ends(seen, t * spec.envs + lane, final)
         first_obs.append(seen[0].reshape(spec.envs, *stacked.shape))
         obs.append(result.reshape(spec.unroll, spec.envs, *stacked.shape))
         init_obs.append(initial.reshape(spec.unroll, spec.envs, *stacked.shape))
@@ -53,6 +53,14 @@ def step_batch(chunk: Chunk, layout: Layout, gamma: float = 0.99) -> StepBatch:
     )
 
 
+def opaque(array: Array, leading: int) -> Array:
+    """A view with each value after the `leading` axes as one element, which NumPy then copies in one go."""
+    if array.ndim == leading or not array.size:
+        return array
+    flat = array.reshape(*array.shape[:leading], -1)
+    return flat.view(np.dtype((np.void, flat.shape[-1] * flat.itemsize)))[..., 0]
+
+
 def time_major(column: Array) -> Array:
     """A contiguous copy of `[envs, steps, ...]` as `[steps, envs, ...]`."""
     return column.swapaxes(0, 1).copy()
@@ -64,15 +72,29 @@ def _stacks(frames: Array, age: Array, depth: int, padding: str) -> Array:
     out = np.empty((steps, envs, depth, *frames.shape[2:]), frames.dtype)
     if out.size == 0:
         return out
-    # Seen as one opaque element, a frame is copied in one go rather than number by number.
-    whole = np.dtype((np.void, frames[0, 0].nbytes))
-    source = frames.reshape(envs, depth - 1 + steps, -1).view(whole)[..., 0]
-    target = out.reshape(steps, envs, depth, -1).view(whole)[..., 0]
-    target[...] = sliding_window_view(source, depth, axis=1).swapaxes(0, 1)
-    t, lane = np.nonzero(age < depth - 1)
-    first = depth - 1 - age[t, lane]
+    source, target = opaque(frames, 2), opaque(out, 3)
+    if source.itemsize >= _LINE_BYTES:
+        target[...] = sliding_window_view(source, depth, axis=1).swapaxes(0, 1)
+    else:  # NumPy's inner loop should be long, and read each cache line once
+        source = time_major(source)
+        for place in range(depth):
+            target[:, :, place] = source[place : place + steps]
+    young = np.flatnonzero(age < depth - 1)
+    first, target = depth - 1 - age.reshape(-1)[young], target.reshape(-1)
+    zero = np.zeros((), target.dtype)
     for place in range(depth - 1):
         early = place < first
-        rows = t[early], lane[early]
-        target[(*rows, place)] = target[(*rows, first[early])] if padding == "repeat" else np.zeros((), whole)
+        rows = young[early] * depth
+        target[rows + place] = target[rows + first[early]] if padding == "repeat" else zero
     return out
+
+
+def _split_ends(seen: Array, ends: Array, final: Array) -> tuple[Array, Array]:
+    """Each step's true result, and what a reset gave. `ends` are places in `[steps, envs]`, flattened."""
+    result, initial = seen[1:], np.zeros(seen[1:].shape, seen.dtype)
+    if result.size and len(ends):
+        stacks, resets = (opaque(array, 2).reshape(-1) for array in (seen, initial))
+        last = seen.reshape(-1, *seen.shape[2:]).take(ends, axis=0)
+        resets[ends] = stacks[ends + seen.shape[1]]
+        stacks[ends + seen.shape[1]] = opaque(np.concatenate([last[:, 1:], final[:, None]], axis=1), 1)
+    return result, initial

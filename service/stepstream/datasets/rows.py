@@ -14,6 +14,7 @@ from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import ENDED, TERMINATED, TRUNCATED, Layout
 from stepstream_proto.spec import Spec
+from stepstream_proto.stacks import opaque
 
 GROUP_BYTES = 16 << 20
 GROUP_ROWS = 1 << 17
@@ -25,14 +26,6 @@ def group_span(spec: Spec, row_bytes: int) -> int:
     if most >= spec.unroll:
         return most - most % spec.unroll
     return next(span for span in range(most, 0, -1) if spec.unroll % span == 0)
-
-
-def opaque(array: Array, leading: int) -> Array:
-    """A view with each value after the `leading` axes as one element, which NumPy then copies in one go."""
-    if array.ndim == leading or not array.size:
-        return array
-    flat = array.reshape(*array.shape[:leading], -1)
-    return flat.view(np.dtype((np.void, flat.shape[-1] * flat.itemsize)))[..., 0]
 
 
 def _copy(column: Array) -> Array:

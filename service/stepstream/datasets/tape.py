@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from stepstream.datasets.groups import Group, Groups
-from stepstream.datasets.rows import opaque
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import ENDED, TERMINATED, TRUNCATED
 from stepstream_proto.records import WORKER_SHIFT, Transition
 from stepstream_proto.spec import ArraySpec, Spec
+from stepstream_proto.stacks import opaque
 from stepstream_proto.tree import Tree
 
 _LAST = 4
