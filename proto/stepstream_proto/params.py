@@ -57,8 +57,10 @@ def check_same(found: Signature, expected: Signature, what: str) -> None:
     """Raises ValueError naming the first leaf that is missing, new, or of another shape or dtype."""
     for path in {**expected, **found}:
         if found.get(path) != expected.get(path):
+            strays = [f" (but something at {_label(new)})" for new in found if new not in expected]
+            got = found.get(path, "".join(["nothing", *strays[:1]]))
             raise ValueError(
-                f"{what} differ at {_label(path)}: got {found.get(path, 'nothing')}, expected "
+                f"{what} differ at {_label(path)}: got {got}, expected "
                 f"{expected.get(path, 'nothing')}; the tree, shapes and dtypes must stay those of version 0"
             )
 

@@ -5,6 +5,10 @@ class ConfigError(ValueError):
     """A setting is wrong. The message names the key, the value, the rule and the fix."""
 
 
+class DatasetError(ValueError):
+    """The folder holds no dataset, or a damaged one. The message names the file."""
+
+
 class ServiceError(RuntimeError):
     """The service failed. Where an actor raised, the message carries its traceback."""
 

@@ -10,12 +10,16 @@ from collections.abc import Iterator
 
 from stepstream.errors import ConfigError
 
+_IN_A_JOBS_FOLDER = "/runtime_resources/working_dir_files/"
+
 log = logging.getLogger("stepstream")
 
 
 @contextlib.contextmanager
 def exclusive(descriptor: int, folder: object, in_use: str) -> Iterator[None]:
     """Locks `descriptor` until the block or this process ends, and closes it. `in_use` is the refusal."""
+    if _IN_A_JOBS_FOLDER in str(folder):
+        log.warning("%s is in the job's own folder, which Ray deletes; give an absolute path", folder)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

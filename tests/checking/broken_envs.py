@@ -58,6 +58,16 @@ def walk(fault=None):
                 reward = 1 / (t - 3.0)
             case "nan info":
                 info = {"score": jnp.where(done, x, np.nan)}
+            case "resets its observation":
+                obs = jnp.where(done, obs.at[0].set(start(key)["x"]), obs)
+            case "done without a flag":
+                info = {"terminated": False, "truncated": False}
+            case "flag without done":
+                done, info = False, {"terminated": x > 1}
+            case "fractional done":
+                done = done / 2
+            case "reward for done":
+                reward, done = done, reward
             case "clears its total":
                 state["total"] = jnp.where(done, 0, state["total"])
             case "python if":

@@ -9,6 +9,7 @@ import pytest
 import stepstream
 from stepstream.checking import CheckError
 from stepstream.checking.resets import Ending, self_reset_faults
+from stepstream.envs import Discrete
 
 
 def checked(env_fault=None, policy_fault=None, steps=16, **overrides):
@@ -47,6 +48,8 @@ def test_a_sound_environment_passes(quirk):
         ("nan reset", "nan", "after env.reset"),
         ("nan obs", "nan", "obs is NaN at step 4 of an episode"),
         ("infinite reward", "nan", "the reward is infinite at step 3"),
+        ("done without a flag", "done", "so the episode goes on"),
+        ("fractional done", "done", "returned 0.5 for done"),
         ("vector reward", "setup", "reward of shape (2,)"),
         ("four results", "setup", "env.step returned 4 values"),
     ],
@@ -90,12 +93,30 @@ def test_a_broken_policy(fault, kind, words):
         ({"env_fault": "ignores key"}, "reset-key"),
         ({"env_fault": "python number"}, "dtype"),
         ({"env_fault": "nan info"}, "nan"),
+        ({"env_fault": "resets its observation"}, "self-reset"),
+        ({"env_fault": "flag without done"}, "done"),
+        ({"env_fault": "reward for done"}, "done"),
+        ({"env.randomize": lambda key: {"speed": 0.17}}, "reset-key"),
         ({"steps": 2, "replay.capacity": "1e13"}, "no-end memory"),
     ],
 )
 def test_warnings_do_not_fail(options, kind):
     report = checked(**options)
     assert [finding.kind for finding in report.warnings] == kind.split() and not report.errors
+
+
+@pytest.mark.parametrize(("action", "kinds"), [(0, []), (1, ["action"])])
+def test_an_action_that_the_mask_forbids(action, kinds):
+    obs = {"action_mask": np.array([True, False])}
+    env = broken_envs.walk()._replace(
+        get_action_space=lambda _: Discrete(2),
+        reset=lambda key, *_: (obs, key),
+        step=lambda key, state, *_: (obs, state, 0.0, False, {}),
+    )
+    policy = {"policy": lambda *_: stepstream.Policy(lambda *_: (action, None, {}))}
+    assert [
+        finding.kind for finding in stepstream.check(env, policy, steps=8, measure=False).warnings
+    ] == kinds
 
 
 def test_randomised_params_are_played_too():
@@ -115,7 +136,7 @@ def test_a_self_reset_is_found_without_a_counter_in_a_large_random_state(resets)
     def ending():
         before = start() | {"place": rng.normal(size=2) + 9}
         after = start() if resets else before
-        return Ending(before, after, after)
+        return Ending(before, after, before, after)
 
     starts = start(256)
     assert len(list(self_reset_faults(starts, starts, [[ending() for _ in range(64)]]))) == resets

@@ -122,6 +122,8 @@ def test_inspect_names_the_damaged_part_and_reading_refuses_it(spare, command, k
     damage(spare)
     code, out, errors = command("inspect", spare)
     assert code == 1 and "1 missing or damaged" in out and message in errors
+    to_delete = {"deleted": None, "a stray copy": "copy.parquet"}.get(kind, MIDDLE)
+    assert f"Delete {to_delete};" in errors if to_delete else "Delete" not in errors
     with pytest.raises(DatasetError, match=message):
         open_dataset(spare).verify()
     if kind != "bad sidecar":  # which reading may not need
@@ -207,6 +209,9 @@ def test_a_folder_that_cannot_be_used_is_refused_untouched(spare, tmp_path):
     assert files(spare) == before
     (spare / MIDDLE).write_bytes(b"")
     with pytest.raises(DatasetError, match=f"{MIDDLE} is damaged"):
+        collect(PLAIN, 9 * ROUND, spare, resume=True)
+    (spare / "_manifest.json").unlink()
+    with pytest.raises(ConfigError, match=r"parts but not its _manifest\.json"):
         collect(PLAIN, 9 * ROUND, spare, resume=True)
 
 

@@ -117,7 +117,7 @@ def test_a_changed_byte_in_a_file_is_noticed(tmp_path):
     [
         ({"w": np.zeros(3, "f4")}, r"at w: got float32\[3\], expected float32\[2\]"),
         ({"w": np.zeros(2, "f8")}, r"at w: got float64\[2\]"),
-        ({"v": np.zeros(2, "f4")}, "at w: got nothing"),
+        ({"v": np.zeros(2, "f4")}, r"at w: got nothing \(but something at v\)"),
         ({"w": np.zeros(2, "f4"), "x": [np.zeros(2, "f4")]}, "at x/0: .*expected nothing"),
     ],
 )

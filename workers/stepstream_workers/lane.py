@@ -52,6 +52,8 @@ class Outcome(NamedTuple):
     truncated: Any
     info: Any
     extras: Any
+    said_done: Any
+    """The environment's own `done`, as a float, for `check`."""
 
 
 class Rules:
@@ -116,6 +118,7 @@ class Rules:
             truncated,
             _arrays("info", info),
             _arrays("extras", {} if extras is None else extras),
+            _scalar("done", done, np.float32),
         )
         if self._episode_types is None:
             return outcome

@@ -17,11 +17,11 @@ from stepstream.actors.peer import RETRY_S, Peer, node_address, was_restarted
 from stepstream.control.holder import Holder
 from stepstream.control.messages import ASKS, ENV, JOB, POLICY, SPEC, Blob, Failure, Plan, WorkerReport
 from stepstream.errors import ConfigError, ServiceStopped
-from stepstream.failures import for_the_user
 from stepstream.replay.link import Link
 from stepstream.replay.messages import Superseded, Unavailable
 from stepstream.replay.settings import ShardSettings
 from stepstream.waiting import SLICE_S
+from stepstream.worker_errors import for_the_user
 from stepstream_proto import codec
 from stepstream_proto.params import encode_params
 from stepstream_workers import device

@@ -21,9 +21,9 @@ _NEEDS_A_VALUE = (
 
 class Finding(NamedTuple):
     kind: str
-    """Of errors: setup, crash, jit, vmap, shape, dtype, nan, action or self-reset.
+    """Of errors: setup, crash, jit, vmap, shape, dtype, nan, action, done or self-reset.
 
-    Of warnings: reset-key, no-end, memory, and the harmless cases of dtype and nan.
+    Of warnings: reset-key, no-end, memory, and the doubtful cases of dtype, nan, action, done and self-reset.
     """
     message: str
     is_error: bool = True

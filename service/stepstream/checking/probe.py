@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepstream.checking.findings import Finding, running
-from stepstream.checking.resets import Ending, Leaves, key_faults, self_reset_faults
-from stepstream_proto.spaces import Discrete, Space
+from stepstream.checking.resets import Ending, Leaves, key_faults, randomizer_faults, self_reset_faults
+from stepstream.checking.values import bad_actions, bad_dones, bad_numbers, masked_actions
 from stepstream_workers.keys import Purpose, lane_keys
 from stepstream_workers.lane import Episode, Outcome, Rules
 from stepstream_workers.leaves import raw
@@ -47,8 +47,9 @@ def play(rules: Rules, steps: int | None) -> Played:
 
     starts = [lanes.begin(t) for t in range(_RESET_ROUNDS)]
     for start in starts:
-        note(_bad_numbers({"obs": start.frame}, {"state": start.env_state}, None))
+        note(bad_numbers({"obs": start.frame}, {"state": start.env_state}, None))
     note(key_faults(_leaves(starts[0]), _leaves(lanes.begin(0, reset_step=1))))
+    note(randomizer_faults(_leaves(lanes.drawn_params())))
     episode, memory, stack = starts[0], lanes.fresh_memory, None
     for t in range(steps):
         began = time.perf_counter()
@@ -57,14 +58,16 @@ def play(rules: Rules, steps: int | None) -> Played:
         after, length = outcome.episode, np.asarray(outcome.memory.length)
         action, reward = outcome.memory.prev_action, outcome.memory.prev_reward
         others = {"state": after.env_state, "info": outcome.info, "extras": outcome.extras}
-        note(_bad_numbers({"the action": action, "obs": after.frame, "the reward": reward}, others, length))
-        note(_bad_actions(np.asarray(action), rules.spec.action_space))
+        note(bad_numbers({"the action": action, "obs": after.frame, "the reward": reward}, others, length))
+        note(bad_actions(np.asarray(action), rules.spec.action_space))
+        note(masked_actions(np.asarray(action), episode.frame, rules.spec.action_space))
         terminated = np.asarray(outcome.terminated)
         done = terminated | np.asarray(outcome.truncated)
+        note(bad_dones(np.asarray(outcome.said_done), terminated, done))
         for lane in np.flatnonzero(done):
             if len(kept := endings[bool(terminated[lane])]) < _KEPT_ENDINGS:
-                states = _leaves(episode.env_state, lane), _leaves(after.env_state, lane)
-                kept.append(Ending(*states, _leaves(after.frame, lane)))
+                both = episode.env_state, after.env_state, episode.frame, after.frame
+                kept.append(Ending._make(_leaves(values, lane) for values in both))
         episodes += int(done.sum())
         episode, memory = after, outcome.memory
         if done.any():
@@ -80,6 +83,9 @@ def play(rules: Rules, steps: int | None) -> Played:
     if not episodes:
         message = f"no episode ended in {steps} steps, so ends went unchecked; raise --steps to reach one"
         note([Finding("no-end", message, is_error=False)])
+    elif episodes == steps * LANES and limit != 1:
+        message = "every step ended an episode; are env.step's reward and done swapped?"
+        note([Finding("done", message, is_error=False)])
     return Played(list(found.values()), steps * LANES, episodes, seconds)
 
 
@@ -126,6 +132,13 @@ class _Lanes:
             episode: Episode = jax.block_until_ready(self._begin(self._shared[1], self._lane_keys, *keys))
         return episode
 
+    def drawn_params(self) -> Any:
+        """Each lane's, or None if they are not randomised."""
+        if self._rules.randomize is None:
+            return None
+        with running("env.randomize"):
+            return jax.jit(jax.vmap(self._rules.randomize, (0, None)))(self._lane_keys, self._shared[1])
+
     def step(self, t: int, episode: Episode, memory: Any, stack: Any) -> tuple[Outcome, Any]:
         keys = self._keys(t, Purpose.ACT), self._keys(t, Purpose.STEP)
         if stack is None and self._rules.stacker is not None:
@@ -152,25 +165,3 @@ def _leaves(values: Any, lane: Any = slice(None)) -> Leaves:
         jax.tree_util.keystr(path): np.array(np.asarray(raw(x))[lane])
         for path, x in jax.tree_util.tree_leaves_with_path(values)
     }
-
-
-def _bad_numbers(finite: dict[str, Any], others: dict[str, Any], length: Any) -> Iterator[Finding]:
-    """In `others`, infinity is allowed and NaN is only a warning: both serve there as placeholders."""
-    for name, values in (finite | others).items():
-        for path, leaf in jax.tree_util.tree_leaves_with_path(values):
-            if not jnp.issubdtype(leaf.dtype, jnp.floating):
-                continue
-            array = np.asarray(leaf)
-            if (bad := ~np.isfinite(array) if name in finite else np.isnan(array)).any():
-                place = tuple(np.argwhere(bad)[0])
-                when = "after env.reset" if length is None else f"at step {length[place[0]]} of an episode"
-                value = "NaN" if np.isnan(array[place]) else "infinite"
-                message = f"{name}{jax.tree_util.keystr(path)} is {value} {when}"
-                yield Finding("nan", message, is_error=name in finite)
-
-
-def _bad_actions(actions: Any, space: Space) -> Iterator[Finding]:
-    low, high = (0, space.n - 1) if isinstance(space, Discrete) else (space.low, space.high)
-    if (outside := np.argwhere((actions < low) | (actions > high))).size:
-        action = actions[outside[0, 0]].tolist()
-        yield Finding("action", f"the policy chose {action}, which is outside {space}; clip or rescale it")

@@ -1,4 +1,4 @@
-"""Two faults that show only in a sample: a reset that ignores its key, and a step that resets by itself."""
+"""Faults that show only in a sample: draws that ignore their key, and a step that resets by itself."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class Ending(NamedTuple):
 
     state_before: Leaves
     state_after: Leaves
+    frame_before: Leaves
     frame_after: Leaves
 
 
@@ -31,26 +32,43 @@ def key_faults(starts: Leaves, under_other_keys: Leaves) -> Iterator[Finding]:
         yield Finding("reset-key", message, is_error=False)
 
 
+def randomizer_faults(drawn: Leaves) -> Iterator[Finding]:
+    if drawn and all((leaf == leaf[0]).all() for leaf in drawn.values()):
+        message = "env.randomize ignores its key, so every lane gets the same params; draw with jax.random"
+        yield Finding("reset-key", message, is_error=False)
+
+
 def self_reset_faults(states: Leaves, frames: Leaves, groups: Iterable[list[Ending]]) -> Iterator[Finding]:
     """`states` and `frames` are samples of resets. Each group of endings is judged alone.
 
     A step has reset if its observation looks like a reset's, and most of the state's leaves that had moved
-    away from a reset's values are back among them.
+    away from a reset's values are back among them. With the observation alone, it may have.
     """
     for endings in groups:
         if len(endings) < _LEAST_ENDINGS:
             continue
         before = _shares_like(states, [ending.state_before for ending in endings])
         after = _shares_like(states, [ending.state_after for ending in endings])
-        frame = _shares_like(frames, [ending.frame_after for ending in endings])
+        seen_before, seen_after = (
+            min(_shares_like(frames, seen).values(), default=1)
+            for seen in ([e.frame_before for e in endings], [e.frame_after for e in endings])
+        )
+        if seen_after < _NEARLY_ALL:
+            continue
         moved = [path for path in states if 1 - before[path] >= _SOME]
         back = [path for path in moved if after[path] >= _NEARLY_ALL]
-        if 2 * len(back) > len(moved) and min(frame.values(), default=1) >= _NEARLY_ALL:
+        if 2 * len(back) > len(moved):
             yield Finding(
                 "self-reset",
                 f"env.step resets by itself: when an episode ends, state{back[0]} is back at its start, so "
                 "the final observation is lost. Return the state that the action led to; stepstream resets",
             )
+        elif 1 - seen_before >= _NEARLY_ALL:
+            message = (
+                "an episode's last observation looks like a reset's, though the one before does not. If "
+                "env.step puts the next episode's there, the final observation is lost"
+            )
+            yield Finding("self-reset", message, is_error=False)
 
 
 def _shares_like(resets: Leaves, samples: list[Leaves]) -> dict[str, float]:

@@ -16,7 +16,7 @@ def collect(
     config: ConfigArgument,
     steps: Annotated[str, typer.Option(metavar="N", help="Such as 100M. Rounded up to whole chunks.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="A folder that all nodes share, or a URL.")],
-    resume: Annotated[bool, typer.Option("--resume", help="Finish, extend or repair what is there.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the parts there, and add the rest.")] = False,
     overrides: SetOption = None,
     address: AddressOption = None,
     as_json: JsonOption = False,
@@ -43,6 +43,8 @@ def collect(
     if done.new_steps:
         rate = short_count(done.new_steps / done.seconds)
         print(f"collected {done.new_steps:,} steps in {done.seconds:.1f} s ({rate} steps/s)")
+    if done.new_steps < done.steps:
+        print("the parts that were already there were not read; `stepstream inspect` verifies them")
 
 
 def inspect(
@@ -51,7 +53,7 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Print a dataset's counts, returns and lengths, and name any damaged or missing part."""
-    from stepstream.datasets.catalog import REPAIR, Catalog
+    from stepstream.datasets.catalog import Catalog, how_to_repair
     from stepstream.datasets.store import Store
     from stepstream.datasets.summary import render, summarize
 
@@ -60,7 +62,8 @@ def inspect(
     if summary["faults"]:
         for fault in summary["faults"]:
             print(f"error: {fault['message']}", file=sys.stderr)
-        print(f"{REPAIR}.", file=sys.stderr)
+        damaged = [fault["part"] for fault in summary["faults"] if not fault["is_missing"]]
+        print(f"{how_to_repair(damaged)}.", file=sys.stderr)
         raise typer.Exit(1)
 
 

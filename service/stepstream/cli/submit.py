@@ -41,7 +41,7 @@ def submit(
     if as_json:
         print(json.dumps({"job": job, "name": settings.name, "address": jobs.url}), flush=True)
     else:
-        print(f"submitted job {job}" + f", serving {settings.name!r}" * serves, flush=True)
+        print(f"submitted job {job}" + f", which is to serve {settings.name!r}" * serves, flush=True)
     target = shlex.join(["--address", jobs.url, job])
     hint = f"follow it: ray job logs --follow {target}\nstop it:   ray job stop {target}"
     if not wait:

@@ -3,7 +3,7 @@
 from stepstream.datasets.collection import Collected, collect
 from stepstream.datasets.dataset import Dataset, open_dataset
 from stepstream.datasets.episodes import Episode
-from stepstream.datasets.manifest import DatasetError
 from stepstream.datasets.progress import Progress
+from stepstream.errors import DatasetError
 
 __all__ = ["Collected", "Dataset", "DatasetError", "Episode", "Progress", "collect", "open_dataset"]

@@ -10,11 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from stepstream.datasets.collector import Built, Collector, Report
-from stepstream.datasets.manifest import DatasetError
 from stepstream.datasets.store import Store
 from stepstream.datasets.writer import Stretch
-from stepstream.errors import ConfigError
-from stepstream.failures import for_the_user
+from stepstream.errors import ConfigError, DatasetError
+from stepstream.worker_errors import for_the_user
 from stepstream_workers import device
 
 T = TypeVar("T")

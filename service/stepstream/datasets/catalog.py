@@ -7,16 +7,16 @@ then, so a part that the manifest does not list yet is described by its sidecar.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from stepstream.datasets.manifest import PART_NAME, DatasetError, Manifest, Part, part_name, read_manifest
+from stepstream.datasets.manifest import PART_NAME, Manifest, Part, part_name, read_manifest
 from stepstream.datasets.sidecar import FRESH, read_sidecar, sidecar_name
 from stepstream.datasets.store import Store
+from stepstream.errors import DatasetError
 from stepstream_proto.spec import Spec
 
-REPAIR = "Delete any damaged part; `stepstream collect --resume` then makes the missing ones again"
 _SHOWN = 10
 
 
@@ -24,6 +24,14 @@ class Fault(NamedTuple):
     part: str
     message: str
     is_missing: bool = False
+
+
+def how_to_repair(damaged: Sequence[str]) -> str:
+    """`damaged` names the parts that are there, but cannot be used."""
+    if not damaged:
+        return "`stepstream collect --resume` makes missing parts again"
+    names = ", ".join(damaged[:_SHOWN]) + " and the others" * (len(damaged) > _SHOWN)
+    return f"Delete {names}; `stepstream collect --resume` then makes what is missing"
 
 
 class Catalog:
@@ -63,7 +71,8 @@ class Catalog:
         if faults:
             lines = [fault.message for fault in faults[:_SHOWN]]
             lines += [f"and {len(faults) - _SHOWN} more"] * (len(faults) > _SHOWN)
-            raise DatasetError(f"in {self.store.label}: {'; '.join(lines)}. {REPAIR}")
+            advice = how_to_repair([fault.part for fault in faults if not fault.is_missing])
+            raise DatasetError(f"in {self.store.label}: {'; '.join(lines)}. {advice}")
 
     def verify(self, report: Callable[[int], None] = lambda nbytes: None) -> list[Fault]:
         """Every fault, after reading each file in full."""

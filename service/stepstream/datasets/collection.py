@@ -59,13 +59,13 @@ def collect(
 
     Args:
         out: a folder that every node shares, or an object store's URL.
-        resume: finish, extend or repair the dataset in `out`; start one if `out` is empty.
+        resume: keep the parts in `out`, unread, and make the rest; start a dataset if `out` is empty.
         address: the Ray cluster. By default RAY_ADDRESS, a live `ray.init`, or an embedded one.
         progress: whether to show it on standard error, or a function to give it to.
 
     Raises:
         ConfigError: before any part is written, for a bad setting or a folder that cannot be used.
-        DatasetError: if the dataset to resume has a damaged part.
+        DatasetError: if a part of the dataset to resume has the wrong size, or lacks its state.
         OSError: if writing fails. ServiceError: if a worker does. Finished parts are kept either way.
     """
     from stepstream.config import load_config

@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stepstream.datasets.catalog import REPAIR, Catalog
+from stepstream.datasets.catalog import Catalog, how_to_repair
 from stepstream.datasets.columns import Column, Columns
-from stepstream.datasets.manifest import DatasetError, Part
+from stepstream.datasets.manifest import Part
 from stepstream.datasets.sidecar import read_sidecar
+from stepstream.errors import DatasetError
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import TERMINATED, TRUNCATED
 
@@ -74,10 +75,14 @@ class Groups:
         index = bisect.bisect_left(self._firsts[worker], start)
         if self._firsts[worker][index : index + 1] != [start]:
             return None
+        part = self._parts[worker][index]
         try:
-            return read_sidecar(self._store, self._parts[worker][index].name).opening
+            return read_sidecar(self._store, part.name).opening
         except DatasetError as error:
-            raise DatasetError(f"in {self._store.label}: {error}. {REPAIR}") from None
+            raise self._damaged(part, str(error)) from None
+
+    def _damaged(self, part: Part, how: str) -> DatasetError:
+        return DatasetError(f"in {self._store.label}: {how}. {how_to_repair([part.name])}")
 
     def _group(self, part: Part, index: int) -> Group:
         group = self._groups.pop((part.name, index), None)
@@ -89,9 +94,7 @@ class Groups:
             except (pa.ArrowException, OSError, ValueError, IndexError, KeyError) as error:
                 if isinstance(error, MemoryError):
                     raise
-                raise DatasetError(
-                    f"in {self._store.label}: {part.name} is damaged or cannot be read ({error}). {REPAIR}"
-                ) from None
+                raise self._damaged(part, f"{part.name} is damaged or cannot be read ({error})") from None
         self._groups[part.name, index] = group
         return group
 

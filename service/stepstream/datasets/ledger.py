@@ -8,7 +8,7 @@ from typing import Any
 from stepstream.datasets.catalog import Catalog
 from stepstream.datasets.collector import Built, Report
 from stepstream.datasets.columns import Columns
-from stepstream.datasets.manifest import MANIFEST, Manifest, Part
+from stepstream.datasets.manifest import MANIFEST, PART_NAME, Manifest, Part
 from stepstream.datasets.store import DRAFT_PREFIX, Store
 from stepstream.datasets.writer import Stretch
 from stepstream.errors import ConfigError
@@ -22,6 +22,11 @@ def survey(store: Store, settings: dict[str, Any], chunks: int, *, resume: bool)
     names = sorted(n for n in store.sizes() if not n.startswith(DRAFT_PREFIX) and n != "lost+found")
     if not names:
         return None
+    if MANIFEST not in names and any(map(PART_NAME.fullmatch, names)):
+        raise ConfigError(
+            f"{store.label} has a dataset's parts but not its {MANIFEST}, which alone says how they were "
+            "made; restore that file, or choose another folder"
+        )
     if MANIFEST not in names:
         raise ConfigError(
             f"{store.label} is not empty (it has {names[0]!r}), and holds no dataset to --resume; "
@@ -39,7 +44,7 @@ def survey(store: Store, settings: dict[str, Any], chunks: int, *, resume: bool)
     if reached > chunks:
         round_steps = catalog.manifest.workers * catalog.spec.chunk_steps
         raise ConfigError(
-            f"{store.label} has already gone past --steps={chunks * round_steps:_}, and a dataset is never "
+            f"{store.label} has already gone past the steps asked for, and a dataset is never "
             f"cut; give --steps={reached * round_steps:_} or more"
         )
     return catalog

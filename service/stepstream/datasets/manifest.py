@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stepstream.datasets.store import Store
+from stepstream.errors import DatasetError
 from stepstream_proto.codec import Array
 from stepstream_proto.spec import Spec
 
@@ -21,10 +22,6 @@ PART_NAME = re.compile(r"part-(\d{5})-(\d{10})\.parquet")
 
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
-
-
-class DatasetError(ValueError):
-    """The folder holds no dataset, or a damaged one. The message names the file."""
 
 
 class Record(BaseModel):

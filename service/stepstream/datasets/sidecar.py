@@ -6,8 +6,9 @@ import hashlib
 import zlib
 from typing import NamedTuple
 
-from stepstream.datasets.manifest import FORMAT_VERSION, DatasetError, Part
+from stepstream.datasets.manifest import FORMAT_VERSION, Part
 from stepstream.datasets.store import Store
+from stepstream.errors import DatasetError
 from stepstream_proto import codec
 from stepstream_proto.chunk import ResumeState
 from stepstream_proto.codec import Array

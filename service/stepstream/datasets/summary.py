@@ -38,7 +38,7 @@ def summarize(catalog: Catalog, *, verify: bool) -> dict[str, Any]:
         "devices": sorted({part.device for part in parts}),
         "libraries": manifest.libraries,
         "verified": verify and not faults,
-        "faults": [{"part": fault.part, "message": fault.message} for fault in faults],
+        "faults": [fault._asdict() for fault in faults],
     }
 
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.parquet as pq
 
-from stepstream.datasets.manifest import DatasetError, Part, Totals, part_name
+from stepstream.datasets.manifest import Part, Totals, part_name
 from stepstream.datasets.rows import Rows
 from stepstream.datasets.sidecar import FRESH, Sidecar, state_hash, write_sidecar
 from stepstream.datasets.store import Draft, Store
+from stepstream.errors import DatasetError
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import TERMINATED, Layout

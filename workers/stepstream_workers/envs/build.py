@@ -89,8 +89,8 @@ def build_randomizer(env_id: Id, randomize: Id | bool | None, env: Any = None) -
         drawn = sample(key, params) if takes_params else sample(key)
         if _layout(drawn) != _layout(params):
             raise ValueError(
-                f"{name} returned {_layout(drawn)}, but the environment's params are {_layout(params)}; "
-                "return the same tree with the same shapes"
+                f"{name} returned the shapes {jax.tree.map(np.shape, drawn)}, but the environment's params "
+                f"have {jax.tree.map(np.shape, params)}; return the same tree with the same shapes"
             )
         return jax.tree_util.tree_map_with_path(lambda *leaf: _like(name, *leaf), drawn, params)
 

@@ -1,0 +1,61 @@
+"""Faults that one step's values show, over a few lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from stepstream.checking.findings import Finding
+from stepstream_proto.codec import Array
+from stepstream_proto.spaces import Discrete, Space
+from stepstream_workers.envs.stacking import is_action_mask
+
+
+def bad_numbers(finite: dict[str, Any], others: dict[str, Any], length: Any) -> Iterator[Finding]:
+    """In `others`, infinity is allowed and NaN is only a warning: both serve there as placeholders."""
+    for name, values in (finite | others).items():
+        for path, leaf in jax.tree_util.tree_leaves_with_path(values):
+            if not jnp.issubdtype(leaf.dtype, jnp.floating):
+                continue
+            array = np.asarray(leaf)
+            if (bad := ~np.isfinite(array) if name in finite else np.isnan(array)).any():
+                place = tuple(np.argwhere(bad)[0])
+                when = "after env.reset" if length is None else f"at step {length[place[0]]} of an episode"
+                value = "NaN" if np.isnan(array[place]) else "infinite"
+                message = f"{name}{jax.tree_util.keystr(path)} is {value} {when}"
+                yield Finding("nan", message, is_error=name in finite)
+
+
+def bad_actions(actions: Any, space: Space) -> Iterator[Finding]:
+    low, high = (0, space.n - 1) if isinstance(space, Discrete) else (space.low, space.high)
+    if (outside := np.argwhere((actions < low) | (actions > high))).size:
+        action = actions[outside[0, 0]].tolist()
+        yield Finding("action", f"the policy chose {action}, which is outside {space}; clip or rescale it")
+
+
+def masked_actions(actions: Array, frame: Any, space: Space) -> Iterator[Finding]:
+    """Only for a discrete space, and lanes where the mask allows anything."""
+    for path, leaf in jax.tree_util.tree_leaves_with_path(frame):
+        if is_action_mask(path) and isinstance(space, Discrete) and leaf.shape[1:] == (space.n,):
+            mask = np.asarray(leaf) != 0
+            forbidden = mask.any(1) & ~mask[np.arange(len(actions)), actions % space.n]
+            if forbidden.any():
+                message = f"the policy chose {actions[forbidden][0]}, which the action_mask forbids"
+                yield Finding("action", message, is_error=False)
+
+
+def bad_dones(said: Array, terminated: Array, ended: Array) -> Iterator[Finding]:
+    """`said` is the environment's own `done`. The flags in its `info` overrule that."""
+    if (odd := said[(said != 0) & (said != 1)]).size:
+        message = f"env.step returned {odd[0]:g} for done; its results are obs, state, reward, done, info"
+        yield Finding("done", message)
+    elif np.any((said != 0) & ~ended):
+        message = "done is set, but info's terminated and truncated are not, so the episode goes on; set one"
+        yield Finding("done", message)
+    elif np.any((said == 0) & terminated):
+        message = "info's terminated is set, but done is not; the episode ends all the same"
+        yield Finding("done", message, is_error=False)
