@@ -10,7 +10,7 @@ import pytest
 
 from stepstream_workers import device
 from stepstream_workers.ended import Ended
-from stepstream_workers.keys import Purpose, lane_keys, policy_key, spread, step_keys
+from stepstream_workers.keys import Purpose, StepKeys, lane_keys, policy_key, spread, step_keys
 
 
 def all_keys(seed, worker):
@@ -52,6 +52,12 @@ def test_ended_lanes_and_their_ranks(envs):
         count, ranks, lanes = jax.device_get(find(done))
         assert (ranks == done.cumsum() - done).all()
         assert lanes[:count].tolist() == np.flatnonzero(done).tolist() and (lanes[count:] >= envs).all()
+
+
+def test_keys_made_ahead_are_the_same_wherever_the_worker_goes():
+    ahead = StepKeys(1, 2)
+    for first, n in [(0, 1), (3968, 128), (3968, 129), (4096, 129), (7, 3), (10**12, 5000), (0, 1)]:
+        np.testing.assert_array_equal(ahead.get(first, n), step_keys(1, 2, first, n), strict=True)
 
 
 def test_workers_that_share_a_gpu_share_its_memory_and_others_see_none():

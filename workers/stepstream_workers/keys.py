@@ -31,6 +31,22 @@ def step_keys(seed: int, worker: int, first_step: int, n_steps: int) -> Array:
     return _mix64(stream ^ _mix64(counters)).view(np.uint32).reshape(n_steps, len(Purpose), 2)
 
 
+class StepKeys:
+    """`step_keys` for one worker, made many steps ahead: a short run of them costs as much as a long one."""
+
+    _AHEAD = 4096
+
+    def __init__(self, seed: int, worker: int) -> None:
+        self._seed, self._worker = seed, worker
+        self._first, self._keys = 0, step_keys(seed, worker, 0, 0)
+
+    def get(self, first_step: int, n_steps: int) -> Array:
+        if not 0 <= first_step - self._first <= len(self._keys) - n_steps:
+            self._first = first_step
+            self._keys = step_keys(self._seed, self._worker, first_step, max(n_steps, self._AHEAD))
+        return self._keys[first_step - self._first :][:n_steps]
+
+
 def spread(step_key: Any, lanes: Any, xp: Any = np) -> Any:
     """One step's key to `uint32[lanes, 2]`, all different. `xp` is NumPy or jax.numpy."""
     first = _mix32(step_key[0] ^ lanes.astype(np.uint32))

@@ -13,7 +13,7 @@ from jax import lax
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Column
-from stepstream_workers.leaves import from_raw, raw, raw_shape
+from stepstream_workers.leaves import from_raw, is_key, raw, raw_shape
 
 Sections = dict[str, Any]
 
@@ -66,6 +66,7 @@ class StateCodec:
         self._leaves, self._structure = jax.tree.flatten(like)
         self._raw = [raw_shape(leaf) for leaf in self._leaves]
         self._order = sorted(range(len(self._raw)), key=lambda i: -self._raw[i].dtype.itemsize)
+        self._keys = [i for i, leaf in enumerate(self._leaves) if is_key(leaf)]
         self.nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self._raw)
 
     def split(self, state: Any) -> Sections:
@@ -87,7 +88,9 @@ class StateCodec:
 
     def join(self, state: Any) -> Array:
         """The same bytes as `split` and `take` give, for a state that is in the host's memory."""
-        leaves = [raw(leaf) for leaf in jax.tree.leaves(state)]
+        leaves = jax.tree.leaves(state)
+        for i in self._keys:
+            leaves[i] = raw(leaves[i])
         return np.concatenate([np.asarray(leaves[i]).reshape(-1).view(np.uint8) for i in self._order])
 
     def restore(self, data: Array) -> Any:

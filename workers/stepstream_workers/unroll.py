@@ -14,7 +14,7 @@ from stepstream_proto.codec import Buffer
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import ArraySpec
 from stepstream_workers.job import Job
-from stepstream_workers.keys import Purpose, step_keys
+from stepstream_workers.keys import Purpose, StepKeys
 from stepstream_workers.lane import Rules
 from stepstream_workers.leaves import conform
 from stepstream_workers.packing import Sections, StateCodec
@@ -33,7 +33,7 @@ class Pending(NamedTuple):
     """The lanes after the chunk, or the whole chunk as a parcel."""
 
     def wait(self) -> None:
-        jax.block_until_ready(self.sections["ends_before"])
+        self.sections["ends_before"].block_until_ready()
 
 
 class Unroll:
@@ -53,7 +53,8 @@ class Unroll:
         self.seq = self.policy_version = self.streak = 0
         self._last_version = 0
         self._weights, self._env_params = jax.device_put((self.rules.weights, self.rules.env_params))
-        self._params_key = step_keys(job.seed, worker, 0, 1)[0, Purpose.PARAMS]
+        self._keys = StepKeys(job.seed, worker)
+        self._params_key = self._keys.get(0, 1)[0, Purpose.PARAMS]
         self._packed = not self.on_cpu if packed is None else packed
         self._scan = Scan(self.rules, self.layout, None if job.reset == "all" else self._block())
         self._first_lanes = jax.jit(self._scan.first_lanes).lower(self._inputs())
@@ -160,7 +161,7 @@ class Unroll:
 
     def _inputs(self) -> Inputs:
         job = self.job
-        keys = step_keys(job.seed, self.worker, self.seq * job.unroll, job.unroll + 1)
+        keys = self._keys.get(self.seq * job.unroll, job.unroll + 1)
         first_lane = np.int32(0 if job.is_eval else self.worker * job.envs)
         first_start = np.int32(self.layout.first_start(self.seq))
         return Inputs(self._weights, self._env_params, keys, self._params_key, first_lane, first_start)

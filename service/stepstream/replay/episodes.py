@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from stepstream_proto.chunk import Chunk
+from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 from stepstream_proto.records import Episodes
 
@@ -23,6 +25,20 @@ def join(parts: Iterable[Episodes]) -> Episodes:
     return Episodes._make((*map(np.concatenate, (returns, lengths, lanes, versions)), sum(dropped)))
 
 
+class _Batch(NamedTuple):
+    """One chunk's episodes. Most are never asked for, so they are kept as they came."""
+
+    returns: Array
+    lengths: Array
+    lanes: Array
+    first_lane: int
+    policy_version: int
+
+    def episodes(self) -> Episodes:
+        lanes = (self.lanes + self.first_lane).astype(np.int32)
+        return Episodes(self.returns, self.lengths, lanes, np.full_like(lanes, self.policy_version))
+
+
 class EpisodeLog:
     def __init__(self, layout: Layout, workers: Iterable[int]) -> None:
         self._layout = layout
@@ -32,7 +48,7 @@ class EpisodeLog:
         self.latest = {worker: np.zeros(layout.spec.envs, np.float32) for worker in workers}
         """Each lane's latest return, where `finished`."""
         self.finished = {worker: np.zeros(layout.spec.envs, bool) for worker in self.latest}
-        self._recent: collections.deque[Episodes] = collections.deque()
+        self._recent: collections.deque[_Batch] = collections.deque()
         self._kept = 0
 
     def add(self, chunk: Chunk) -> None:
@@ -45,10 +61,10 @@ class EpisodeLog:
         )
         lanes = ends.lane.read(chunk.sections).astype(np.intp)
         self.latest[chunk.worker][lanes] = returns  # of a lane's several episodes, the last is assigned last
-        self.finished[chunk.worker][lanes] = True
-        versions = np.broadcast_to(np.int32(chunk.policy_version), lanes.shape)
-        lanes = (lanes + chunk.worker * self._layout.spec.envs).astype(np.int32)
-        self._recent.append(Episodes(returns, lengths, lanes, versions))
+        if np.count_nonzero(finished := self.finished[chunk.worker]) < len(finished):
+            finished[lanes] = True
+        first_lane = chunk.worker * self._layout.spec.envs
+        self._recent.append(_Batch(returns, lengths, lanes, first_lane, chunk.policy_version))
         self.count += len(lanes)
         self._kept += len(lanes)
         while len(self._recent) > _KEPT_CHUNKS or (self._kept > KEPT and len(self._recent) > 1):
@@ -60,7 +76,7 @@ class EpisodeLog:
         for part in reversed(self._recent):
             if wanted <= 0:
                 break
-            parts.append(part)
+            parts.append(part.episodes())
             wanted -= len(part.lanes)
         return join(reversed(parts))._replace(dropped=max(0, wanted))
 

@@ -26,6 +26,7 @@ class Windows:
         self._counts = [0] * n_slots
         self._waiting: dict[int, collections.deque[tuple[int, int]]] = {}  # (slot, seq) with windows to come
         self._bounds: dict[int, Array] = {}
+        self._all = np.array([self.per_lane])
 
     def first_start(self, seq: int) -> int:
         return -(seq * self._layout.spec.unroll) % self.period
@@ -37,6 +38,10 @@ class Windows:
     def add(self, slot: int, chunk: Chunk) -> list[tuple[int, Array]]:
         """Each slot that gained windows, with how many of them each lane now has."""
         spec = self._layout.spec
+        if self._length == self.period == 1:  # the usual case, in which a chunk's windows are all complete
+            self.total += spec.chunk_steps - self._counts[slot]
+            self._counts[slot] = spec.chunk_steps
+            return [(slot, self._all)]
         waiting = self._waiting.setdefault(chunk.worker, collections.deque())
         if waiting and waiting[-1][1] != chunk.seq - 1:
             waiting.clear()  # no window spans a gap
