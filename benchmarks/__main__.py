@@ -9,7 +9,8 @@
   sampled   rows that reach a learner in batches of 256; workers are held unless `collecting`
   streamed  steps that reach a learner from a queue, as whole chunks
 
-A rate is the median of three windows, and its note begins with the lowest and the highest.
+A rate is the median of three windows, and its note begins with the lowest and the highest. `alone` and
+`stored` take turns for seven windows each, and `of-alone` is the median of those seven ratios.
 """
 
 from __future__ import annotations
@@ -25,26 +26,25 @@ LARGE = {"replay.capacity": 10_000_000}
 
 
 def collecting(bench: Bench, workload: str, share: float, most_bytes: float | None) -> Iterator[Row]:
-    def stored(changes: Changes = None) -> Figure:
-        found = bench.stored(workload, changes)
+    def paired() -> service.Paired:
+        return bench.paired(workload)
+
+    def network() -> Figure:
+        found = bench.stored(workload, BETWEEN_NODES)
         return Figure.of(found.steps, f"the shard takes {found.shard_cores:.0%} of a core")
 
-    def alone() -> Figure:
-        return Figure.of(bench.alone(workload))
+    def of_loop() -> Figure:
+        return Figure(paired().stored.median / bench.loop()[0].median)
 
-    def of_alone(changes: Changes = None) -> Figure:
-        return Figure(stored(changes).value / alone().value)
-
-    yield Row(f"alone.{workload}", "steps/s", alone)
-    yield Row(f"stored.{workload}", "steps/s", stored)
-    yield Row(f"stored.{workload}.of-alone", "×", of_alone, ("≥", share))
+    yield Row(f"alone.{workload}", "steps/s", lambda: Figure.of(paired().alone))
+    yield Row(f"stored.{workload}", "steps/s", lambda: Figure.of(paired().stored))
+    yield Row(f"stored.{workload}.of-alone", "×", lambda: Figure.of(paired().share), ("≥", share))
     if workload == "S":
-        yield Row("stored.S.of-loop", "×", lambda: Figure(stored().value / bench.loop()[0].median), ("≥", 2))
+        yield Row("stored.S.of-loop", "×", of_loop, ("≥", 2))
     if most_bytes:
         size = "≤", most_bytes
         yield Row(f"bytes.{workload}", "a step", lambda: Figure(bench.stored(workload).bytes_per_step), size)
-    yield Row(f"network.stored.{workload}", "steps/s", lambda: stored(BETWEEN_NODES))
-    yield Row(f"network.stored.{workload}.of-alone", "×", lambda: of_alone(BETWEEN_NODES))
+    yield Row(f"network.stored.{workload}", "steps/s", network)
 
 
 def sampling(bench: Bench, sampler: str, changes: Changes, least: float) -> Iterator[Row]:

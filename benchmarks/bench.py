@@ -44,6 +44,10 @@ class Bench:
         config = self.config(workload, changes)
         return self.on_ray(["stored", workload, changes], lambda: service.stored(config, self.collect_s))
 
+    def paired(self, workload: str) -> service.Paired:
+        config, pairs = self.config(workload), 2 if self.quick else 7
+        return self.on_ray(["paired", workload], lambda: service.beside_alone(config, self.collect_s, pairs))
+
     def sampled(self, workload: str, changes: Changes = None, *, held: bool = True) -> service.Sampled:
         config = self.config(workload, changes)
         return self.on_ray(

@@ -20,11 +20,15 @@ LOOP_SHAPES = [(512, 128), (2048, 128), (8192, 32)]
 
 
 def unroll_alone(config: Config, seconds: float, *, to_host: bool = False) -> Rate:
-    """Steps/s of as many processes as the service has workers, set up as its workers are."""
+    with unrollers(config, to_host=to_host) as team:
+        return team.rate("unroll", seconds)
+
+
+def unrollers(config: Config, *, to_host: bool = False) -> Team:
+    """As many processes as the service has workers, set up as its workers are. Their mode is `unroll`."""
     count = config.workers.count
     settings = job_of(config), float(config.workers.gpus), device.cpu_threads(count + 1), to_host
-    with Team(_unroll, [(worker, *settings) for worker in range(count)]) as team:
-        return team.rate("unroll", seconds)
+    return Team(_unroll, [(worker, *settings) for worker in range(count)])
 
 
 def _unroll(worker: int, job: Job, gpus: float, threads: int, to_host: bool) -> dict[str, Work]:

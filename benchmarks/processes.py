@@ -6,9 +6,11 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, Self
+
+import psutil
 
 from benchmarks.timing import PATIENCE_S, WINDOWS, Rate, window
 
@@ -49,6 +51,21 @@ class Team:
                 with contextlib.suppress(Exception):
                     os.kill(pid.result(0), signal.SIGKILL)
             pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def suspended(processes: Sequence[psutil.Process]) -> Iterator[None]:
+    """Keeps them off the cores meanwhile. Any that has ended is passed over."""
+    with contextlib.ExitStack() as stack:
+        for process in processes:
+            stack.callback(_signal, process, signal.SIGCONT)
+            _signal(process, signal.SIGSTOP)
+        yield
+
+
+def _signal(process: psutil.Process, number: signal.Signals) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.send_signal(number)
 
 
 def _build(build: Builder, arguments: tuple[Any, ...]) -> None:

@@ -15,6 +15,8 @@ import numpy as np
 import psutil
 
 import stepstream
+from benchmarks.ceilings import unrollers
+from benchmarks.processes import suspended
 from benchmarks.timing import PATIENCE_S, Rate, counter_rate, rate, wait_until
 from benchmarks.workloads import BATCH, table_weights
 from stepstream import Config, Run
@@ -33,6 +35,12 @@ class Stored(NamedTuple):
     shard_cores: float
     """The CPU time that the shards took, for each second."""
     bottleneck: str
+
+
+class Paired(NamedTuple):
+    alone: Rate
+    stored: Rate
+    share: Rate
 
 
 class Sampled(NamedTuple):
@@ -71,6 +79,24 @@ def stored(config: Config, seconds: float) -> Stored:
         steps = counter_rate(lambda: run.stats().steps_stored, seconds)
         cores, stats = (shard_s() - before) / (time.perf_counter() - began), run.stats()
         return Stored(steps, stats.replay_bytes / stats.size, cores, stats.bottleneck)
+
+
+def beside_alone(config: Config, seconds: float, pairs: int) -> Paired:
+    """The service and its unroll alone take turns, since a machine's speed drifts by more than they differ.
+
+    While the unroll runs alone, the service and all of Ray are suspended.
+    """
+    alone_rates, stored_rates = [], []
+    with full(config) as run:
+        ray_processes = psutil.Process().children(recursive=True)
+        with unrollers(config) as team:
+            team.window("unroll", 0)  # waits until they have compiled
+            for _ in range(pairs):
+                with suspended(ray_processes):
+                    alone_rates.append(team.window("unroll", seconds))
+                stored_rates.append(counter_rate(lambda: run.stats().steps_stored, seconds, 1).median)
+    shares = [ours / most for ours, most in zip(stored_rates, alone_rates, strict=True)]
+    return Paired(Rate.of(alone_rates), Rate.of(stored_rates), Rate.of(shares))
 
 
 def sampled(config: Config, seconds: float) -> Sampled:

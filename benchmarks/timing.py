@@ -37,7 +37,7 @@ def rate(work: Callable[[], int], seconds: float) -> Rate:
     return Rate.of([window(work, seconds) for _ in range(WINDOWS)])
 
 
-def counter_rate(count: Callable[[], float], seconds: float) -> Rate:
+def counter_rate(count: Callable[[], float], seconds: float, repeats: int = WINDOWS) -> Rate:
     """How fast other processes raise a running total. A window lasts until the total has moved."""
 
     def read() -> tuple[float, float]:
@@ -46,7 +46,7 @@ def counter_rate(count: Callable[[], float], seconds: float) -> Rate:
 
     time.sleep(seconds / 3)
     windows, (before, began) = [], read()
-    while len(windows) < WINDOWS:
+    while len(windows) < repeats:
         time.sleep(seconds)
         total, now = read()
         if total > before:
