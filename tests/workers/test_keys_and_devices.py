@@ -55,9 +55,10 @@ def test_ended_lanes_and_their_ranks(envs):
 
 
 def test_keys_made_ahead_are_the_same_wherever_the_worker_goes():
-    ahead = StepKeys(1, 2)
-    for first, n in [(0, 1), (3968, 128), (3968, 129), (4096, 129), (7, 3), (10**12, 5000), (0, 1)]:
-        np.testing.assert_array_equal(ahead.get(first, n), step_keys(1, 2, first, n), strict=True)
+    ahead, runs = StepKeys(1), [(0, 1), (3968, 128), (3968, 129), (4096, 129), (7, 3), (10**12, 5000), (0, 1)]
+    for worker in (2, 0):
+        for run in runs:
+            np.testing.assert_array_equal(ahead.get(worker, *run), step_keys(1, worker, *run), strict=True)
 
 
 def test_workers_that_share_a_gpu_share_its_memory_and_others_see_none():

@@ -32,18 +32,18 @@ def step_keys(seed: int, worker: int, first_step: int, n_steps: int) -> Array:
 
 
 class StepKeys:
-    """`step_keys` for one worker, made many steps ahead: a short run of them costs as much as a long one."""
+    """`step_keys`, made many steps ahead: a short run of them costs as much as a long one."""
 
     _AHEAD = 4096
 
-    def __init__(self, seed: int, worker: int) -> None:
-        self._seed, self._worker = seed, worker
-        self._first, self._keys = 0, step_keys(seed, worker, 0, 0)
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._worker, self._first, self._keys = 0, 0, step_keys(seed, 0, 0, 0)
 
-    def get(self, first_step: int, n_steps: int) -> Array:
-        if not 0 <= first_step - self._first <= len(self._keys) - n_steps:
-            self._first = first_step
-            self._keys = step_keys(self._seed, self._worker, first_step, max(n_steps, self._AHEAD))
+    def get(self, worker: int, first_step: int, n_steps: int) -> Array:
+        if worker != self._worker or not 0 <= first_step - self._first <= len(self._keys) - n_steps:
+            self._worker, self._first = worker, first_step
+            self._keys = step_keys(self._seed, worker, first_step, max(n_steps, self._AHEAD))
         return self._keys[first_step - self._first :][:n_steps]
 
 

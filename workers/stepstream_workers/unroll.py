@@ -53,8 +53,8 @@ class Unroll:
         self.seq = self.policy_version = self.streak = 0
         self._last_version = 0
         self._weights, self._env_params = jax.device_put((self.rules.weights, self.rules.env_params))
-        self._keys = StepKeys(job.seed, worker)
-        self._params_key = self._keys.get(0, 1)[0, Purpose.PARAMS]
+        self._keys = StepKeys(job.seed)
+        self._params_key = self._keys.get(worker, 0, 1)[0, Purpose.PARAMS]
         self._packed = not self.on_cpu if packed is None else packed
         self._scan = Scan(self.rules, self.layout, None if job.reset == "all" else self._block())
         self._first_lanes = jax.jit(self._scan.first_lanes).lower(self._inputs())
@@ -161,7 +161,7 @@ class Unroll:
 
     def _inputs(self) -> Inputs:
         job = self.job
-        keys = self._keys.get(self.seq * job.unroll, job.unroll + 1)
+        keys = self._keys.get(self.worker, self.seq * job.unroll, job.unroll + 1)
         first_lane = np.int32(0 if job.is_eval else self.worker * job.envs)
         first_start = np.int32(self.layout.first_start(self.seq))
         return Inputs(self._weights, self._env_params, keys, self._params_key, first_lane, first_start)
