@@ -64,7 +64,7 @@ def in_process_loop(seconds: float, quick: bool) -> tuple[Rate, str]:
             ((threads, shape) for threads in teams for shape in shapes),
             key=lambda choice: teams[choice[0]].window(choice[1], seconds / 3),
         )
-        return teams[threads].rate(shape, seconds), f"{shape[0]} envs × {shape[1]} steps, {threads} threads"
+        return teams[threads].rate(shape, seconds), f"{shape[0]} envs × {shape[1]} steps, threads: {threads}"
 
 
 def _loops(threads: int, shapes: list[tuple[int, int]]) -> dict[tuple[int, int], Work]:

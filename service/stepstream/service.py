@@ -162,7 +162,9 @@ def _prepare_checkpoints(config: Config, resume: bool, held: contextlib.ExitStac
         return
     store = Checkpoints(config.checkpoint.dir)
     held.enter_context(store.claimed())
-    if store.prepare(config.to_dict(), resume=resume) is None and resume:
+    if (number := store.prepare(config.to_dict(), resume=resume)) is not None:
+        log.warning("resuming from %s", store.path(number))
+    elif resume:
         log.warning("%s holds no checkpoint yet, so the service starts afresh", store.folder)
 
 

@@ -70,6 +70,8 @@ def walk(fault=None):
                 reward, done = done, reward
             case "clears its total":
                 state["total"] = jnp.where(done, 0, state["total"])
+            case "host noise":
+                reward += np.random.randn()
             case "python if":
                 reward = 1.0 if x > 0 else 0.0
             case "numpy":

@@ -91,6 +91,7 @@ def test_a_broken_policy(fault, kind, words):
     ("options", "kind"),
     [
         ({"env_fault": "ignores key"}, "reset-key"),
+        ({"env_fault": "host noise"}, "host-random"),
         ({"env_fault": "python number"}, "dtype"),
         ({"env_fault": "nan info"}, "nan"),
         ({"env_fault": "resets its observation"}, "self-reset"),

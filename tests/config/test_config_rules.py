@@ -36,6 +36,11 @@ def test_refusal(settings, message, fix):
     load_config(SMALL, [*settings.split(), fix])
 
 
+def test_checkpoints_need_a_folder():
+    with pytest.raises(ConfigError, match=r"checkpoint\.dir.*must be a folder, not a URL"):
+        load_config(SMALL, ["checkpoint.dir=s3://bucket/name"])
+
+
 def test_replay_rules_do_not_bind_a_dataset():
     assert load_config(SMALL, ["replay.capacity=1"], replay=False).replay.capacity == 1
 

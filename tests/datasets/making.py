@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 
 import probe
 from stepstream.config import load_config
+from stepstream.config.redaction import storable
 from stepstream.datasets.collector import Collector
 from stepstream.datasets.ledger import Ledger, survey
-from stepstream.datasets.settings import check_built, recorded_config, settings_of
+from stepstream.datasets.settings import check_built, settings_of
 from stepstream.datasets.store import Store
 from stepstream.jobs import job_of
 
@@ -54,7 +55,9 @@ def make(folder, source, chunks, *, resume=False, overrides=None):
         if found:
             ledger = Ledger(store, found.manifest, found.spec, chunks, found.parts)
         else:
-            ledger = Ledger.new(store, recorded_config(config), settings, workers[0].built(), count, chunks)
+            ledger = Ledger.new(
+                store, storable(config.to_dict()), settings, workers[0].built(), count, chunks
+            )
         check_built(ledger.manifest, workers[0].built(), store.label)
         ledger.save()
         for index, worker in enumerate(workers):

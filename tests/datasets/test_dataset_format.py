@@ -105,7 +105,15 @@ def test_each_step_appears_once_at_any_size_of_part(plain, tmp_path, chunks, par
 
 
 def test_the_manifest_is_strict_json_without_credentials(tmp_path):
-    make(tmp_path, PLAIN, 1, overrides={"runtime_env": {"env_vars": {"KEY": "hunter2"}}})
+    make(
+        tmp_path,
+        PLAIN,
+        1,
+        overrides={
+            "runtime_env": {"env_vars": {"KEY": "hunter2"}},
+            "replay.prefill": "s3://me:hunter2@bucket/name?token=hunter2",
+        },
+    )
     text = (tmp_path / "_manifest.json").read_text()
     manifest = json.loads(text, parse_constant=pytest.fail)
     assert "hunter2" not in text

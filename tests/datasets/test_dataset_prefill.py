@@ -91,6 +91,14 @@ def test_a_dataset_that_does_not_fit_is_refused_by_name(plain, change, message):
         next(prefill_chunks(str(plain), dataclasses.replace(open_dataset(plain).spec, **change), [4], 0))
 
 
+@pytest.mark.parametrize(("unroll", "loaded"), [(8, 512), (40, 320)])
+def test_it_says_how_much_is_loaded(plain, unroll, loaded, caplog):
+    spec = dataclasses.replace(open_dataset(plain).spec, unroll=unroll)
+    assert len(list(prefill_chunks(str(plain), spec, [99], 0))) * spec.chunk_steps == loaded
+    assert f"loading {loaded} of the 512 steps" in caplog.text
+    assert ("only whole chunks" in caplog.text) == (loaded < 512)
+
+
 def test_extras_that_the_service_lacks_are_left_out(plain):
     spec = dataclasses.replace(open_dataset(plain).spec, extras={})
     oracle_of(PLAIN).check(step_batch(next(prefill_chunks(str(plain), spec, [4], 0)), Layout(spec)))

@@ -10,6 +10,7 @@ from stepstream.replay.limiter import Limiter
 from stepstream.replay.messages import Reached, Request, Shape
 from stepstream.replay.settings import ShardSettings
 from stepstream.replay.shard import Shard
+from stepstream.replay.snapshot import restore, snapshot
 
 
 @pytest.mark.parametrize("ratio", [0.01, 0.1, 1 / 3, 0.7, 1, 8, 1000])
@@ -56,3 +57,14 @@ def test_a_shard_keeps_within_five_percent(ratio, batch, settings):
         assert moved
     report = shard.report()
     assert report["steps_sampled"] / report["steps_stored"] == pytest.approx(ratio, rel=0.05)
+
+
+@pytest.mark.parametrize("ratio", [0.5, 2, 8])
+def test_a_ratio_that_is_changed_at_a_resume_counts_from_there(ratio):
+    chunks = Chunks(envs=2)
+    old, new = (Shard(ShardSettings(0, (5,), samples_per_insert=r)) for r in (2, ratio))
+    old.resume(0, Shape(chunks.spec.to_data(), STATE_BYTES), 0, Reached())
+    old.put(0, 1, [chunks.make(0, 0).encode()], 1)
+    assert old.limiter.take(2 * chunks.spec.chunk_steps - 3)
+    restore(new, snapshot(old))
+    assert new.limiter.take(3) and not new.limiter.take(1)

@@ -98,9 +98,10 @@ def test_a_damaged_checkpoint_is_set_aside_for_the_one_before(store, name, caplo
         prepare(store)
 
 
-def test_a_save_that_was_killed_is_ignored_and_later_pruned(store):
+def test_a_save_that_was_killed_is_ignored_and_later_pruned(store, caplog):
     (store.path(2) / SERVICE_FILE).unlink()
     assert prepare(store) == 1
+    assert "ckpt-00000002 lacks service.bin" in caplog.text
     store.prune(keep=2)
     assert store.numbers() == [1]
 
@@ -139,7 +140,8 @@ def test_a_service_resumes_with_its_rows_priorities_weights_and_episodes(cluster
         oracle.check(batch)
         return dict(zip(map(tuple, batch.key.tolist()), batch.weight.tolist(), strict=True))
 
-    with stepstream.start(SETTINGS, {"checkpoint.dir": store.folder}, resume=True) as run:
+    overrides = {"checkpoint.dir": store.folder, "runtime_env": {"env_vars": {"KEY": "hunter2"}}}
+    with stepstream.start(SETTINGS, overrides, resume=True) as run:
         oracle = probe.Oracle.of(run.config)
         assert run.params() == probe.weights(1)
         assert run.stats().steps_stored == 256
@@ -151,6 +153,7 @@ def test_a_service_resumes_with_its_rows_priorities_weights_and_episodes(cluster
         before = rows()
         assert run.checkpoint() == store.path(3)
         assert store.numbers() == [3, 2]
+        assert b"hunter2" not in (store.path(3) / SERVICE_FILE).read_bytes()
 
         kill(run.stats().shards[0].pid)
         stats = wait_until(lambda: (stats := run.stats()).shards[0].restarts and stats)

@@ -13,6 +13,7 @@ import ray
 from stepstream.actors.metrics import Metrics
 from stepstream.actors.peer import was_restarted
 from stepstream.cluster.driver import NAMESPACE
+from stepstream.config.redaction import storable
 from stepstream.control.board import Board
 from stepstream.control.checkpoints import SERVICE_FILE, Checkpoints, read_file, write_file
 from stepstream.control.messages import (
@@ -178,7 +179,7 @@ class Coordinator:
                     raise OSError("the shards' files are not visible here; use a folder that all nodes share")
                 # Taken last, the weights are at least as new as any that a saved step used.
                 blobs = {channel: self._board.blobs[channel] for channel in (POLICY, ENV)}
-                content = {"config": self._plan.config, "channels": blobs}
+                content = {"config": storable(self._plan.config), "channels": blobs}
                 await asyncio.to_thread(write_file, store.path(number) / SERVICE_FILE, content)
             except (ray.exceptions.RayError, OSError, ValueError, KeyError) as error:
                 why = getattr(error, "cause", None) or error

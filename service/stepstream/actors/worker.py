@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import sys
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 _FETCH_EVERY_S = 0.05
 """While the last weights are still unused, newer ones are fetched no more often than this."""
 
+log = logging.getLogger("stepstream")
+
 
 class WorkerActor:
     """Without `settings` it evaluates. `neighbours` is how many workers were placed on its node."""
@@ -59,6 +62,11 @@ class WorkerActor:
         name = device.prepare(gpus, device.cpu_threads(neighbours + 1))  # one share is left for the learner
         self._me = self._me._replace(device=name)
         unroll = self._build()
+        is_edited = self._applied[ENV] < 0 and self._holder.blobs[ENV].version == 0
+        if is_edited and self._index == 0 and self._settings is not None and not restarted:
+            log.warning(
+                "the checkpoint's environment params win over the code's; publish_env_params changes them"
+            )
         if self._settings is None:
             unroll.compile()
             self._evaluate(unroll)

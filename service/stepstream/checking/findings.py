@@ -23,7 +23,8 @@ class Finding(NamedTuple):
     kind: str
     """Of errors: setup, crash, jit, vmap, shape, dtype, nan, action, done or self-reset.
 
-    Of warnings: reset-key, no-end, memory, and the doubtful cases of dtype, nan, action, done and self-reset.
+    Of warnings: reset-key, host-random, no-end, memory, and the doubtful cases of dtype, nan, action, done
+    and self-reset.
     """
     message: str
     is_error: bool = True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import pickle
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,13 +29,24 @@ def trace_faults(env: Environment) -> list[Finding]:
     def step(key: Any, state: Any, action: Any, params: Any) -> Any:
         return env.step(key, state, action, params, env.config)[:2]
 
+    generators = _host_generators()
     first = _traced("env.reset", reset, _KEY, params=env.params)
     second = _traced("env.step", step, _KEY, first[1], action, params=env.params)
     found = list(_changes(first, "env.reset", second, "env.step"))
     if not any(finding.is_error for finding in found):
         third = _traced("env.step", step, _KEY, second[1], action, params=env.params)
         found += _changes(second, "the first step", third, "the second")
+    if _host_generators() != generators:
+        message = (
+            "env.reset or env.step draws from numpy.random or random. That happens only while it compiles, "
+            "so the value never changes and ignores the seed; draw from the key with jax.random"
+        )
+        found.append(Finding("host-random", message, is_error=False))
     return found
+
+
+def _host_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _traced(name: str, function: Any, *lane_args: Any, params: Any) -> Any:

@@ -122,7 +122,7 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     main_key = "dir"
-    dir: OptionalPath = None
+    dir: Annotated[str | None, Rule(optional(values.folder))] = None
     every_s: Seconds = 300.0
     keep: Count = 2
 

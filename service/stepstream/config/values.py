@@ -139,6 +139,12 @@ def path(value: Any) -> str:
     return os.fsdecode(value)
 
 
+def folder(value: Any) -> str:
+    if "://" in (text := path(value)):
+        raise ValueError("must be a folder, not a URL; on a cluster, mount one on every node")
+    return text
+
+
 def identifier(value: Any) -> Any:
     if callable(value):
         return value

@@ -122,6 +122,9 @@ class Checkpoints:
                 f"checkpoint.dir={self.folder} already holds checkpoints; carry on from them with --resume "
                 "(resume=True), or choose another folder"
             )
+        for number in self.numbers():
+            if number > max(found, default=0):
+                log.warning("%s lacks %s, so it is unfinished and will go", self.path(number), SERVICE_FILE)
         damaged: dict[int, DecodeError] = {}
         for number in found:
             try:
@@ -136,7 +139,9 @@ class Checkpoints:
             return number
         if damaged:
             reasons = "; ".join(map(str, damaged.values()))
-            raise ConfigError(f"every checkpoint in {self.folder} is damaged: {reasons}")
+            raise ConfigError(
+                f"every checkpoint in {self.folder} is damaged: {reasons}. Move them away to start afresh"
+            )
         return None
 
     def _verify(self, number: int, config: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from stepstream.config.redaction import storable
 from stepstream.datasets.catalog import Catalog
 from stepstream.datasets.collector import Built, Report
 from stepstream.datasets.ledger import Ledger, survey
@@ -153,11 +154,11 @@ class _Collection:
                 return ledger, time.monotonic() - began, crew.restarts
 
     def _agree(self, ledger: Ledger | None, workers: list[Built]) -> Ledger:
-        from stepstream.datasets.settings import check_built, recorded_config
+        from stepstream.datasets.settings import check_built
 
         first = workers[0]
         if ledger is None:
-            config = recorded_config(self._config)
+            config = storable(self._config.to_dict())
             ledger = Ledger.new(self._store, config, self._settings, first, len(workers), self._chunks)
         for built in workers:
             check_built(ledger.manifest, built, self._store.label)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from stepstream_proto.layout import AGE_SHIFT, ENDED, MAX_AGE, RANK_SHIFT, Layou
 from stepstream_proto.spec import Spec
 
 _LOAD_BYTES = 64 << 20
+
+log = logging.getLogger("stepstream")
 
 
 class _Bundle(NamedTuple):
@@ -54,6 +57,8 @@ def prefill_chunks(path: str, spec: Spec, all_slots: Sequence[int], worker: int)
                 f"{catalog.store.label} is too small for one chunk: {spec.envs} runs of {spec.unroll} steps; "
                 "collect more, or lower workers.envs or workers.unroll"
             )
+        if worker == 0:
+            _announce(catalog, spec, sum(bundle.chunks for plan in plans for bundle in plan))
         seq = 0
         for bundle in plans[worker]:
             yield from _chunks(groups, layout, bundle, worker, seq)
@@ -61,6 +66,15 @@ def prefill_chunks(path: str, spec: Spec, all_slots: Sequence[int], worker: int)
             seq += -seq % align
     except (ValueError, OSError) as error:
         raise ConfigError(f"replay.prefill: {error}") from None
+
+
+def _announce(catalog: Catalog, spec: Spec, chunks: int) -> None:
+    """Names the environment too, since any with the same shapes fits."""
+    steps, env = chunks * spec.chunk_steps, catalog.manifest.settings.get("env.id")
+    message = f"loading {steps:,} of the {catalog.steps:,} steps of {env!r} in {catalog.store.label}"
+    if steps < catalog.steps:
+        message += f"; only whole chunks of {spec.chunk_steps:,} steps fit, up to replay.capacity"
+    log.warning("replay.prefill: %s", message)
 
 
 def _check_fits(catalog: Catalog, spec: Spec) -> None:

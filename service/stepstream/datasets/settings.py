@@ -22,11 +22,6 @@ _FIX = "resume with what it was collected with, or choose another --out"
 _UNSET = "unset"
 
 
-def recorded_config(config: Config) -> dict[str, Any]:
-    """Without `runtime_env`, which may hold credentials: a dataset gets passed around."""
-    return {key: value for key, value in config.to_dict().items() if key != "runtime_env"}
-
-
 def settings_of(config: Config, job: Job) -> dict[str, Any]:
     """By dotted key. A file counts by its content and not its place, which differs from job to job."""
     data = config.to_dict()

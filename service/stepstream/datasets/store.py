@@ -6,7 +6,6 @@ import contextlib
 import errno
 import hashlib
 import os
-import re
 import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,6 +14,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from stepstream import folders
+from stepstream.config.redaction import public_url
 from stepstream.errors import ConfigError
 
 Location = str | os.PathLike[str]
@@ -33,7 +33,7 @@ class Store:
             raise ValueError("the dataset's path is empty; give a folder or a URL such as s3://bucket/name")
         if "://" in text:
             self.location = text
-            self.label = re.sub(r"://.*@", "://", text).partition("?")[0].rstrip("/")
+            self.label = public_url(text)
             """For messages: without credentials."""
             try:
                 self._fs, root = fs.FileSystem.from_uri(text)

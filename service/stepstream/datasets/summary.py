@@ -48,13 +48,14 @@ def render(summary: dict[str, Any]) -> str:
     each = f", {s['bytes'] / s['steps']:.1f} bytes a step" if s["steps"] else ""
     lanes = f"{counted(s['lanes'], 'lane')} of {counted(s['workers'], 'worker')}"
     faults = f"{len(s['faults'])} missing or damaged" if s["faults"] else "not checked"
+    not_finite = " (some are NaN or infinite)" if s["episodes"] and s["returns"]["mean"] is None else ""
     rows = {
         "dataset": f"{s['path']} (format {s['format_version']})",
         "source": f"{s['env']}, policy {s['policy']}, weights {s['weights_sha256'][:16]}, seed {s['seed']}",
         "steps": f"{s['steps']:,}{unfinished}, in {lanes}",
         "size": f"{short_size(s['bytes'])} in {counted(s['parts'], 'part')}{each}",
         "episodes": f"{s['episodes']:,} ended: {s['terminated']:,} terminated, {s['truncated']:,} cut short",
-        "returns": _figures(s["returns"]),
+        "returns": _figures(s["returns"]) + not_finite,
         "lengths": _figures(s["lengths"]),
         "columns": ", ".join(f"{name} {kind.removesuffix('[]')}" for name, kind in s["columns"].items()),
         "made with": ", ".join([*s["devices"], *(f"{name} {v}" for name, v in s["libraries"].items())]),

@@ -16,6 +16,10 @@ class Limiter:
         self.sampled = 0
         self._largest_request = 0
 
+    def restore(self, inserted: int, sampled: int, ratio: float) -> None:
+        """Counts that were made under `ratio`. What could be sampled then can be now, and no more."""
+        self.inserted, self.sampled = inserted, sampled + round((self._ratio - ratio) * inserted)
+
     def take(self, steps: int) -> bool:
         """Counts the request, if it may go ahead."""
         self._largest_request = max(self._largest_request, steps)

@@ -41,6 +41,7 @@ def snapshot(shard: Shard) -> dict[str, Any]:
         "sampled": shard.sampled,
         "episodes": table.episodes.count,
         "limiter": limiter and (limiter.inserted, limiter.sampled),
+        "samples_per_insert": shard.settings.samples_per_insert,
         "priorities": priorities and (priorities.default, priorities.stale_updates),
     }
 
@@ -77,7 +78,8 @@ def _fill(shard: Shard, data: dict[str, Any]) -> None:
     shard.sampled = int(data["sampled"])
     table.episodes.count = table.episodes.count_at_start = int(data["episodes"])
     if shard.limiter is not None and data["limiter"]:
-        shard.limiter.inserted, shard.limiter.sampled = map(int, data["limiter"])
+        inserted, sampled = map(int, data["limiter"])
+        shard.limiter.restore(inserted, sampled, float(data["samples_per_insert"]))
     if table.priorities is not None and data["priorities"]:
         default, stale_updates = data["priorities"]
         table.priorities.default, table.priorities.stale_updates = float(default), int(stale_updates)
