@@ -43,7 +43,7 @@ def collecting(bench: Bench, workload: str, share: float, most_bytes: float | No
         yield Row("stored.S.of-loop", "×", of_loop, ("≥", 2))
     if most_bytes:
         size = "≤", most_bytes
-        yield Row(f"bytes.{workload}", "a step", lambda: Figure(bench.stored(workload).bytes_per_step), size)
+        yield Row(f"bytes.{workload}", "a step", lambda: Figure(paired().bytes_per_step), size)
     yield Row(f"network.stored.{workload}", "steps/s", network)
 
 

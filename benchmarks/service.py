@@ -41,6 +41,7 @@ class Paired(NamedTuple):
     alone: Rate
     stored: Rate
     share: Rate
+    bytes_per_step: float
 
 
 class Sampled(NamedTuple):
@@ -95,8 +96,11 @@ def beside_alone(config: Config, seconds: float, pairs: int) -> Paired:
                 with suspended(ray_processes):
                     alone_rates.append(team.window("unroll", seconds))
                 stored_rates.append(counter_rate(lambda: run.stats().steps_stored, seconds, 1).median)
+        stats = run.stats()
     shares = [ours / most for ours, most in zip(stored_rates, alone_rates, strict=True)]
-    return Paired(Rate.of(alone_rates), Rate.of(stored_rates), Rate.of(shares))
+    return Paired(
+        Rate.of(alone_rates), Rate.of(stored_rates), Rate.of(shares), stats.replay_bytes / stats.size
+    )
 
 
 def sampled(config: Config, seconds: float) -> Sampled:

@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 
 import probe
 from stepstream.config import load_config
-from stepstream.config.redaction import storable
 from stepstream.datasets.collector import Collector
 from stepstream.datasets.ledger import Ledger, survey
 from stepstream.datasets.settings import check_built, settings_of
 from stepstream.datasets.store import Store
 from stepstream.jobs import job_of
+from stepstream.redaction import storable
 
 PLAIN = probe.config(frame_stack={"n_frames": 3}, dataset={"part_steps": 96})
 """2 workers of 4 lanes, in chunks of 8 steps and parts of 3 chunks."""

@@ -74,7 +74,7 @@ def test_rows_read_during_writes_are_exact_or_reported(sequence):
                 for key in (batch.key, batch.transitions.key) if sequence else (batch.key,):
                     key.view(np.int64)[...] %= CYCLE * own.layout.spec.chunk_steps
                 oracle.check(batch)
-                checked += sound.sum() * (rig.length or 1)
+                checked += sound.sum()
     finally:
         writer.kill()
         writer.join()

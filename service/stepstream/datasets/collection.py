@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stepstream.config.redaction import storable
 from stepstream.datasets.catalog import Catalog
 from stepstream.datasets.collector import Built, Report
 from stepstream.datasets.ledger import Ledger, survey
 from stepstream.datasets.progress import Display, Progress
 from stepstream.datasets.store import DRAFT_PREFIX, Location, Store
 from stepstream.errors import ConfigError
+from stepstream.redaction import storable
 
 if TYPE_CHECKING:
     from stepstream.config import Config, ConfigSource, Overrides

@@ -27,7 +27,7 @@ def settings_of(config: Config, job: Job) -> dict[str, Any]:
     data = config.to_dict()
     chosen = {key: data[key] for key in ("seed", "env", "frame_stack", "policy", "dataset")}
     chosen["workers"] = {key: data["workers"][key] for key in ("count", "envs", "unroll")}
-    if job.reset == "all":
+    if job.reset == "all":  # a manifest without this key means `ended`
         chosen["workers"]["reset"] = job.reset
     chosen["env"]["wrappers"] = dict(enumerate(chosen["env"]["wrappers"]))
     chosen["replay"] = {"sequence": {"period": job.state_period}}

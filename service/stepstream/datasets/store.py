@@ -14,8 +14,8 @@ import pyarrow as pa
 from pyarrow import fs
 
 from stepstream import folders
-from stepstream.config.redaction import public_url
 from stepstream.errors import ConfigError
+from stepstream.redaction import public_url
 
 Location = str | os.PathLike[str]
 
