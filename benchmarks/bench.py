@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from benchmarks import ceilings, service, workloads
 from benchmarks.timing import Rate
 from stepstream import Config
-from stepstream.runtime import Cluster, open_cluster
+from stepstream.runtime.ray import Cluster, open_cluster
 
 T = TypeVar("T")
 Changes = dict[str, Any] | None

@@ -11,9 +11,9 @@ from benchmarks.processes import Team, Work
 from benchmarks.report import NotMeasured
 from benchmarks.timing import Rate
 from stepstream import Config
-from stepstream.jobs import job_of
+from stepstream.runtime.jobs import job_of
 from stepstream_workers import device
-from stepstream_workers.job import Job
+from stepstream_workers.loading.job import Job
 
 LOOP_SHAPES = [(512, 128), (2048, 128), (8192, 32)]
 """Environments and scan lengths that the loop may choose from."""
@@ -33,7 +33,7 @@ def unrollers(config: Config) -> Team:
 
 def _unroll(worker: int, job: Job, gpus: float, threads: int) -> dict[str, Work]:
     device.prepare(gpus, threads)
-    from stepstream_workers.unroll import Unroll
+    from stepstream_workers.compiled.unroll import Unroll
 
     unroll = Unroll(job, worker, packed=False)
     in_flight = [unroll.dispatch()]

@@ -20,17 +20,18 @@ import psutil
 from benchmarks import report
 from benchmarks.report import Figure, Row
 from benchmarks.timing import wait_until
-from stepstream.calls import Unavailable
 from stepstream.config import load_config
-from stepstream.control.coordinator import CoordinatorClient
-from stepstream.control.messages import POLICY, Blob, Node, Plan, Status, WorkerReport
-from stepstream.control.relay import Uplink
-from stepstream.control.weight_server import WeightClient
-from stepstream.control.weights import Channels
-from stepstream.runtime import open_cluster
-from stepstream.runtime.launch import RayDeployment
-from stepstream.runtime.peer import this_node_id
-from stepstream.waiting import RETRY_S, Deadline
+from stepstream.control.coordinator.coordinator import CoordinatorClient
+from stepstream.control.coordinator.relay import Uplink
+from stepstream.control.coordinator.weight_server import WeightClient
+from stepstream.control.coordinator.weights import Channels
+from stepstream.control.messages import POLICY, Blob, Status, WorkerReport
+from stepstream.control.plan import Node, Plan
+from stepstream.rpc.calls import Unavailable
+from stepstream.runtime.ray import open_cluster
+from stepstream.runtime.ray.launch import RayDeployment
+from stepstream.runtime.ray.peer import this_node_id
+from stepstream.support.waiting import RETRY_S, Deadline
 from stepstream_proto.params import encode_params
 from stepstream_workers.loop import Clock
 
@@ -59,7 +60,10 @@ def simulate_worker(number: int, uplink: Uplink, channels: Channels, stop: threa
 def load(nodes: int, workers: int, relays: bool, versions: int) -> Load:
     settings = {"workers.count": workers, "replay.shards": nodes, "replay.shared_memory": False}
     config, stop = load_config({"workers": {"envs": 1, "unroll": 1}}, settings), threading.Event()
-    plan, held = Plan("load", "0", config.to_dict(), nodes, relays), [Channels() for _ in range(workers)]
+    plan, held = (
+        Plan.of(config)._replace(name="load", shards=nodes, has_relays=relays),
+        [Channels() for _ in range(workers)],
+    )
 
     def publish() -> float:
         deadline = Deadline(120, "every worker to have the weights")

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.processes import Work
 from benchmarks.timing import Rate, rate
-from stepstream.runtime.driver import load
+from stepstream.runtime.ray.driver import load
 
 
 def copier(n_bytes: int) -> Work:

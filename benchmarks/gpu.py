@@ -23,7 +23,7 @@ from benchmarks.gpu_choices import CHOICES, Choice
 from benchmarks.processes import Team, Work
 from benchmarks.report import Figure, NotMeasured, Row
 from benchmarks.timing import WINDOWS, Rate
-from stepstream.jobs import job_of
+from stepstream.runtime.jobs import job_of
 from stepstream_workers import device
 
 GPU_CHUNKS = {"S": (65_536, 64), "MLP": (65_536, 64), "P": (512, 64)}

@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks.processes import Builder, Work
 from stepstream.client.devices import copier
-from stepstream.replay.memory import Memory
-from stepstream.replay.ring import Ring
+from stepstream.replay.store.memory import Memory
+from stepstream.replay.store.ring import Ring
 from stepstream_workers import device
-from stepstream_workers.job import Job
+from stepstream_workers.loading.job import Job
 
 BATCH_ROWS = 1024
 
@@ -29,7 +29,7 @@ def _to_host(
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = str(preallocate).lower()
     device.prepare(gpus)
     from stepstream_workers import compiler
-    from stepstream_workers.unroll import Unroll
+    from stepstream_workers.compiled.unroll import Unroll
 
     if not graphs:
         compiler.GRAPHS.clear()
@@ -50,7 +50,7 @@ def _to_host(
 def _into_ring(gpus: float, job: Job, threads: int = device.copy_threads(1, 1)) -> dict[str, Work]:
     """Steps written from the host's copy of a chunk into a ring."""
     device.prepare(gpus)
-    from stepstream_workers.unroll import Unroll
+    from stepstream_workers.compiled.unroll import Unroll
 
     unroll = Unroll(job, packed=True)
     chunk = unroll.fetch(unroll.dispatch())

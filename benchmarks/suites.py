@@ -25,8 +25,9 @@ import stepstream
 from benchmarks import report
 from benchmarks.report import Figure, NotMeasured, Row, short
 from benchmarks.timing import Rate, counter_rate, rate, wait_until
-from stepstream.runtime import open_cluster
-from stepstream_workers import device, ids
+from stepstream.runtime.ray import open_cluster
+from stepstream_workers import device
+from stepstream_workers.loading import ids
 
 WORKERS = 2
 CHUNKS_STORED = 4  # for each worker

@@ -22,8 +22,8 @@ from pathlib import Path
 from chaos_faults import OVERLAPPING, Victims, is_gone, wait_for
 from chaos_trials import FAILURES, BufferTrial, CollectTrial, QueueTrial
 from cluster.ray_nodes import HEAD, RayNodes
-from stepstream.runtime import open_cluster
-from stepstream.waiting import Deadline
+from stepstream.runtime.ray import open_cluster
+from stepstream.support.waiting import Deadline
 
 ROOT = Path(__file__).resolve().parents[1]
 TRIALS = {

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from stepstream.waiting import Deadline
+from stepstream.support.waiting import Deadline
 
 RECOVERY_S = 180
 """Whatever takes longer is a hang."""

@@ -24,7 +24,7 @@ _CHUNK_S = 0.15
 
 def make_policy(env, key, folder):
     """The probe's. It slows its worker down, and notes in `folder` each fresh start and each chunk."""
-    from stepstream_workers.unroll import Unroll
+    from stepstream_workers.compiled.unroll import Unroll
 
     def start(unroll, seq=0, start=Unroll.start):
         Path(folder, f"fresh {unroll.worker} {seq}").touch()

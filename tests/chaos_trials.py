@@ -17,8 +17,8 @@ import probe
 import stepstream
 from chaos_faults import RECOVERY_S, actors, wait_for
 from chaos_processes import Learner, Seen, noted
-from stepstream.checkpoints import Checkpoints, read_file
-from stepstream.runtime import launch
+from stepstream.checkpoints.folder import Checkpoints, read_file
+from stepstream.runtime.ray import launch
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
 from stepstream_proto.stacks import step_batch

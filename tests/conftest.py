@@ -37,7 +37,7 @@ def pytest_runtest_protocol(item):
 @pytest.fixture(scope="session")
 def cluster():
     """One embedded Ray, which `stepstream.start` then reuses, for all the tests that ask for it."""
-    from stepstream.runtime import open_cluster
+    from stepstream.runtime.ray import open_cluster
 
     with open_cluster() as opened:
         yield opened

@@ -4,13 +4,13 @@ import numpy as np
 
 from stepstream.client.chunks import QueueReader
 from stepstream.config import load_config
-from stepstream.control.messages import Node, Plan
-from stepstream.control.servers import SERVERS
-from stepstream.control.shard_server import QueueClient, ShardClient
-from stepstream.inbox import Inbox
+from stepstream.control.plan import Node, Plan
+from stepstream.control.shard.servers import SERVERS
+from stepstream.control.shard.shard_server import QueueClient, ShardClient
+from stepstream.replay.delivery.writer import ReplayWriter
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.writer import ReplayWriter
-from stepstream.waiting import Deadline
+from stepstream.rpc.inbox import Inbox
+from stepstream.support.waiting import Deadline
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.layout import Layout
 from stepstream_proto.spaces import Discrete
@@ -19,7 +19,7 @@ from stepstream_proto.spec import ArraySpec, Spec
 NUMBER = ArraySpec((), np.dtype(np.int32))
 LAYOUT = Layout(Spec(NUMBER, NUMBER, {}, {}, None, Discrete(2), envs=1, unroll=2))
 WORKERS, DEPTH, LEASE_S = (0, 1), 3, 6
-PLAN = Plan("test", "0", load_config().to_dict(), 1)
+PLAN = Plan.of(load_config({"name": "test"}))
 
 
 def record(shard):
@@ -65,7 +65,7 @@ class World:
         self.mode = mode
         self.settings = ShardSettings(0, (DEPTH,) * len(WORKERS), 2, lease_s=LEASE_S, **options)
         self.ledger, self.writers, self.gone, self.after_call = None, {}, (), lambda: None
-        monkeypatch.setattr("stepstream.waiting.Changes.until", self._until)
+        monkeypatch.setattr("stepstream.support.waiting.Changes.until", self._until)
         monkeypatch.setattr("stepstream.client.chunks.RETRY_S", 0)
         self._is_supervising, self.inboxes = False, {}
         self.restart_shard()

@@ -25,13 +25,13 @@ from stepstream_workers.policy import Context, HostPolicy, Policy
 
 if TYPE_CHECKING:
     from stepstream.checking import check
+    from stepstream.checkpoints.weight_files import load_params
     from stepstream.collection import collect
     from stepstream.config import Config, load_config
     from stepstream.datasets import open_dataset, write_dataset
     from stepstream.run import Run
     from stepstream.service import connect, start, stop
     from stepstream.stats import Stats
-    from stepstream.weight_files import load_params
 
 __version__ = "0.1.0"
 __all__ = [
@@ -77,7 +77,7 @@ _MODULES = {
     "connect": "service",
     "envs": "envs",
     "load_config": "config",
-    "load_params": "weight_files",
+    "load_params": "checkpoints.weight_files",
     "open_dataset": "datasets",
     "start": "service",
     "stop": "service",

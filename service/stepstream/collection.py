@@ -13,24 +13,24 @@ from typing import Any, NamedTuple
 
 from stepstream.config import Config, ConfigSource, Overrides, load_config
 from stepstream.config.values import count
-from stepstream.control.messages import SEPARATOR
-from stepstream.control.supervisor import Supervisor
-from stepstream.datasets.catalog import Catalog
-from stepstream.datasets.manifest import Built
-from stepstream.datasets.messages import Assignment
-from stepstream.datasets.planner import Planner, find_resumable, mark_destination
-from stepstream.datasets.progress import Progress, ProgressDisplay
-from stepstream.datasets.resuming import check_built
-from stepstream.datasets.settings import settings_of
-from stepstream.datasets.store import Location, Store
+from stepstream.control.plan import SEPARATOR, Plan
+from stepstream.control.supervisor.supervisor import Supervisor
+from stepstream.datasets.format.catalog import Catalog
+from stepstream.datasets.format.manifest import Built
+from stepstream.datasets.format.store import Location, Store
+from stepstream.datasets.write.assignments import Assignment
+from stepstream.datasets.write.planner import Planner, find_resumable, mark_destination
+from stepstream.datasets.write.progress import Progress, ProgressDisplay
+from stepstream.datasets.write.resuming import check_built
+from stepstream.datasets.write.settings import settings_of
 from stepstream.errors import ConfigError, ServiceError
-from stepstream.jobs import job_of
-from stepstream.redaction import storable
-from stepstream.runtime import open_cluster
-from stepstream.runtime.launch import launch
-from stepstream.waiting import Deadline
+from stepstream.runtime.jobs import job_of
+from stepstream.runtime.ray import open_cluster
+from stepstream.runtime.ray.launch import launch
+from stepstream.support.redaction import storable
+from stepstream.support.waiting import Deadline
 from stepstream_proto.step_ids import MAX_LIVE_STEPS
-from stepstream_workers.job import Job
+from stepstream_workers.loading.job import Job
 
 log = logging.getLogger("stepstream")
 
@@ -140,7 +140,8 @@ class _Collection:
         store, config = self._store, self._config
         destination = mark_destination(store, config.dataset.part_steps)
         with open_cluster(address) as cluster:
-            supervisor = launch(cluster, _as_service(config), self._job, contextlib.ExitStack(), destination)
+            plan = Plan.of(service := _as_service(config), has_replay=False)
+            supervisor = launch(cluster, service, plan, self._job, contextlib.ExitStack(), destination)
             try:
                 planner = self._check_workers(planner, self._wait_until_built(supervisor))
                 planner.save()

@@ -10,7 +10,7 @@ from stepstream_workers.envs import (
     make_env,
     make_frame_stack_env,
 )
-from stepstream_workers.ids import register_env
+from stepstream_workers.loading.ids import register_env
 
 __all__ = [
     "Box",

@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from stepstream.arguments import fraction, whole
-from stepstream.checkpoints import Checkpoints
+from stepstream.checkpoints.folder import Checkpoints
 from stepstream.client.chunks import Follower, QueueReader
 from stepstream.client.devices import copier
 from stepstream.client.prefetch import Stream
@@ -23,13 +22,16 @@ from stepstream.client.session import Session
 from stepstream.client.timeouts import TimeoutExplainer
 from stepstream.config import Config
 from stepstream.config.checks import check_scale
-from stepstream.control.buffer_server import BufferClient
-from stepstream.control.messages import ENV, POLICY, Plan
-from stepstream.control.shard_server import QueueClient, ShardClient
+from stepstream.control.messages import ENV, POLICY
+from stepstream.control.plan import Plan
+from stepstream.control.service_file import LearnerState
+from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.control.shard.shard_server import QueueClient, ShardClient
 from stepstream.errors import ServiceError, ServiceStopped
-from stepstream.replay import episodes
+from stepstream.replay.store import episodes
 from stepstream.stats import Stats
-from stepstream.waiting import Deadline, check_timeout
+from stepstream.support.arguments import fraction, whole
+from stepstream.support.waiting import Deadline, check_timeout
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.last_info import last_info_specs
 from stepstream_proto.layout import Layout
@@ -44,7 +46,7 @@ from stepstream_proto.tree import Tree
 if TYPE_CHECKING:
     from stepstream.client.batches import Batches
     from stepstream.client.rollouts import Rollouts
-    from stepstream.control.supervisor import Supervisor
+    from stepstream.control.supervisor.supervisor import Supervisor
 
 T = TypeVar("T")
 DATA_TIMEOUT_S = 300.0
@@ -296,7 +298,9 @@ class Run:
             raise ValueError("checkpoint needs checkpoint.dir in the service's config")
         deadline = Deadline(timeout, "a checkpoint")
         heads = [cursor.heads for cursor in self._episode_cursors]
-        state = None if extra is None else {"state": encode_state(extra), "episode_heads": heads}
+        state: LearnerState | None = (
+            None if extra is None else {"state": encode_state(extra), "episode_heads": heads}
+        )
         if state is not None and self._has_other_ranks:
             raise ValueError(
                 "extra cannot be saved by a learner that takes rollouts(shard=...), as the other ranks' "

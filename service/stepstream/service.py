@@ -14,26 +14,27 @@ import time
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from stepstream.calls import Unavailable
-from stepstream.checkpoints import BEGAN_FILE, FRESH, Checkpoints, Resumed
+from stepstream.checkpoints.folder import BEGAN_FILE, FRESH, Checkpoints, Resumed
 from stepstream.client.session import Session
 from stepstream.config import Config, ConfigSource, Overrides, load_config
-from stepstream.control.messages import SEPARATOR
+from stepstream.control.plan import SEPARATOR, Plan
 from stepstream.errors import ConfigError, ServiceError, ServiceStopped
-from stepstream.jobs import job_of
-from stepstream.redaction import storable
+from stepstream.rpc.calls import Unavailable
 from stepstream.run import Run
-from stepstream.runtime import Cluster, find_cluster, open_cluster, registry
-from stepstream.runtime.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE
-from stepstream.runtime.launch import launch
-from stepstream.runtime.peer import RayPeer, find_actor, running_services, this_node_id
-from stepstream.waiting import Deadline, Expired, check_timeout
+from stepstream.runtime.jobs import job_of
+from stepstream.runtime.ray import Cluster, find_cluster, open_cluster, registry
+from stepstream.runtime.ray.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE
+from stepstream.runtime.ray.launch import launch
+from stepstream.runtime.ray.peer import RayPeer, find_actor, running_services, this_node_id
+from stepstream.support.redaction import storable
+from stepstream.support.waiting import Deadline, Expired, check_timeout
 from stepstream_proto.spec import Spec
-from stepstream_workers.job import Job
+from stepstream_workers.loading.job import Job
+from stepstream_workers.loading.provenance import code_files, jax_settings_text
 from stepstream_workers.tracebacks import user_traceback
 
 if TYPE_CHECKING:
-    from stepstream.datasets.messages import RecordingSetup
+    from stepstream.datasets.write.assignments import RecordingSetup
 
 _STOP_S = 660
 """Longer than a last checkpoint may take."""
@@ -74,11 +75,13 @@ def start(
     with contextlib.ExitStack() as opened:
         held = opened.enter_context(contextlib.ExitStack())
         resumed = _prepare_checkpoints(settings, resume, held)
-        slots = resumed.rings(settings.all_slots, is_queue=settings.replay.mode == "queue")
-        job = dataclasses.replace(job, workers=len(slots), keeps_end_info=resumed.keeps_end_info)
+        plan = Plan.of(settings, resumed=resumed)._replace(
+            code_files=code_files(job), jax_settings=jax_settings_text(job)
+        )
+        job = dataclasses.replace(job, workers=plan.workers, keeps_end_info=resumed.keeps_end_info)
         record = _prepare_recording(settings, job, resume, resumed, held)
         cluster = opened.enter_context(open_cluster(address, lambda: _preload(settings)))
-        supervisor = launch(cluster, settings, job, held, resumed=resumed, record=record, slots=slots)
+        supervisor = launch(cluster, settings, plan, job, held, record=record)
         opened.callback(supervisor.stop)
         session = Session(name, this_node_id(), RayPeer, lambda _: supervisor.check())
         opened.callback(session.close)
@@ -111,7 +114,7 @@ def connect(name: str | None = None, address: str | None = None, timeout: float 
     with contextlib.ExitStack() as opened:
         cluster, session = _attach(name, address, timeout, opened)
         plan, spec = session.open(deadline)
-        return Run(session, plan, Config.from_dict(plan.config), spec, cluster.address, opened.pop_all())
+        return Run(session, plan, Config.from_dict(plan.config_data), spec, cluster.address, opened.pop_all())
 
 
 def stop(name: str, address: str | None = None, timeout: float | None = 60) -> None:
@@ -195,8 +198,8 @@ def _prepare_recording(
 ) -> RecordingSetup | None:
     if config.record.dir is None:
         return None
-    from stepstream.datasets.recording import recording  # likewise
-    from stepstream.datasets.settings import recording_settings
+    from stepstream.datasets.write.recording import recording  # likewise
+    from stepstream.datasets.write.settings import recording_settings
 
     settings = recording_settings(config, job)
     return held.enter_context(

@@ -15,13 +15,13 @@ import stepstream
 from stepstream.checking.plan import Sizes, memory_faults, plan_memory
 from stepstream.checking.speed import Speed, measurable, tune
 from stepstream.cli.check import COMMANDS
-from stepstream.jobs import job_of
-from stepstream.replay.ledger import Shape
+from stepstream.replay.delivery.ledger import Shape
+from stepstream.replay.delivery.table import Table
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.table import Table
+from stepstream.runtime.jobs import job_of
 from stepstream_proto.layout import Layout
-from stepstream_workers import ids
-from stepstream_workers.unroll import Unroll
+from stepstream_workers.compiled.unroll import Unroll
+from stepstream_workers.loading import ids
 
 CONFIG = {
     "env": f"{broken_envs.__file__}:walk",

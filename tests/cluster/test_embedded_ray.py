@@ -16,11 +16,11 @@ import pytest
 from ray_nodes import Host, can_make_nodes, wait_until
 
 from stepstream import ClusterError, ConfigError
-from stepstream.runtime import connection, driver, registry
+from stepstream.runtime.ray import connection, driver, registry
 
 OWNER = """
 import os, signal, subprocess, sys
-from stepstream.runtime import open_cluster
+from stepstream.runtime.ray import open_cluster
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 cluster = open_cluster()
@@ -96,7 +96,7 @@ def test_a_process_without_the_token_is_refused(owner, variables):
     script = f"""
 import os
 os.environ.update({variables}, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-from stepstream.runtime import open_cluster
+from stepstream.runtime.ray import open_cluster
 try:
     open_cluster({owner.address!r})
 except RuntimeError as error:
@@ -109,7 +109,7 @@ except RuntimeError as error:
 def test_a_second_process_finds_it_by_name_and_a_killed_actor_comes_back(owner):
     script = """
 import contextlib, os
-from stepstream.runtime import find_cluster
+from stepstream.runtime.ray import find_cluster
 with find_cluster("mine") as cluster:
     import ray
     actor = ray.get_actor("actor")
@@ -130,7 +130,7 @@ def test_a_name_is_taken_once_and_a_wrong_one_lists_the_others(owner, monkeypatc
     with pytest.raises(ConfigError, match=f"in use by process {owner.pid}"), registry.announced(record):
         pass
     script = """
-from stepstream.runtime import connection, discovery
+from stepstream.runtime.ray import connection, discovery
 connection.local_addresses = list  # Whatever else runs on this machine is not the test's.
 try:
     discovery.find_cluster("mien", timeout=0)
@@ -216,7 +216,7 @@ def test_the_process_keeps_its_signals_and_variables_and_sees_only_what_actors_p
     script = f"""
 import contextlib, os, signal, sys, time
 {first}
-from stepstream.runtime import open_cluster
+from stepstream.runtime.ray import open_cluster
 
 signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
 before = dict(os.environ)

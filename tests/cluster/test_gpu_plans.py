@@ -2,9 +2,9 @@ import pytest
 
 from stepstream import ConfigError
 from stepstream.config import load_config
-from stepstream.runtime.autoscaler import launcher_gpu_limit
-from stepstream.runtime.gpus import GpuCount, GpuRequest, wait_for_gpus
-from stepstream.runtime.placement import place
+from stepstream.runtime.ray.autoscaler import launcher_gpu_limit
+from stepstream.runtime.ray.gpus import GpuCount, GpuRequest, wait_for_gpus
+from stepstream.runtime.ray.placement import place
 
 
 def config(count, gpus, **sections):
@@ -61,7 +61,7 @@ def test_a_cluster_that_cannot_grow_refuses_without_waiting(cluster):
 def test_waiting_for_an_autoscaler_is_reported_and_ends(cluster, monkeypatch):
     import ray
 
-    monkeypatch.setattr("stepstream.runtime.gpus.gpu_limit", lambda: 100)
+    monkeypatch.setattr("stepstream.runtime.ray.gpus.gpu_limit", lambda: 100)
     reports = []
     with pytest.raises(TimeoutError, match="waited 3 s for the autoscaler"):
         wait_for_gpus(config(100, 1, cluster={"autoscale_timeout_s": 3}), reports.append)
@@ -81,7 +81,7 @@ def test_workers_are_placed_without_shards():
 def test_auto_counts_on_the_gpus_that_an_autoscaler_can_add_for_scaling(cluster, monkeypatch, limit, share):
     import ray
 
-    monkeypatch.setattr("stepstream.runtime.gpus.gpu_limit", lambda: limit)
+    monkeypatch.setattr("stepstream.runtime.ray.gpus.gpu_limit", lambda: limit)
     before, workers = set(ray.util.placement_group_table()), {"count": 2, "max_count": 8}
     with pytest.raises(TimeoutError, match="for the autoscaler"):
         wait_for_gpus(load_config({"workers": workers, "cluster": {"autoscale_timeout_s": 0.1}}), print)

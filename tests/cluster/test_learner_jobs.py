@@ -14,12 +14,12 @@ from stepstream import ConfigError
 from stepstream.cli import main
 from stepstream.cli.dashboard import dashboard_address
 from stepstream.config import load_config
-from stepstream.control.messages import SEPARATOR
-from stepstream.runtime import registry
-from stepstream.runtime.submission.bundle import write_bundle
-from stepstream.runtime.submission.job import entrypoint
-from stepstream.runtime.submission.learner import plan_learner
-from stepstream.runtime.submission.listing import NAME_KEY, PYTHON_KEY, match
+from stepstream.control.plan import SEPARATOR
+from stepstream.runtime.ray import registry
+from stepstream.runtime.submit.bundle import write_bundle
+from stepstream.runtime.submit.job import entrypoint
+from stepstream.runtime.submit.learner import plan_learner
+from stepstream.runtime.submit.listing import NAME_KEY, PYTHON_KEY, match
 
 
 @pytest.fixture

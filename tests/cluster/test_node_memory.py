@@ -3,7 +3,7 @@ import os
 import pytest
 
 from stepstream import ConfigError
-from stepstream.node_memory import check_replay_fits, memory_limit
+from stepstream.support.node_memory import check_replay_fits, memory_limit
 
 MB = 1_000_000
 V1, V2 = "cgroup cgroup rw,memory", "cgroup2 cgroup2 rw"

@@ -1,7 +1,7 @@
 import pytest
 
 from stepstream import ConfigError
-from stepstream.runtime.runtime_envs import upload_runtime_env
+from stepstream.runtime.ray.runtime_envs import upload_runtime_env
 
 
 @pytest.mark.slow

@@ -15,10 +15,10 @@ import probe
 from stepstream import ClusterError, ConfigError, load_params
 from stepstream.cli.submit import job_arguments
 from stepstream.config import load_config
-from stepstream.runtime.submission import requirements
-from stepstream.runtime.submission.api import dashboard_url
-from stepstream.runtime.submission.bundle import write_bundle
-from stepstream.runtime.submission.job import exit_code
+from stepstream.runtime.submit import requirements
+from stepstream.runtime.submit.api import dashboard_url
+from stepstream.runtime.submit.bundle import write_bundle
+from stepstream.runtime.submit.job import exit_code
 
 
 @pytest.fixture

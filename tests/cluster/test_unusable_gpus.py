@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from ray_nodes import declare_plugin
 
-from stepstream.runtime.gpu_trial import why_unusable
+from stepstream.runtime.ray.gpu_trial import why_unusable
 
 pytestmark = pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="this machine's GPU may be usable")
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from stepstream import load_config
-from stepstream.datasets.settings import settings_of
-from stepstream.jobs import job_of
+from stepstream.datasets.write.settings import settings_of
+from stepstream.runtime.jobs import job_of
 
 
 class Plain:

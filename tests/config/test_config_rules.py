@@ -4,7 +4,7 @@ import pytest
 
 from stepstream import ConfigError
 from stepstream.config import load_config
-from stepstream.jobs import job_of
+from stepstream.runtime.jobs import job_of
 
 SMALL = {"workers": {"count": 2, "envs": 4, "unroll": 8}}  # Chunks of 32 steps.
 QUEUE, LOCK_STEP = "replay.mode=queue", "workers.max_policy_lag=0"

@@ -14,11 +14,11 @@ import pytest
 from fingerprint_values import Plain, config_of, kwargs, ramp
 
 from stepstream import ConfigError, load_config
-from stepstream.checkpoints import SERVICE_FILE, Checkpoints, write_file
+from stepstream.checkpoints.folder import SERVICE_FILE, Checkpoints, write_file
 from stepstream.config.fingerprint import STEP_KEYS, changes, fingerprint
-from stepstream.datasets.resuming import check_settings
-from stepstream.datasets.settings import settings_of
-from stepstream.jobs import job_of
+from stepstream.datasets.write.resuming import check_settings
+from stepstream.datasets.write.settings import settings_of
+from stepstream.runtime.jobs import job_of
 
 RELEASED = json.loads(Path(__file__).with_name("released_settings.json").read_text())
 IN_THE_REPR = ["nan", "nested_nan", "set", "set_of_sets", "dataclass", "dataclass_with_set", "array", "text"]
@@ -140,5 +140,5 @@ def test_a_damaged_checkpoints_number_stays_taken(tmp_path, caplog):
 
 
 def test_actors_load_no_pydantic_with_checkpoints():
-    code = "import sys, stepstream.checkpoints; sys.exit('pydantic' in sys.modules)"
+    code = "import sys, stepstream.checkpoints.folder; sys.exit('pydantic' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0

@@ -4,7 +4,7 @@ import sys
 import making
 import pytest
 
-from stepstream.datasets import rows
+from stepstream.datasets.write import rows
 
 
 @pytest.fixture(scope="session")

@@ -12,14 +12,14 @@ import pyarrow.parquet as pq
 
 import probe
 from stepstream.config import load_config
-from stepstream.datasets.messages import Assignment
-from stepstream.datasets.planner import Planner, find_resumable
-from stepstream.datasets.resuming import check_built
-from stepstream.datasets.settings import settings_of
-from stepstream.datasets.sink import ParquetSink
-from stepstream.datasets.store import Store
-from stepstream.jobs import job_of
-from stepstream.redaction import storable
+from stepstream.datasets.format.store import Store
+from stepstream.datasets.write.assignments import Assignment
+from stepstream.datasets.write.planner import Planner, find_resumable
+from stepstream.datasets.write.resuming import check_built
+from stepstream.datasets.write.settings import settings_of
+from stepstream.datasets.write.sink import ParquetSink
+from stepstream.runtime.jobs import job_of
+from stepstream.support.redaction import storable
 from stepstream_proto import tree
 from stepstream_workers.loop import Clock, Loop
 
@@ -40,7 +40,7 @@ _unrolls = {}
 
 def unroll_of(job, worker):
     """Compiled once for each job. The worker's number is an argument of the compiled program."""
-    from stepstream_workers.unroll import Unroll
+    from stepstream_workers.compiled.unroll import Unroll
 
     if job.dealt_weights:  # then it is not
         return Unroll(job, worker)

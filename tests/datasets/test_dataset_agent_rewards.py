@@ -11,10 +11,10 @@ from making import make, oracle_of, rows, unroll_of
 import probe
 from probe import assert_same
 from stepstream import ConfigError, load_config, open_dataset
-from stepstream.datasets.messages import Built
-from stepstream.datasets.prefill import prefill_chunks
-from stepstream.datasets.resuming import check_built
-from stepstream.jobs import job_of
+from stepstream.datasets.read.prefill import prefill_chunks
+from stepstream.datasets.write.assignments import Built
+from stepstream.datasets.write.resuming import check_built
+from stepstream.runtime.jobs import job_of
 from stepstream_proto.spec import SCALAR_REWARD
 
 GAME = probe.config(env={"kwargs": {"agents": 3}}, dataset={"part_steps": 64})

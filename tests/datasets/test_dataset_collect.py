@@ -19,7 +19,7 @@ from making import PLAIN, ROUND, files, make, oracle_of, rows
 import probe
 from stepstream import ConfigError, ServiceError, collect, open_dataset, save_params
 from stepstream.datasets import Progress
-from stepstream.datasets.progress import ProgressDisplay
+from stepstream.datasets.write.progress import ProgressDisplay
 
 ONE = {"workers.count": 1}
 
@@ -38,7 +38,7 @@ def with_fault(folder, faults):
     """
 
     def make_policy(env, key):
-        from stepstream.datasets.sink import ParquetSink
+        from stepstream.datasets.write.sink import ParquetSink
 
         def send(sink, chunk, send=ParquetSink.send):
             mark = folder / f"fault-{chunk.worker}-{chunk.seq}"
@@ -114,7 +114,7 @@ def test_evaluation_workers_are_neither_started_nor_given_gpus(cluster, tmp_path
     def wait_for_gpus(config, report, in_turns):
         raise ConfigError(f"{config.workers.count + config.eval.workers} workers")
 
-    monkeypatch.setattr("stepstream.runtime.launch.wait_for_gpus", wait_for_gpus)
+    monkeypatch.setattr("stepstream.runtime.ray.launch.wait_for_gpus", wait_for_gpus)
     with pytest.raises(ConfigError, match=r"^2 workers"):
         collect(PLAIN, ROUND, tmp_path, overrides={"eval.workers": 3})
 
@@ -148,7 +148,7 @@ def test_a_passing_error_of_the_store_restarts_only_its_worker(cluster, plain, t
 @pytest.mark.slow
 def test_a_worker_that_hangs_is_replaced_and_the_warning_says_where(cluster, tmp_path, caplog):
     def make_policy(env, key):
-        from stepstream.datasets.sink import ParquetSink
+        from stepstream.datasets.write.sink import ParquetSink
 
         if not (mark := tmp_path / "hung").exists():
             mark.touch()

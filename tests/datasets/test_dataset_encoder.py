@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from making import flip_byte
 
 from probe import assert_same
-from stepstream.datasets import encoder
-from stepstream.datasets.columns import Columns
-from stepstream.datasets.encoder import Cells, ParquetEncoder
+from stepstream.datasets.format import encoder
+from stepstream.datasets.format.columns import Columns
+from stepstream.datasets.format.encoder import Cells, ParquetEncoder
 from stepstream_proto.spaces import Discrete
 from stepstream_proto.spec import ArraySpec, Spec
 

@@ -13,9 +13,9 @@ from making import PLAIN, ROUND, files, flip_byte, make, oracle_of, rows
 import probe
 from stepstream import ConfigError, collect, open_dataset, save_params
 from stepstream.datasets import DatasetError
-from stepstream.datasets.messages import Built
-from stepstream.datasets.resuming import check_built
-from stepstream.datasets.store import PendingFile, Store
+from stepstream.datasets.format.store import PendingFile, Store
+from stepstream.datasets.write.assignments import Built
+from stepstream.datasets.write.resuming import check_built
 
 MIDDLE = "part-00001-0000000003.parquet"
 

@@ -12,8 +12,8 @@ from making import PLAIN, files, make, oracle_of, rows
 from pyarrow import fs
 
 from stepstream import open_dataset
-from stepstream.datasets import store as store_module
-from stepstream.datasets.store import Store, is_transient
+from stepstream.datasets.format import store as store_module
+from stepstream.datasets.format.store import Store, is_transient
 
 PASSING = [(500, "InternalError"), (503, "SlowDown"), (502, "BadGateway"), "no answer", "answer lost"]
 

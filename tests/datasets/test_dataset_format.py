@@ -13,9 +13,9 @@ from making import PLAIN, RICH, make, oracle_of, rows
 from probe import Oracle, assert_same
 from stepstream import load_config, open_dataset
 from stepstream.datasets import DatasetError
-from stepstream.datasets.columns import Columns
-from stepstream.datasets.settings import settings_of
-from stepstream.jobs import job_of
+from stepstream.datasets.format.columns import Columns
+from stepstream.datasets.write.settings import settings_of
+from stepstream.runtime.jobs import job_of
 from stepstream_proto.spaces import Discrete
 from stepstream_proto.spec import ArraySpec, Spec
 

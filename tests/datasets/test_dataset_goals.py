@@ -6,7 +6,7 @@ from making import PLAIN, RICH, counting_episodes, joined, keys, oracle_of
 
 from goals import check_goals, offsets_z
 from stepstream import open_dataset, write_dataset
-from stepstream.datasets import rows
+from stepstream.datasets.write import rows
 
 
 @pytest.mark.parametrize("buffer_bytes", [1, 1 << 28])

@@ -12,7 +12,8 @@ from making import counting_episodes, joined, keys
 
 from probe import assert_same
 from stepstream import open_dataset, write_dataset
-from stepstream.datasets import groups, rows
+from stepstream.datasets.read import groups
+from stepstream.datasets.write import rows
 from stepstream_proto.spaces import Discrete
 
 

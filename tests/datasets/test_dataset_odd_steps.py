@@ -9,7 +9,7 @@ from making import make, rows, unroll_of
 
 from probe import assert_same
 from stepstream import load_config, open_dataset
-from stepstream.jobs import job_of
+from stepstream.runtime.jobs import job_of
 from stepstream_proto import tree
 from stepstream_proto.stacks import step_batch
 

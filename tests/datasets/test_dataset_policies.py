@@ -9,7 +9,7 @@ from making import PLAIN, files, joined, make, oracle_of
 import probe
 import stepstream
 from stepstream import ConfigError, HostPolicy, Policy, load_config, open_dataset, save_params
-from stepstream.jobs import job_of
+from stepstream.runtime.jobs import job_of
 from stepstream_proto.stacks import step_batch
 from stepstream_workers.sources import source_of
 

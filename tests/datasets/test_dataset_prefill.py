@@ -11,8 +11,8 @@ from making import PLAIN, RICH, oracle_of, rows, unroll_of
 import stepstream
 from probe import assert_same
 from stepstream import ConfigError, open_dataset
-from stepstream.datasets.prefill import prefill_chunks
-from stepstream.jobs import job_of
+from stepstream.datasets.read.prefill import prefill_chunks
+from stepstream.runtime.jobs import job_of
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
 from stepstream_proto.spaces import Discrete

@@ -16,7 +16,8 @@ from making import PLAIN, RICH, joined, keys, make, oracle_of
 
 from probe import assert_same
 from stepstream import open_dataset
-from stepstream.datasets import mixture, rows, transitions
+from stepstream.datasets.read import mixture, transitions
+from stepstream.datasets.write import rows
 from stepstream_proto import tree
 
 STACKS = st.fixed_dictionaries(
@@ -226,7 +227,7 @@ def test_reading_loads_neither_ray_nor_jax_nor_what_the_dataset_names(plain, spa
     program = """
 import sys
 import stepstream
-from stepstream.datasets.prefill import prefill_chunks
+from stepstream.datasets.read.prefill import prefill_chunks
 next(stepstream.open_dataset(sys.argv[1]).sequences(8, 4))  # Numba unpickles its own cache of the kernels
 sys.addaudithook(lambda event, _: sys.exit("unpickled") if event == "pickle.find_class" else None)
 data = stepstream.open_dataset("spare", n_frames=5)

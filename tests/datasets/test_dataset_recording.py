@@ -19,11 +19,12 @@ from goals import check_goals
 from probe import assert_same
 from probe_chunks import Chunks
 from stepstream import ConfigError, open_dataset, write_dataset
-from stepstream.datasets import DatasetError, journal, recording
-from stepstream.datasets.manifest import Built
-from stepstream.datasets.prefill import prefill_chunks
-from stepstream.datasets.recording_sink import RecordingSink, WriteFailed
-from stepstream.datasets.store import Store
+from stepstream.datasets import DatasetError
+from stepstream.datasets.format.manifest import Built
+from stepstream.datasets.format.store import Store
+from stepstream.datasets.read.prefill import prefill_chunks
+from stepstream.datasets.write import journal, recording
+from stepstream.datasets.write.recording_sink import RecordingSink, WriteFailed
 from stepstream_proto import tree
 from stepstream_proto.layout import Layout
 from stepstream_proto.roles import Start

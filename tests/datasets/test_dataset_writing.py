@@ -13,7 +13,7 @@ from making import PLAIN, counting_episodes, joined, make
 
 from probe import assert_same
 from stepstream import ConfigError, open_dataset, write_dataset
-from stepstream.datasets import rows
+from stepstream.datasets.write import rows
 from stepstream_proto import tree
 from stepstream_proto.spaces import Discrete
 

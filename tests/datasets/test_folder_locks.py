@@ -8,15 +8,15 @@ import sys
 import pytest
 
 from stepstream import ConfigError
-from stepstream.checkpoints import Checkpoints
-from stepstream.datasets.store import Store
+from stepstream.checkpoints.folder import Checkpoints
+from stepstream.datasets.format.store import Store
 
 # A helper lives until standard input closes. The parent goes on when it is sent SIGUSR1.
 PROGRAM = """
 import ctypes, os, signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-from stepstream.checkpoints import Checkpoints
-from stepstream.datasets.store import Store
+from stepstream.checkpoints.folder import Checkpoints
+from stepstream.datasets.format.store import Store
 
 kind, folder, fork = sys.argv[1:]
 with {"Checkpoints": Checkpoints, "Store": Store}[kind](folder).claimed():

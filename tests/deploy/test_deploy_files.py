@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from stepstream.config import load_config
-from stepstream.runtime.autoscaler import launcher_gpu_limit
+from stepstream.runtime.ray.autoscaler import launcher_gpu_limit
 
 ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"

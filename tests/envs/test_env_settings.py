@@ -10,11 +10,11 @@ import pytest
 
 from stepstream import load_config
 from stepstream.envs import Discrete, Environment, make_env
-from stepstream.jobs import job_of
+from stepstream.runtime.jobs import job_of
 from stepstream_proto.params import encode_params
 from stepstream_proto.stacks import step_batch
+from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs import build_env, build_randomizer
-from stepstream_workers.unroll import Unroll
 
 LANES, EPISODE = 8, 3
 KEY = np.zeros(2, np.uint32)

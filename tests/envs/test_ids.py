@@ -9,7 +9,7 @@ import cloudpickle
 import pytest
 
 from stepstream.envs import make_env, register_env
-from stepstream_workers import ids
+from stepstream_workers.loading import ids
 
 FACTORY = """
 from stepstream.envs import make_env
@@ -141,7 +141,7 @@ def test_bad_registrations_are_refused(name, factory, message):
 
 def test_checking_an_id_imports_neither_jax_nor_the_users_code():
     code = (
-        "import sys; from stepstream_workers.ids import check_id\n"
+        "import sys; from stepstream_workers.loading.ids import check_id\n"
         "for id in ('catch-pixels', 'my_task:make', 'my_task.py:make'): check_id(id, 'env')\n"
         "assert not {'jax', 'my_task'} & set(sys.modules)"
     )

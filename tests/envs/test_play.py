@@ -16,10 +16,10 @@ from stepstream.cli import main
 from stepstream.envs import Discrete, Environment, adapt, make_env, make_frame_stack_env
 from stepstream_proto.params import save_params
 from stepstream_workers import playing
+from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs.drawing import ACCENT
 from stepstream_workers.evaluation import evaluate
-from stepstream_workers.job import Job
-from stepstream_workers.unroll import Unroll
+from stepstream_workers.loading.job import Job
 
 KEY = jax.random.PRNGKey(0)
 HERE = __name__

@@ -5,7 +5,7 @@ import pytest
 import stepstream
 from stepstream.cli.check import envs
 from stepstream.envs import adapt
-from stepstream_workers import ids
+from stepstream_workers.loading import ids
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 # In a process of its own, since loaders fork. It saves what each gave, for the test to compare.
 AROUND = """
 import pickle, stepstream
-from stepstream.runtime import open_cluster
+from stepstream.runtime.ray import open_cluster
 from stepstream_proto import tree
 with open_cluster():
     for out in "data", "more":

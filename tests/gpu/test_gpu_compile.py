@@ -15,9 +15,9 @@ from jax import lax
 
 import stepstream
 from benchmarks import workloads
-from stepstream.jobs import job_of
-from stepstream_workers.scan import Scan
-from stepstream_workers.unroll import Unroll
+from stepstream.runtime.jobs import job_of
+from stepstream_workers.compiled.scan import Scan
+from stepstream_workers.compiled.unroll import Unroll
 
 TARGET = os.environ.get("GPU_TARGET_CONFIG")
 pytestmark = [

@@ -11,7 +11,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from stepstream_workers.unroll import Unroll
+from stepstream_workers.compiled.unroll import Unroll
 
 _BYTES = {"pred": 1, "8": 1, "16": 2, "32": 4, "64": 8}
 

@@ -12,8 +12,8 @@ from gymnasium.wrappers import FrameStackObservation
 
 from stepstream_proto import tree
 from stepstream_proto.stacks import step_batch
-from stepstream_workers.job import Job
 from stepstream_workers.keys import Purpose, lane_keys
+from stepstream_workers.loading.job import Job
 from stepstream_workers.sources import source_of
 
 

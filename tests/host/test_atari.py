@@ -6,8 +6,8 @@ from ale_py import AtariVectorEnv
 from gym_envs import assert_same, chunks, done
 
 from stepstream import Policy
-from stepstream_workers.job import JobError
 from stepstream_workers.keys import Purpose, lane_keys
+from stepstream_workers.loading.job import JobError
 
 
 def fire(env, key):

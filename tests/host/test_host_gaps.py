@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from protocol_rig import DEPTH, LAYOUT, World, make_chunk, take
-from stepstream.control.shard_server import ShardClient
-from stepstream.inbox import Inbox
-from stepstream.replay.writer import ReplayWriter
+from stepstream.control.shard.shard_server import ShardClient
+from stepstream.replay.delivery.writer import ReplayWriter
+from stepstream.rpc.inbox import Inbox
 
 
 class Stateless(World):

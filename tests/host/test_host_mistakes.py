@@ -14,9 +14,9 @@ import stepstream
 from stepstream import HostPolicy, load_config
 from stepstream.checking import CheckError
 from stepstream.envs import make_env
-from stepstream_workers.job import Job, JobError
+from stepstream_workers.loading.job import Job, JobError
+from stepstream_workers.loading.shipping import pack_job, unpack_job
 from stepstream_workers.playing import player_of
-from stepstream_workers.shipping import pack_job, unpack_job
 
 SHARED = Walk()
 

@@ -16,7 +16,7 @@ from stepstream_proto.chunk import Chunk
 from stepstream_proto.last_info import LastInfo
 from stepstream_proto.stacks import step_batch
 from stepstream_workers import device
-from stepstream_workers.job import Job
+from stepstream_workers.loading.job import Job
 from stepstream_workers.sources import source_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*share the same object")

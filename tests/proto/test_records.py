@@ -9,7 +9,7 @@ import pytest
 
 import probe
 from probe_chunks import Chunks
-from stepstream.replay.blocks import BlockType
+from stepstream.replay.sampling.blocks import BlockType
 from stepstream_proto import codec, tree
 from stepstream_proto.records import Rollout, Step
 from stepstream_proto.spaces import Box

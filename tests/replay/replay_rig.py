@@ -6,12 +6,12 @@ import math
 import numpy as np
 
 from probe_chunks import STATE_BYTES, Chunks
-from stepstream.replay.draws import RowKind
-from stepstream.replay.ledger import Shape
-from stepstream.replay.reader import fill
-from stepstream.replay.selectors import reader_of
+from stepstream.replay.delivery.ledger import Shape
+from stepstream.replay.delivery.table import Table
+from stepstream.replay.sampling.draws import RowKind
+from stepstream.replay.sampling.reader import fill
+from stepstream.replay.sampling.selectors import reader_of
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.table import Table
 
 
 class Rig:

@@ -10,11 +10,11 @@ import probe
 from probe_chunks import STATE_BYTES, Chunks, sample_of
 from protocol_rig import join as join_worker
 from stepstream.client.rollouts import RolloutBuilder
-from stepstream.replay.buffer import BufferShard
-from stepstream.replay.episodes import EpisodeCursor, join
-from stepstream.replay.ledger import Shape
+from stepstream.replay.delivery.buffer import BufferShard
+from stepstream.replay.delivery.ledger import Shape
+from stepstream.replay.delivery.snapshot import restore, snapshot
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.snapshot import restore, snapshot
+from stepstream.replay.store.episodes import EpisodeCursor, join
 from stepstream_proto import codec
 from stepstream_proto.stacks import step_batch
 

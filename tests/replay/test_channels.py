@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stepstream.replay.channels import interleave
+from stepstream.replay.sampling.channels import interleave
 from stepstream_proto.spec import ArraySpec, stack_shape
 from stepstream_proto.stacks import _frames_last
 from stepstream_workers.envs import Stacker

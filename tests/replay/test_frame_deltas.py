@@ -8,12 +8,12 @@ import pytest
 
 import probe
 from probe_chunks import STATE_BYTES, Chunks
-from stepstream.replay import frame_deltas
-from stepstream.replay.draws import RowKind
-from stepstream.replay.ledger import Shape
-from stepstream.replay.selectors import reader_of
+from stepstream.replay.delivery.ledger import Shape
+from stepstream.replay.delivery.table import Table
+from stepstream.replay.sampling import frame_deltas
+from stepstream.replay.sampling.draws import RowKind
+from stepstream.replay.sampling.selectors import reader_of
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.table import Table
 from stepstream_proto import tree
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import ArraySpec

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from replay_rig import Rig
 
 from goals import check_goals, offsets_z
-from stepstream.replay.blocks import GoalDraw
-from stepstream.replay.frame_deltas import unpack
-from stepstream.replay.reader import fill
+from stepstream.replay.sampling.blocks import GoalDraw
+from stepstream.replay.sampling.frame_deltas import unpack
+from stepstream.replay.sampling.reader import fill
 
 
 def goals_of(rig, n, gamma):

@@ -7,11 +7,11 @@ import pytest
 
 from probe_chunks import STATE_BYTES, Chunks
 from protocol_rig import join, record
-from stepstream.replay.buffer import BufferShard
-from stepstream.replay.ledger import Shape
-from stepstream.replay.limiter import Limiter
+from stepstream.replay.delivery.buffer import BufferShard
+from stepstream.replay.delivery.ledger import Shape
+from stepstream.replay.delivery.limiter import Limiter
+from stepstream.replay.delivery.snapshot import restore, snapshot
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.snapshot import restore, snapshot
 
 
 @pytest.mark.parametrize("ratio", [0.01, 0.1, 1 / 3, 0.7, 1, 8, 1000])

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from replay_rig import Rig, chi_square_z, numbers
 
-from stepstream.replay.draws import RowKind
-from stepstream.replay.sumtree import SumTree
+from stepstream.replay.sampling.draws import RowKind
+from stepstream.replay.sampling.sumtree import SumTree
 
 DRAWS = 200_000
 

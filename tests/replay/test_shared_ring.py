@@ -16,11 +16,11 @@ from replay_rig import Rig
 
 from probe_chunks import STATE_BYTES, Chunks
 from stepstream.errors import ConfigError
-from stepstream.replay.draws import RowKind
-from stepstream.replay.memory import CAN_SHARE, HUGE_PAGE, Memory
-from stepstream.replay.ring import Ring
-from stepstream.replay.selectors import reader_of
-from stepstream.replay.table import Table, planned_bytes
+from stepstream.replay.delivery.table import Table, planned_bytes
+from stepstream.replay.sampling.draws import RowKind
+from stepstream.replay.sampling.selectors import reader_of
+from stepstream.replay.store.memory import CAN_SHARE, HUGE_PAGE, Memory
+from stepstream.replay.store.ring import Ring
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.stacks import step_batch
@@ -200,5 +200,5 @@ for rig in Rig(alpha=0.6, sequence=(2, 2)).insert(), Rig(n_step=2).insert():
 """
     exec(code, {})  # fills the cache
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    code += "from stepstream.replay.kernels import gather; print(*map(len, gather.stats[1:]))"
+    code += "from stepstream.replay.sampling.kernels import gather; print(*map(len, gather.stats[1:]))"
     assert subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split() == ["1", "0"]

@@ -9,14 +9,14 @@ from replay_rig import numbers
 import probe
 from probe_chunks import STATE_BYTES, Chunks, sample_of
 from protocol_rig import join
-from stepstream.replay.buffer import BufferShard
-from stepstream.replay.draws import Feedback
-from stepstream.replay.episodes import EpisodeCursor
-from stepstream.replay.ledger import Shape
-from stepstream.replay.messages import Position
-from stepstream.replay.queue import QueueShard
+from stepstream.replay.delivery.buffer import BufferShard
+from stepstream.replay.delivery.ledger import Shape
+from stepstream.replay.delivery.messages import Position
+from stepstream.replay.delivery.queue import QueueShard
+from stepstream.replay.delivery.snapshot import restore, snapshot
+from stepstream.replay.sampling.draws import Feedback
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.snapshot import restore, snapshot
+from stepstream.replay.store.episodes import EpisodeCursor
 from stepstream_proto import codec
 
 CHUNKS = Chunks(envs=3, unroll=4, n_frames=3, n_step=3, state_period=3)
@@ -129,7 +129,7 @@ def test_episodes_are_reported_once_and_in_order():
 
 
 def test_episodes_that_are_no_longer_kept_are_counted(monkeypatch):
-    monkeypatch.setattr("stepstream.replay.episodes.KEPT", 5)
+    monkeypatch.setattr("stepstream.replay.store.episodes.KEPT", 5)
     episodes = feed(BufferShard(ShardSettings(0, (2,), 12)), (9,)).episodes(EpisodeCursor())[1]
     returns = CHUNKS.oracle.episodes(0, 0, 36)[0]
     assert episodes.dropped > 0

@@ -10,13 +10,20 @@ from service_rig import config, is_balanced, kill, output_of, python, wait_until
 import probe
 import stepstream
 from probe_chunks import sample_of
-from stepstream.checkpoints import LEARNER_FILE, SERVICE_FILE, Checkpoints, Resumed, read_file, write_file
+from stepstream.checkpoints.folder import (
+    LEARNER_FILE,
+    SERVICE_FILE,
+    Checkpoints,
+    Resumed,
+    read_file,
+    write_file,
+)
 from stepstream.config import Config, load_config
-from stepstream.jobs import job_of
-from stepstream.replay.buffer import BufferShard
-from stepstream.replay.queue import QueueShard
+from stepstream.replay.delivery.buffer import BufferShard
+from stepstream.replay.delivery.queue import QueueShard
+from stepstream.replay.delivery.snapshot import restore
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.snapshot import restore
+from stepstream.runtime.jobs import job_of
 from stepstream_proto.params import decode_params, decode_state, encode_state
 
 FIXTURE = Path(__file__).with_name("checkpoint-v1")
@@ -29,14 +36,14 @@ import random, resource, sys, zlib
 from pathlib import Path
 from stepstream.config import load_config
 from stepstream.config import Config
-from stepstream.replay.queue import QueueShard
-from stepstream.jobs import job_of
+from stepstream.replay.delivery.queue import QueueShard
+from stepstream.runtime.jobs import job_of
 from stepstream_proto.params import encode_state
-from stepstream.checkpoints import LEARNER_FILE, Resumed, read_file
+from stepstream.checkpoints.folder import LEARNER_FILE, Resumed, read_file
 from stepstream.errors import ConfigError
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.buffer import BufferShard
-from stepstream.replay.snapshot import restore
+from stepstream.replay.delivery.buffer import BufferShard
+from stepstream.replay.delivery.snapshot import restore
 from stepstream_proto.codec import DecodeError
 
 whole, path = Path(sys.argv[1]).read_bytes()[:-4], Path(sys.argv[2])

@@ -7,11 +7,12 @@ import pytest
 
 from stepstream import ConfigError, ServiceError
 from stepstream.config import load_config
-from stepstream.control.messages import POLICY, Blob, Failure, Node, Plan, WorkerReport
-from stepstream.control.watchdog import Watchdog
-from stepstream.control.weights import WeightStore
-from stepstream.control.worker_pool import WorkerPool
-from stepstream.runtime.placement import place
+from stepstream.control.coordinator.weights import WeightStore
+from stepstream.control.messages import POLICY, Blob, Failure, WorkerReport
+from stepstream.control.plan import Node, Plan
+from stepstream.control.supervisor.watchdog import Watchdog
+from stepstream.control.supervisor.worker_pool import WorkerPool
+from stepstream.runtime.ray.placement import place
 from stepstream_proto.params import encode_params
 from stepstream_workers.loop import Timing
 
@@ -31,7 +32,7 @@ class Actor:
 def pool_of(now=lambda: 0.0, shards=1, **replay):
     config, actor = load_config({"workers": {"count": 1, "max_restarts": 2}, "replay": replay}), Actor()
     watchdog = Watchdog("worker 0", actor, config.workers.stall_s)
-    return WorkerPool(Plan("test", "0", config.to_dict(), shards), [watchdog], now), actor, watchdog
+    return WorkerPool(config, Plan.of(config, has_replay=bool(shards)), [watchdog], now), actor, watchdog
 
 
 def report(life=0, phase="compute", phase_s=0, seconds=(), **fields):
@@ -88,9 +89,7 @@ def test_a_worker_that_keeps_stalling_ends_the_service_with_where():
 
 def test_time_spent_on_a_recording_counts_for_the_disk():
     config, times = load_config({"workers": 1, "record": "data"}), itertools.count()
-    pool = WorkerPool(
-        Plan("test", "0", config.to_dict(), 1), [Watchdog("", Actor(), 600)], lambda: next(times) / 10
-    )
+    pool = WorkerPool(config, Plan.of(config), [Watchdog("", Actor(), 600)], lambda: next(times) / 10)
     for n in 0, 1:
         pool.hear(report(0, "record", 900, {"compute": n, "record": 3 * n}))
     assert pool.time_shares() == {"workers": 0.25, "transport": 0, "limiter": 0, "learner": 0, "disk": 0.75}

@@ -5,15 +5,15 @@ import functools
 import pytest
 
 from protocol_rig import DEPTH, LAYOUT, LEASE_S, WORKERS, World, make_chunk, names_of, take
-from stepstream.calls import Unavailable
 from stepstream.client.chunks import Follower, QueueReader
-from stepstream.control.buffer_server import BufferClient
-from stepstream.control.shard_server import QueueClient
-from stepstream.replay.draws import RowKind
-from stepstream.replay.leases import Leases
-from stepstream.replay.ledger import LEAST_RESERVED
-from stepstream.replay.messages import Leased, Offer, Superseded
-from stepstream.waiting import Deadline
+from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.control.shard.shard_server import QueueClient
+from stepstream.replay.delivery.leases import Leases
+from stepstream.replay.delivery.ledger import LEAST_RESERVED
+from stepstream.replay.delivery.messages import Leased, Offer, Superseded
+from stepstream.replay.sampling.draws import RowKind
+from stepstream.rpc.calls import Unavailable
+from stepstream.support.waiting import Deadline
 
 
 @pytest.fixture(params=[True, False], ids=["shared memory", "calls"])

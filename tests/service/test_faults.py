@@ -15,8 +15,8 @@ import chaos_faults
 import probe
 import stepstream
 from cluster.ray_nodes import HEAD, can_make_nodes, finish
-from stepstream.checkpoints import Checkpoints
-from stepstream.control import checkpointer
+from stepstream.checkpoints.folder import Checkpoints
+from stepstream.control.supervisor import checkpointer
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ import stepstream
 from probe_chunks import Chunks
 from stepstream import ConfigError, load_config, write_dataset
 from stepstream.client import offline
-from stepstream.datasets import rows
+from stepstream.datasets.write import rows
 from stepstream_proto import tree
 
 EPISODES, LENGTH = 30, 20

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 
 from stepstream.client.prefetch import Fetcher, Stream
-from stepstream.waiting import Deadline
+from stepstream.support.waiting import Deadline
 
 
 def stream_of(fetch, limit, timeout=30, threads=1):

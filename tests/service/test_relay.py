@@ -12,14 +12,15 @@ from service_rig import config, freeze, kill, wait_until
 
 import probe
 import stepstream
-from stepstream.calls import Unavailable
 from stepstream.config import load_config
-from stepstream.control.coordinator import Coordinator, CoordinatorClient
-from stepstream.control.messages import POLICY, Blob, Plan, Status
-from stepstream.control.relay import Relay, Uplink
-from stepstream.control.weight_server import INLINE_BYTES, WeightClient
-from stepstream.control.weights import Channels
-from stepstream.runtime.actors import _or_exit
+from stepstream.control.coordinator.coordinator import Coordinator, CoordinatorClient
+from stepstream.control.coordinator.relay import Relay, Uplink
+from stepstream.control.coordinator.weight_server import INLINE_BYTES, WeightClient
+from stepstream.control.coordinator.weights import Channels
+from stepstream.control.messages import POLICY, Blob, Status
+from stepstream.control.plan import Plan
+from stepstream.rpc.calls import Unavailable
+from stepstream.runtime.ray.actors import _or_exit
 from stepstream_proto.params import decode_params, encode_params
 
 NODES = 4
@@ -48,7 +49,9 @@ class Service:
         self.floats, self.loop, self.stop = floats, asyncio.new_event_loop(), threading.Event()
         self.loop.set_default_executor(ThreadPoolExecutor(4 * NODES))
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
-        self.plan = Plan("test", "0", load_config({"workers": {"count": workers}}).to_dict(), NODES, True)
+        self.plan = Plan.of(load_config({"name": "test", "workers": {"count": workers}}))._replace(
+            shards=NODES, has_relays=True
+        )
         self.peer = LocalPeer(self.loop, Coordinator(self.plan))
         self.coordinator = CoordinatorClient(self.peer)
         self.coordinator.announce(Status(0, None, ()))
@@ -114,7 +117,7 @@ def test_a_new_coordinator_gets_the_weights_back():
 
 @pytest.mark.slow
 def test_lock_step_through_relays_outlives_a_frozen_shard_and_a_dead_coordinator(cluster, monkeypatch):
-    monkeypatch.setattr("stepstream.runtime.launch.MOST_DIRECT", 1)
+    monkeypatch.setattr("stepstream.runtime.ray.launch.MOST_DIRECT", 1)
     settings = config(workers={"max_policy_lag": 0, "stall_s": 10}, replay={"mode": "queue"})
     with stepstream.start(settings) as run:
         oracle, rollouts = probe.Oracle.of(run.config), run.rollouts()

@@ -7,9 +7,10 @@ import threading
 import numpy as np
 import pytest
 
-from stepstream import ServiceError, sockets
-from stepstream.calls import Unavailable
-from stepstream.inbox import Inbox, Outbox
+from stepstream import ServiceError
+from stepstream.rpc import sockets
+from stepstream.rpc.calls import Unavailable
+from stepstream.rpc.inbox import Inbox, Outbox
 
 
 @pytest.fixture

@@ -12,15 +12,15 @@ import pytest
 import probe
 from probe_chunks import STATE_BYTES, Chunks
 from protocol_rig import PLAN, join
-from stepstream.calls import Unavailable
 from stepstream.client.batches import Batches
 from stepstream.client.timeouts import TimeoutExplainer
 from stepstream.config import load_config
-from stepstream.control.buffer_server import BufferClient, BufferServer
-from stepstream.control.messages import Node
-from stepstream.replay.ledger import Shape
+from stepstream.control.plan import Node
+from stepstream.control.shard.buffer_server import BufferClient, BufferServer
+from stepstream.replay.delivery.ledger import Shape
 from stepstream.replay.settings import ShardSettings
-from stepstream.waiting import Deadline, Expired
+from stepstream.rpc.calls import Unavailable
+from stepstream.support.waiting import Deadline, Expired
 
 
 class FilledShard:

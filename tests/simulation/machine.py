@@ -8,8 +8,8 @@ from unittest import mock
 import numpy as np
 
 from protocol_rig import LAYOUT
-from stepstream.replay.ring import Ring
-from stepstream.waiting import SLICE_S, Expired
+from stepstream.replay.store.ring import Ring
+from stepstream.support.waiting import SLICE_S, Expired
 from stepstream_proto import codec
 
 current = types.SimpleNamespace(schedule=None, shard=None)
@@ -156,24 +156,24 @@ def simulated():
 
     clock = types.SimpleNamespace(monotonic=lambda: current.schedule.now, sleep=lambda _: None)
     stand_ins = {
-        "control.shard_server": {
+        "control.shard.shard_server": {
             "asyncio": types.SimpleNamespace(Lock=_Lock, to_thread=_to_thread),
             "Changes": _Changes,
             "Outbox": _Outbox,
             "Checkpoints": _Checkpoints,
             "write_file": _write_file,
-            "read_file": _read_file,
         },
+        "control.shard.opening": {"Checkpoints": _Checkpoints, "read_file": _read_file},
         "client.chunks": {"Deadline": Tries, "time": clock},
-        "waiting": {"time": clock},
-        "replay.shard": {"time": clock},
-        "replay.ring": {"Memory": _Memory},
-        "replay.table": {
+        "support.waiting": {"time": clock},
+        "replay.delivery.shard": {"time": clock},
+        "replay.store.ring": {"Memory": _Memory},
+        "replay.delivery.table": {
             "Memory": types.SimpleNamespace(create=_Memory),
             "check_replay_fits": lambda *_: None,
             "Layout": lambda _: LAYOUT,
         },
-        "replay.ledger": {"LEAST_RESERVED": 16},  # each schedule sets its own
+        "replay.delivery.ledger": {"LEAST_RESERVED": 16},  # each schedule sets its own
     }
     with contextlib.ExitStack() as patches:
 
@@ -184,6 +184,6 @@ def simulated():
             for name, value in names.items():
                 patch(f"stepstream.{module}.{name}", value)
         patches.enter_context(mock.patch.object(logging.getLogger("stepstream"), "disabled", True))
-        patch("stepstream.replay.ring.Ring.write", witnessed_write)
+        patch("stepstream.replay.store.ring.Ring.write", witnessed_write)
         patch("stepstream_proto.spec.Spec.from_data", lambda _: LAYOUT.spec)
         yield

@@ -13,20 +13,20 @@ import random
 from protocol_rig import LAYOUT, LEASE_S, PLAN
 from simulation.history import History
 from simulation.machine import Inbox, Tries, current
-from stepstream.calls import Refused, Unavailable
 from stepstream.client.chunks import QueueReader
-from stepstream.control.messages import Node
-from stepstream.control.servers import SERVERS
-from stepstream.control.shard_server import QueueClient, ShardClient
-from stepstream.replay import ledger
-from stepstream.replay.episodes import EpisodeCursor
-from stepstream.replay.messages import Kept, Superseded
+from stepstream.control.plan import Node
+from stepstream.control.shard.servers import SERVERS
+from stepstream.control.shard.shard_server import QueueClient, ShardClient
+from stepstream.replay.delivery import ledger
+from stepstream.replay.delivery.messages import Kept, Superseded
+from stepstream.replay.delivery.writer import ReplayWriter
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.writer import ReplayWriter
-from stepstream.waiting import Expired
+from stepstream.replay.store.episodes import EpisodeCursor
+from stepstream.rpc.calls import Refused, Unavailable
+from stepstream.support.waiting import Expired
 
 WORKERS = (0, 1)
-_PLAN = PLAN._replace(config=PLAN.config | {"checkpoint": {"dir": "simulated"}})
+_PLAN = PLAN._replace(checkpoint_dir="simulated")
 _LOCKING = "save", "park"
 """Calls that hold the ring's lock, and so must run to their end."""
 _EVENTS, _DEEPEST, _CALM_ROUNDS = 70, 3, 40

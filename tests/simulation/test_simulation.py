@@ -6,13 +6,13 @@ import pytest
 
 from simulation.machine import simulated
 from simulation.schedule import run
-from stepstream.replay.buffer import BufferShard
-from stepstream.replay.episodes import EpisodeLog
-from stepstream.replay.leases import Leases
-from stepstream.replay.ledger import Account
-from stepstream.replay.queue import QueueShard
-from stepstream.replay.shard import Shard
-from stepstream.replay.writer import ReplayWriter
+from stepstream.replay.delivery.buffer import BufferShard
+from stepstream.replay.delivery.leases import Leases
+from stepstream.replay.delivery.ledger import Account
+from stepstream.replay.delivery.queue import QueueShard
+from stepstream.replay.delivery.shard import Shard
+from stepstream.replay.delivery.writer import ReplayWriter
+from stepstream.replay.store.episodes import EpisodeLog
 
 
 def run_all(seeds):

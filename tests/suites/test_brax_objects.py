@@ -12,7 +12,7 @@ import stepstream
 from stepstream.envs import adapt
 from stepstream_workers.envs import build_env, build_randomizer
 from stepstream_workers.envs.build import env_of
-from stepstream_workers.job import Job
+from stepstream_workers.loading.job import Job
 from stepstream_workers.suites.brax_physics import system_with
 
 pytestmark = pytest.mark.suite

@@ -10,10 +10,10 @@ from own_objects import KEY, ends, run, sent, traced_info
 
 import stepstream
 from stepstream.envs import adapt, make_env
+from stepstream_workers.compiled.lane import LaneRules
 from stepstream_workers.envs import build_env
 from stepstream_workers.envs.hosted import host_of
-from stepstream_workers.job import Job
-from stepstream_workers.lane import LaneRules
+from stepstream_workers.loading.job import Job
 
 pytestmark = pytest.mark.suite
 RIGHT = [1] * 12  # the pole falls within these

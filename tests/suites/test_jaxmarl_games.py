@@ -9,8 +9,8 @@ import pytest
 from own_objects import KEY, ends, run, sent, step_keys
 
 from stepstream.envs import adapt, make_env
-from stepstream_workers import ids
 from stepstream_workers.envs import build_env
+from stepstream_workers.loading import ids
 from stepstream_workers.random_policy import random_policy
 
 pytestmark = pytest.mark.suite

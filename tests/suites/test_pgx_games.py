@@ -6,7 +6,7 @@ import pytest
 from own_objects import KEY, ends, run, sent, step_keys
 
 from stepstream.envs import adapt, make_env, make_frame_stack_env
-from stepstream_workers import ids
+from stepstream_workers.loading import ids
 from stepstream_workers.random_policy import random_policy
 
 pytestmark = pytest.mark.suite

@@ -7,10 +7,10 @@ import pytest
 from own_objects import KEY, ends, run, sent, step_keys, traced_info
 
 from stepstream.envs import adapt, make_env
-from stepstream_workers import ids
 from stepstream_workers.envs import build_randomizer
 from stepstream_workers.envs.build import env_of
-from stepstream_workers.job import Job
+from stepstream_workers.loading import ids
+from stepstream_workers.loading.job import Job
 
 pytestmark = pytest.mark.suite
 PUSH = np.ones((6, 1), np.float32)

@@ -10,9 +10,9 @@ from suite_oracles import IN_PROCESS, LANES, SEED, Api, assert_matches_suite, ea
 import stepstream
 from stepstream.cli.check import envs as envs_command
 from stepstream.envs import make_array_obs_env, make_env, make_frame_stack_env
-from stepstream_workers import ids
 from stepstream_workers.envs import build_env
 from stepstream_workers.keys import Purpose, lane_keys
+from stepstream_workers.loading import ids
 from stepstream_workers.random_policy import random_policy
 
 pytestmark = pytest.mark.suite

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from stepstream.envs import make_env
-from stepstream_workers import ids
+from stepstream_workers.loading import ids
 from stepstream_workers.suites.versions import package_name
 
 pytestmark = pytest.mark.suite
@@ -57,7 +57,7 @@ DRIVER = """
 import functools, sys, cloudpickle
 import {name} as suite
 {also}
-from stepstream_workers import ids
+from stepstream_workers.loading import ids
 assert ids.registrations() == []
 {script}
 assert len(ids.registrations()) == 2

@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 import pytest
 
+from stepstream_workers.compiled.lane import LaneRules
 from stepstream_workers.envs import make_env
-from stepstream_workers.job import Job
-from stepstream_workers.lane import LaneRules
+from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import Policy
 
 eqx = pytest.importorskip("equinox")

@@ -9,8 +9,8 @@ import pytest
 
 from probe_chunks import STATE_BYTES, Chunks
 from stepstream.client import devices
-from stepstream.replay import ring as rings
-from stepstream.replay.memory import Memory
+from stepstream.replay.store import ring as rings
+from stepstream.replay.store.memory import Memory
 
 
 @pytest.fixture

@@ -6,16 +6,16 @@ from types import SimpleNamespace
 import jax.numpy as jnp
 import pytest
 
-from stepstream.replay.episodes import EpisodeCursor, EpisodeLog
+from stepstream.replay.store.episodes import EpisodeCursor, EpisodeLog
 from stepstream_proto.params import encode_params
 from stepstream_proto.spaces import Discrete
 from stepstream_proto.stacks import step_batch
+from stepstream_workers.compiled.lane import LaneRules
+from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs import Environment
 from stepstream_workers.evaluation import evaluate
-from stepstream_workers.job import Job, JobError
-from stepstream_workers.lane import LaneRules
+from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.policy import Policy
-from stepstream_workers.unroll import Unroll
 
 
 def make():

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from stepstream import ConfigError, Policy, ServiceError
-from stepstream.control.worker import Worker
+from stepstream.control.worker.worker import Worker
 from stepstream_proto.params import encode_params
+from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs import make_env
-from stepstream_workers.job import Job
-from stepstream_workers.unroll import Unroll
+from stepstream_workers.loading.job import Job
 
 
 def reported(**job):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from stepstream_workers import compiler, device
-from stepstream_workers.ended import EndedLanes
+from stepstream_workers.compiled.ended import EndedLanes
 from stepstream_workers.keys import Purpose, StepKeys, lane_keys, policy_key, spread, step_keys
 
 
@@ -156,7 +156,8 @@ def test_the_cache_keeps_its_newest_entries(tmp_path, monkeypatch):
 
 
 def test_replay_and_the_wire_format_never_import_jax():
-    modules = "stepstream.replay.snapshot, stepstream.replay.reader, stepstream.replay.priorities"
+    modules = "stepstream.replay.delivery.snapshot, stepstream.replay.sampling.reader"
+    modules += ", stepstream.replay.sampling.priorities"
     code = f"import sys, {modules}, stepstream_proto.stacks, stepstream_proto.params; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).split()
     assert "numba" in loaded and "jax" not in loaded and "ray" not in loaded

@@ -13,13 +13,13 @@ from stepstream_proto.params import encode_params
 from stepstream_proto.spaces import Box, Discrete
 from stepstream_proto.spec import ArraySpec, Spec
 from stepstream_proto.stacks import step_batch
+from stepstream_workers.compiled.lane import LaneRules
+from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs import Environment, make_env, make_frame_stack_env
 from stepstream_workers.evaluation import evaluate
-from stepstream_workers.job import Job
 from stepstream_workers.keys import Purpose, lane_keys
-from stepstream_workers.lane import LaneRules
+from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import Policy
-from stepstream_workers.unroll import Unroll
 
 OBS = np.zeros(2, np.float32)
 

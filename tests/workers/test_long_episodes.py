@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from stepstream.replay.memory import Memory
-from stepstream.replay.ring import Ring
+from stepstream.replay.store.memory import Memory
+from stepstream.replay.store.ring import Ring
 from stepstream_proto.spaces import Discrete
-from stepstream_workers import totals
+from stepstream_workers.compiled import totals
+from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs import Environment
-from stepstream_workers.job import Job
+from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import Policy
-from stepstream_workers.unroll import Unroll
 
 OBS = np.zeros(1, np.float32)
 

@@ -11,8 +11,8 @@ import pytest
 
 import stepstream
 from stepstream.cli import main
-from stepstream.units import parse_count
-from stepstream_workers import ids
+from stepstream.support.units import parse_count
+from stepstream_workers.loading import ids
 from stepstream_workers.tracebacks import VARIABLE, user_traceback
 
 

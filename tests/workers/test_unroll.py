@@ -12,8 +12,8 @@ from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.params import encode_params
 from stepstream_proto.stacks import step_batch
-from stepstream_workers.job import Job
-from stepstream_workers.unroll import Unroll
+from stepstream_workers.compiled.unroll import Unroll
+from stepstream_workers.loading.job import Job
 
 BASE = Job(env=probe.ENV, policy=probe.POLICY, seed=5, workers=2)
 CASES = {

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 
 GPU_MEMORY = 0.9
 """The part of a GPU's memory that its workers may take between them; CUDA's contexts need the rest."""

@@ -11,8 +11,8 @@ from typing import Any
 from stepstream_proto import tree
 from stepstream_proto.last_info import small_entries
 from stepstream_proto.static import is_numeric
-from stepstream_workers.ids import nearest
-from stepstream_workers.job import Job, JobError
+from stepstream_workers.loading.ids import nearest
+from stepstream_workers.loading.job import Job, JobError
 
 _offers: ContextVar[list[tuple[Any, dict[str, Any]]]] = ContextVar("offers")
 

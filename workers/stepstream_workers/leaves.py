@@ -16,8 +16,8 @@ from stepstream_proto.like import typed_key
 from stepstream_proto.spaces import Space, parts
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.static import Numbers, is_numeric, static_leaves
-from stepstream_workers.job import JobError, as_job_error
 from stepstream_workers.keys import spread
+from stepstream_workers.loading.job import JobError, as_job_error
 
 
 def is_key(leaf: Any) -> bool:

@@ -11,7 +11,7 @@ from jax import lax
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Column, Layout
-from stepstream_workers.packing import Sections
+from stepstream_workers.compiled.packing import Sections
 
 
 def has_nan(sections: Sections, layout: Layout) -> Any:

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepstream_proto.codec import Array
-from stepstream_workers import ids
+from stepstream_workers.compiled.lane import EpisodeState, LaneRules
 from stepstream_workers.envs import Environment
 from stepstream_workers.envs.build import env_of
 from stepstream_workers.envs.hosted import host_of
-from stepstream_workers.job import Job, JobError
 from stepstream_workers.keys import Purpose, StepKeys, spread
-from stepstream_workers.lane import EpisodeState, LaneRules
+from stepstream_workers.loading import ids
+from stepstream_workers.loading.job import Job, JobError
 
 if TYPE_CHECKING:
     from stepstream_workers.host.playing import HostPlayer

@@ -10,7 +10,7 @@ import numpy as np
 
 from stepstream_proto.spaces import Box, Dict, Discrete, Space, as_space
 from stepstream_workers.envs.stacking import is_action_mask
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.policy import Context, Policy
 
 

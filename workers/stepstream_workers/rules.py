@@ -14,11 +14,10 @@ from stepstream_proto import tree
 from stepstream_proto.spaces import ArraySpace, Space, as_space, map_actions
 from stepstream_proto.spec import Spec
 from stepstream_proto.static import Numbers, describe_static, static_leaves
-from stepstream_workers import ids, keys
+from stepstream_workers import keys
 from stepstream_workers.envs import make_frame_stack_env
 from stepstream_workers.envs.environment import Environment, unpack
 from stepstream_workers.envs.stacking import Stacker
-from stepstream_workers.job import Job, JobError, as_job_error
 from stepstream_workers.leaves import (
     ParamsDecoder,
     as_default_key,
@@ -27,6 +26,8 @@ from stepstream_workers.leaves import (
     split_static,
     strong,
 )
+from stepstream_workers.loading import ids
+from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import Context, HostPolicy, Policy
 from stepstream_workers.random_policy import random_policy
 

@@ -13,9 +13,9 @@ from stepstream_proto.codec import Buffer
 from stepstream_proto.layout import Layout
 from stepstream_proto.roles import Pending
 from stepstream_workers.deal import deal_of
-from stepstream_workers.job import as_job_error
 from stepstream_workers.keys import StepKeys
 from stepstream_workers.leaves import ParamsDecoder
+from stepstream_workers.loading.job import as_job_error
 from stepstream_workers.nans import NanFinder
 from stepstream_workers.rules import Rules
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from stepstream_workers.compiled.lane import LaneRules
+from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs.build import env_of
 from stepstream_workers.envs.hosted import host_of
-from stepstream_workers.job import Job
-from stepstream_workers.lane import LaneRules
+from stepstream_workers.loading.job import Job
 from stepstream_workers.rules import Rules
 from stepstream_workers.source import Source
-from stepstream_workers.unroll import Unroll
 
 
 def rules_of(job: Job) -> Rules:

@@ -16,15 +16,15 @@ from stepstream.checking.probes import play
 from stepstream.checking.report import CheckError, Report
 from stepstream.checking.tracing import trace_faults
 from stepstream.config import Overrides, load_config
-from stepstream.jobs import job_of, worker_variables
+from stepstream.runtime.jobs import job_of, worker_variables
 from stepstream_workers import device
+from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs import Environment, adapt
 from stepstream_workers.envs.build import env_of
 from stepstream_workers.envs.hosted import host_of, is_host
-from stepstream_workers.ids import describe
-from stepstream_workers.job import Job
+from stepstream_workers.loading.ids import describe
+from stepstream_workers.loading.job import Job
 from stepstream_workers.sources import rules_of
-from stepstream_workers.unroll import Unroll
 
 
 def check(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 
 from stepstream.errors import ConfigError
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.tracebacks import (
     is_from_user_code,
     keep_user_frames,

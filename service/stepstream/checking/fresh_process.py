@@ -18,8 +18,8 @@ from stepstream.checking.findings import Fatal, Finding, running
 from stepstream.checking.probes import first_step
 from stepstream.checking.resets import Leaves
 from stepstream_workers import device
-from stepstream_workers.job import Job
-from stepstream_workers.shipping import pack_job, unpack_job
+from stepstream_workers.loading.job import Job
+from stepstream_workers.loading.shipping import pack_job, unpack_job
 from stepstream_workers.sources import rules_of
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.main(sys.argv[1])"

@@ -20,7 +20,7 @@ from stepstream_proto.stacks import step_batch
 from stepstream_workers.envs import Environment
 from stepstream_workers.envs.hosted import host_of
 from stepstream_workers.host.source import HostSource
-from stepstream_workers.job import Job
+from stepstream_workers.loading.job import Job
 
 LANES = 8
 _ENOUGH_EPISODES = 32

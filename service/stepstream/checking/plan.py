@@ -10,12 +10,12 @@ import jax
 
 from stepstream.checking.findings import Finding
 from stepstream.config import Config
-from stepstream.node_memory import memory_limit
+from stepstream.replay.delivery.table import planned_bytes
 from stepstream.replay.settings import ShardSettings
-from stepstream.replay.table import planned_bytes
+from stepstream.support.node_memory import memory_limit
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import Spec
-from stepstream_workers.scan import device_sections
+from stepstream_workers.compiled.scan import device_sections
 
 _CHUNKS_ON_DEVICE = 2  # one being computed, one being sent
 _GPU_WORKING_SPACE = 1 / 8  # of the buffers; a large policy or environment needs more

@@ -14,8 +14,8 @@ from stepstream.checking.findings import Finding, running
 from stepstream.checking.resets import Ending, Leaves, key_faults, randomizer_faults, self_reset_faults
 from stepstream.checking.values import bad_actions, bad_dones, bad_numbers, masked_actions
 from stepstream_proto.codec import Array
+from stepstream_workers.compiled.lane import EpisodeState, LaneRules, StepResult
 from stepstream_workers.keys import Purpose, lane_keys
-from stepstream_workers.lane import EpisodeState, LaneRules, StepResult
 from stepstream_workers.leaves import raw
 
 LANES = 32

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stepstream.checking import probe
 from stepstream.checking.resets import Leaves
-from stepstream_workers.lane import LaneRules
+from stepstream_workers.compiled.lane import LaneRules
 from stepstream_workers.rules import Rules
 
 

@@ -12,7 +12,7 @@ from stepstream.checking.speed import Speed, Tuning
 from stepstream.config import Config
 from stepstream_proto import tree
 from stepstream_proto.spec import ArraySpec, Spec
-from stepstream_workers.ids import describe
+from stepstream_workers.loading.ids import describe
 
 
 @dataclass

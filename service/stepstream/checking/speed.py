@@ -13,7 +13,7 @@ import psutil
 from stepstream.checking.plan import Sizes
 from stepstream.config import Config, load_config
 from stepstream.errors import ConfigError
-from stepstream_workers.job import Job
+from stepstream_workers.loading.job import Job
 from stepstream_workers.sources import source_of
 
 _TIMED_S = 0.5

@@ -13,8 +13,9 @@ from typing import Annotated, Any
 import typer
 
 from stepstream.cli.options import ConfigArgument, JsonOption, SetOption
-from stepstream_workers import device, ids
-from stepstream_workers.job import JobError
+from stepstream_workers import device
+from stepstream_workers.loading import ids
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.versions import check_version
 
 _BUILT_IN = "built-in"

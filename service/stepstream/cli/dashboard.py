@@ -12,8 +12,8 @@ import typer
 from stepstream.cli.options import say
 
 if TYPE_CHECKING:
-    from stepstream.runtime.submission.api import JobsClient
-    from stepstream.runtime.submission.listing import ListedService
+    from stepstream.runtime.submit.api import JobsClient
+    from stepstream.runtime.submit.listing import ListedService
 
 _DEFAULT_PORT = ":8265"
 
@@ -28,7 +28,7 @@ def dashboard_address(address: str | None, name: str | None = None) -> str | Non
 
     With no `address`, Ray's variables may name one; but a service `name` on this machine comes first.
     """
-    from stepstream.runtime import registry
+    from stepstream.runtime.ray import registry
 
     if not address:
         if name and registry.find(name):
@@ -42,7 +42,7 @@ def dashboard_address(address: str | None, name: str | None = None) -> str | Non
 
 
 def open_dashboard(address: str) -> JobsClient:
-    from stepstream.runtime.submission.api import JobsClient, dashboard_url
+    from stepstream.runtime.submit.api import JobsClient, dashboard_url
 
     return JobsClient(dashboard_url(address))
 
@@ -51,7 +51,7 @@ def forward(
     address: str, command: str, name: str, timeout: float, *options: str, find_s: float | None = None
 ) -> None:
     """Runs the command on the head once the service answers, within `find_s`, and shows its result."""
-    from stepstream.runtime.submission.remote import find_service
+    from stepstream.runtime.submit.remote import find_service
 
     jobs = open_dashboard(address)
     service = find_service(jobs, name, find_s or timeout, lambda found: found.is_serving)
@@ -60,7 +60,7 @@ def forward(
 
 def stop_service(address: str, name: str, timeout: float) -> None:
     """Ends the service with its last checkpoint, and a job of `submit` even if it has no service yet."""
-    from stepstream.runtime.submission.remote import end_job, find_service
+    from stepstream.runtime.submit.remote import end_job, find_service
 
     jobs = open_dashboard(address)
     service = find_service(jobs, name, timeout, lambda found: not found.has_ended)
@@ -74,7 +74,7 @@ def _run_on_head(
     jobs: JobsClient, service: ListedService, command: str, timeout: float, *options: str
 ) -> str:
     """The command's output. Exits with its code, if it fails."""
-    from stepstream.runtime.submission.remote import ask_head
+    from stepstream.runtime.submit.remote import ask_head
 
     columns = str(shutil.get_terminal_size().columns)
     words = [command, "--address=auto", f"--timeout={timeout}", *options, "--", service.name]

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from stepstream.cli.options import AddressOption, ConfigArgument, JsonOption, SetOption, interrupt
-from stepstream.units import short_count, short_size
+from stepstream.support.units import short_count, short_size
 
 DatasetArgument = Annotated[str, typer.Argument(metavar="DIR", help="The dataset's folder or URL.")]
 
@@ -50,9 +50,9 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Print a dataset's counts, returns and lengths, and name any damaged or missing part."""
-    from stepstream.datasets.catalog import how_to_repair
-    from stepstream.datasets.members import open_catalog
-    from stepstream.datasets.summary import render, summarize
+    from stepstream.datasets.format.catalog import how_to_repair
+    from stepstream.datasets.read.members import open_catalog
+    from stepstream.datasets.read.summary import render, summarize
 
     summary = summarize(open_catalog(path), verify=verify)
     print(json.dumps(summary) if as_json else render(summary))
@@ -73,7 +73,7 @@ def export(
 ) -> None:
     """Write a dataset's whole episodes as a Minari dataset."""
     from stepstream.datasets import open_dataset
-    from stepstream.datasets.to_minari import export_minari
+    from stepstream.datasets.minari.to_minari import export_minari
 
     dataset = open_dataset(path, n_frames)
     total = min(dataset.n_episodes, episodes or dataset.n_episodes)
@@ -99,7 +99,7 @@ def import_(
     as_json: JsonOption = False,
 ) -> None:
     """Write a Minari dataset's episodes as a Parquet dataset."""
-    from stepstream.datasets.from_minari import import_minari
+    from stepstream.datasets.minari.from_minari import import_minari
 
     data = import_minari(minari, out)
     if as_json:

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from stepstream.cli.options import say
-from stepstream.runtime.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE
+from stepstream.runtime.ray.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE
 
 if TYPE_CHECKING:
     from stepstream.run import Run

@@ -11,7 +11,7 @@ import typer
 
 from stepstream.cli.dashboard import dashboard_address, forward, open_dashboard, stop_service
 from stepstream.cli.options import JsonOption, duration, say
-from stepstream.units import counted
+from stepstream.support.units import counted
 
 _FIND_S = 5
 
@@ -29,10 +29,10 @@ def list_(
     as_json: JsonOption = False,
 ) -> None:
     """List the services on a cluster, or on this machine."""
-    from stepstream.runtime.discovery import find_services
+    from stepstream.runtime.ray.discovery import find_services
 
     if url := dashboard_address(address):
-        from stepstream.runtime.submission.listing import list_services
+        from stepstream.runtime.submit.listing import list_services
 
         listed = [each for each in list_services(open_dashboard(url)) if with_ended or not each.has_ended]
         rows = [(each.name, each.state, each.job_id) for each in listed]
@@ -79,8 +79,8 @@ def logs(
     timeout: TimeoutOption = 5,
 ) -> None:
     """Print the log of a service's job, with its learner's, even after it has ended."""
-    from stepstream.runtime.discovery import find_dashboard
-    from stepstream.runtime.submission.remote import find_service
+    from stepstream.runtime.ray.discovery import find_dashboard
+    from stepstream.runtime.submit.remote import find_service
 
     jobs = open_dashboard(dashboard_address(address, name) or find_dashboard(name, address))
     if (job := find_service(jobs, name, timeout, lambda _: True).job_id) is None:
@@ -115,7 +115,7 @@ def scale(
     timeout: Annotated[float, duration("How long to wait for the workers: 30, 30s or 10m.")] = 600,
 ) -> None:
     """Add or retire workers of a running service, and wait until it runs that many."""
-    from stepstream.arguments import whole
+    from stepstream.support.arguments import whole
 
     if len(given := {count, workers} - {None}) != 1:
         raise ValueError("give one number of workers, as in `stepstream scale NAME --workers 4`")

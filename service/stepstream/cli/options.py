@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stepstream.units import parse_duration
+from stepstream.support.units import parse_duration
 
 
 def interrupt(number: int, frame: object) -> None:

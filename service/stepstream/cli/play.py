@@ -15,9 +15,9 @@ import typer
 
 from stepstream.cli.options import ConfigArgument, JsonOption, SetOption
 from stepstream.errors import ConfigError, UserCodeError
-from stepstream.units import by_agent
+from stepstream.support.units import by_agent
 from stepstream_workers import device
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.tracebacks import is_from_user_code, user_traceback
 
 _SLOWEST_FPS, _USUAL_FPS, _SHORTEST_S = 4, 25, 3
@@ -38,7 +38,7 @@ def play(
 ) -> None:
     """Play one episode here, and write it as a GIF."""
     from stepstream.config import load_config
-    from stepstream.jobs import job_of
+    from stepstream.runtime.jobs import job_of
     from stepstream_proto.files import write_atomically
 
     target = _target(out)

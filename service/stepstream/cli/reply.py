@@ -11,7 +11,7 @@ import os
 import sys
 
 from stepstream.cli import main
-from stepstream.runtime.submission.inventory import MARK
+from stepstream.runtime.submit.inventory import MARK
 
 if __name__ == "__main__":
     os.environ["COLUMNS"] = sys.argv.pop(1)

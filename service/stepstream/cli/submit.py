@@ -41,9 +41,9 @@ def submit(
 ) -> None:
     """Run serve as a Ray job, with a learner if one follows --; with --steps and --out, collect."""
     from stepstream.config import load_config
-    from stepstream.runtime.submission.api import JobsClient, dashboard_url
-    from stepstream.runtime.submission.job import exit_code, new_job_id, submit_job
-    from stepstream.runtime.submission.learner import plan_learner
+    from stepstream.runtime.submit.api import JobsClient, dashboard_url
+    from stepstream.runtime.submit.job import exit_code, new_job_id, submit_job
+    from stepstream.runtime.submit.learner import plan_learner
 
     arguments = job_arguments(seconds, steps, out, resume)
     serves = arguments[0] == "serve"

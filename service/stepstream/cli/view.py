@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stepstream.stats import Stats
-from stepstream.units import by_agent, short_count, short_size
+from stepstream.support.units import by_agent, short_count, short_size
 
 _ADVICE = {
     "workers": "they compute all the time; more workers or GPUs give more steps",

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stepstream.arguments import whole
 from stepstream.client.devices import copier
 from stepstream.client.prefetch import Fetcher, OnDemand, Stream
 from stepstream.client.prioritized import PrioritizedSampler
@@ -18,11 +17,12 @@ from stepstream.client.sampler import Sampler
 from stepstream.client.session import Session
 from stepstream.client.timeouts import TimeoutExplainer
 from stepstream.config import Config
-from stepstream.control.buffer_server import BufferClient
-from stepstream.node_memory import memory_limit
-from stepstream.replay.draws import RowKind
+from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.replay.sampling.draws import RowKind
 from stepstream.stats import Stats
-from stepstream.waiting import Deadline, check_timeout
+from stepstream.support.arguments import whole
+from stepstream.support.node_memory import memory_limit
+from stepstream.support.waiting import Deadline, check_timeout
 from stepstream_proto.layout import Layout
 from stepstream_proto.like import observations_like
 from stepstream_proto.tree import Tree

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from stepstream.calls import Unavailable
-from stepstream.control.buffer_server import BufferClient
-from stepstream.control.shard_server import QueueClient
-from stepstream.replay.messages import Ask, ChunkId, Claim, Leased
-from stepstream.replay.ring import Ring
-from stepstream.waiting import RETRY_S, SLICE_S, Deadline, holding
+from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.control.shard.shard_server import QueueClient
+from stepstream.replay.delivery.messages import Ask, ChunkId, Claim, Leased
+from stepstream.replay.store.ring import Ring
+from stepstream.rpc.calls import Unavailable
+from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, holding
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
 

@@ -14,14 +14,14 @@ import threading
 import numpy as np
 
 from stepstream.config import Config
-from stepstream.datasets.loader import Load, Loader
-from stepstream.datasets.members import Member, open_member
-from stepstream.datasets.shuffle import BUFFER_BYTES, Rows, Shuffle, ShuffleOptions
+from stepstream.datasets.read.loader import Load, Loader
+from stepstream.datasets.read.members import Member, open_member
+from stepstream.datasets.read.shuffle import BUFFER_BYTES, Rows, Shuffle, ShuffleOptions
 from stepstream.errors import ConfigError
-from stepstream.replay.blocks import Block
-from stepstream.replay.priorities import as_leaves, importance_weights
-from stepstream.replay.sumtree import SumTree
-from stepstream.waiting import ANSWER_S, Deadline, holding
+from stepstream.replay.sampling.blocks import Block
+from stepstream.replay.sampling.priorities import as_leaves, importance_weights
+from stepstream.replay.sampling.sumtree import SumTree
+from stepstream.support.waiting import ANSWER_S, Deadline, holding
 from stepstream_proto.codec import Array
 from stepstream_proto.spec import Spec
 from stepstream_proto.step_ids import MAX_WORKERS

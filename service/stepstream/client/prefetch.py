@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Generic, TypeVar
 
 from stepstream.errors import ServiceStopped
-from stepstream.waiting import ANSWER_S, RETRY_S, Deadline
+from stepstream.support.waiting import ANSWER_S, RETRY_S, Deadline
 
 T = TypeVar("T")
 Fetch = Callable[[int, int, Deadline], Iterator[T]]

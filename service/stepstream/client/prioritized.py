@@ -11,11 +11,11 @@ import numpy as np
 from stepstream.client.remote_buffer import RemoteBuffer
 from stepstream.client.sampler import Sampler
 from stepstream.config import Config
-from stepstream.control.buffer_server import BufferClient
-from stepstream.replay.blocks import Block
-from stepstream.replay.draws import Drawn, Request
-from stepstream.replay.priorities import importance_weights
-from stepstream.waiting import ANSWER_S, Deadline, holding
+from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.replay.sampling.blocks import Block
+from stepstream.replay.sampling.draws import Drawn, Request
+from stepstream.replay.sampling.priorities import importance_weights
+from stepstream.support.waiting import ANSWER_S, Deadline, holding
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 from stepstream_proto.step_ids import worker_of

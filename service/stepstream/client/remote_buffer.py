@@ -11,16 +11,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stepstream.calls import Unavailable
-from stepstream.control.buffer_server import BufferClient
-from stepstream.replay.blocks import Block
-from stepstream.replay.draws import Drawn, Feedback, Request, RowKind, ShardStatus
-from stepstream.replay.frame_deltas import unpack
-from stepstream.replay.reader import Reader, fill
-from stepstream.replay.ring import Ring, RingHandle
-from stepstream.replay.selectors import reader_of
+from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.replay.sampling.blocks import Block
+from stepstream.replay.sampling.draws import Drawn, Feedback, Request, RowKind, ShardStatus
+from stepstream.replay.sampling.frame_deltas import unpack
+from stepstream.replay.sampling.reader import Reader, fill
+from stepstream.replay.sampling.selectors import reader_of
 from stepstream.replay.settings import ShardSettings
-from stepstream.waiting import Deadline
+from stepstream.replay.store.ring import Ring, RingHandle
+from stepstream.rpc.calls import Unavailable
+from stepstream.support.waiting import Deadline
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 

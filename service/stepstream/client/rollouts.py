@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stepstream.client.chunks import QueueReader, RingChunk
-from stepstream.replay.blocks import BlockType
-from stepstream.replay.memory import Memory
-from stepstream.replay.reader import Reader
-from stepstream.replay.ring import Ring
-from stepstream.waiting import SLICE_S, Deadline
+from stepstream.replay.sampling.blocks import BlockType
+from stepstream.replay.sampling.reader import Reader
+from stepstream.replay.store.memory import Memory
+from stepstream.replay.store.ring import Ring
+from stepstream.support.waiting import SLICE_S, Deadline
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stepstream.calls import Unavailable
 from stepstream.client.remote_buffer import RemoteBuffer
 from stepstream.config import Config
-from stepstream.control.buffer_server import BufferClient
-from stepstream.control.watchdog import SILENT_S
-from stepstream.replay.blocks import Block, BlockType, GoalDraw
-from stepstream.replay.draws import Drawn, Request, RowKind
+from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.control.supervisor.watchdog import SILENT_S
+from stepstream.replay.sampling.blocks import Block, BlockType, GoalDraw
+from stepstream.replay.sampling.draws import Drawn, Request, RowKind
 from stepstream.replay.settings import ShardSettings
-from stepstream.waiting import ANSWER_S, RETRY_S, Deadline, holding
+from stepstream.rpc.calls import Unavailable
+from stepstream.support.waiting import ANSWER_S, RETRY_S, Deadline, holding
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 

@@ -12,17 +12,19 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from stepstream.calls import Peer, Unavailable
 from stepstream.client.timeouts import absences
-from stepstream.control.coordinator import CoordinatorClient
-from stepstream.control.messages import ENV, POLICY, Blob, Plan, Ticket
-from stepstream.control.weights import NAMES, Channels
+from stepstream.control.coordinator.coordinator import CoordinatorClient
+from stepstream.control.coordinator.weights import NAMES, Channels
+from stepstream.control.messages import ENV, POLICY, Blob, Ticket
+from stepstream.control.plan import Plan
+from stepstream.control.service_file import LearnerState
 from stepstream.errors import ClusterError, ServiceError, ServiceStopped
+from stepstream.rpc.calls import Peer, Unavailable
 from stepstream.stats import Stats
-from stepstream.units import counted
-from stepstream.waiting import RETRY_S, SLICE_S, Deadline, retry
+from stepstream.support.units import counted
+from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, retry
 from stepstream_proto import codec, tree
 from stepstream_proto.codec import Array
 from stepstream_proto.params import Signature, decode_params, encode_params, signature
@@ -177,7 +179,7 @@ class Session:
         """How many workers run. From now on that cannot change."""
         return _until_answered(self.coordinator.until(deadline).fix_workers, deadline)
 
-    def checkpoint(self, deadline: Deadline, state: dict[str, Any] | None = None) -> str:
+    def checkpoint(self, deadline: Deadline, state: LearnerState | None = None) -> str:
         """`state` is what the learner's file is to hold."""
         self.hand_over()
         coordinator, token = self.coordinator.until(deadline), self._new_token()

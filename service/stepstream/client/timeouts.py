@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from stepstream.config import Config
 from stepstream.stats import DISK, Stats
-from stepstream.waiting import Deadline, Expired
+from stepstream.support.waiting import Deadline, Expired
 
 _WARN_S = 15.0
 

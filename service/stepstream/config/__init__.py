@@ -15,7 +15,7 @@ from stepstream.config.schema import (
     WorkersConfig,
     WrapperConfig,
 )
-from stepstream.units import parse_count
+from stepstream.support.units import parse_count
 
 __all__ = [
     "CheckpointConfig",

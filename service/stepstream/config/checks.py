@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stepstream.config.messages import Key
 from stepstream.config.schema import Config
-from stepstream_workers.ids import HOST_SUITES
+from stepstream_workers.loading.ids import HOST_SUITES
 
 Fault = tuple[Key, str]
 

@@ -18,7 +18,7 @@ from stepstream.config.messages import Key, broken_rule, clip, dotted, show
 from stepstream.config.parse import MAX_BYTES, TextError, parse, parse_override
 from stepstream.config.schema import Config
 from stepstream.errors import ConfigError
-from stepstream_workers.ids import Kind, check_id
+from stepstream_workers.loading.ids import Kind, check_id
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config | None
 Overrides = Mapping[str, Any] | Sequence[str] | None

@@ -139,6 +139,7 @@ class Config(Section):
     """A run's settings. Make one with `load_config`, which also checks ids and the rules that span keys."""
 
     name: values.Name | None = None
+    backend: Choice[Literal["ray", "inline"]] = "ray"
     seed: Natural = 0
     env: EnvConfig = Field(default_factory=EnvConfig)
     frame_stack: FrameStackConfig = Field(default_factory=FrameStackConfig)

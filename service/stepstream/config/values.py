@@ -22,7 +22,7 @@ from pydantic import (
 from stepstream.config import spellings
 from stepstream.config.messages import broken_rule
 from stepstream.config.parse import FLAGS
-from stepstream.units import parse_count, parse_duration, parse_real
+from stepstream.support.units import parse_count, parse_duration, parse_real
 
 T = TypeVar("T")
 MAX_COUNT = 2**63 - 1

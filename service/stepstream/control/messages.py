@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, NamedTuple
 
-from stepstream.checkpoints import FRESH, Resumed
-from stepstream.replay.ledger import Ledger
+from stepstream.control.plan import Node
 from stepstream_workers.loop import Timing
 
 JOB, SPEC, POLICY, ENV = "job", "spec", "policy", "env"
@@ -15,57 +13,6 @@ ASKS, TRIALS = "asks", "trials"
 """Channels whose versions count requests for a score: of the current weights, and of unpublished ones."""
 STATS, CHECKPOINT, SCALE, FIX = "stats", "checkpoint", "scale", "fix"
 """What a learner can ask of the supervisor. FIX keeps the number of workers as it is, for rollouts."""
-SEPARATOR = "\x1f"
-"""Between a service's name, which has no control character, and the rest of an actor's."""
-
-
-class Plan(NamedTuple):
-    """What never changes while a service runs."""
-
-    name: str
-    run_id: str
-    config: dict[str, Any]
-    shards: int
-    """0 for a collection."""
-    has_relays: bool = False
-    """Whether workers reach the coordinator through their shards."""
-    code_files: dict[str, str] = {}  # noqa: RUF012 (a NamedTuple's default)
-    """From `jobs.code_files`."""
-    resumed: Resumed = FRESH
-    jax_settings: dict[str, str] = {}  # noqa: RUF012
-    """From `jobs.jax_settings_text`."""
-    slots: tuple[int, ...] = ()
-    """The ring size of each worker that may run, or has steps in the checkpoint. Empty for a collection."""
-
-    def shard_name(self, index: int) -> str:
-        return f"{self.name}{SEPARATOR} {self.run_id} shard {index}"
-
-    @property
-    def workers(self) -> int:
-        """How many numbers there are for workers that make steps. Not all need be running."""
-        return len(self.slots) or int(self.config["workers"]["count"])
-
-    @property
-    def all_workers(self) -> int:
-        """Evaluation workers are numbered after the others."""
-        return self.workers + int(self.config["eval"]["workers"])
-
-    @property
-    def uses_sockets(self) -> bool:
-        """Whether processes on one node talk over Unix sockets, rather than through Ray."""
-        return sys.platform == "linux" and bool(self.config["replay"]["shared_memory"])
-
-    @property
-    def checkpoint_dir(self) -> str | None:
-        folder: str | None = self.config["checkpoint"]["dir"]
-        return folder
-
-
-class Node(NamedTuple):
-    """The machine that an actor runs on."""
-
-    id: str
-    address: str
 
 
 class Blob(NamedTuple):
@@ -113,12 +60,6 @@ class WorkerReport(NamedTuple):
     """Says where it has met a NaN."""
     stack: str = ""
     """The innermost calls of its working thread, once that has spent long on one thing."""
-
-
-class ShardReport(NamedTuple):
-    pid: int
-    node: Node
-    ledger: Ledger
 
 
 class Ticket(NamedTuple):

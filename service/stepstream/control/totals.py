@@ -1,43 +1,25 @@
-"""A service's statistics, from its shards' ledgers and its workers' reports."""
+"""A service's statistics, from its shards' ledgers."""
 
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Sequence
 
 from stepstream.config import Config
-from stepstream.control.checkpointer import Checkpointer
-from stepstream.control.messages import Plan
-from stepstream.control.watched_shard import WatchedShard
-from stepstream.control.worker_pool import WorkerPool
-from stepstream.replay.ledger import Ledger
-from stepstream.stats import ShardStats, Stats
+from stepstream.control.plan import Plan
+from stepstream.replay.delivery.ledger import Ledger
+from stepstream.stats import Stats
 
 
-def stats_of(
-    config: Config,
-    plan: Plan,
-    watched: Sequence[WatchedShard],
-    pool: WorkerPool,
-    wanted: int,
-    checkpointer: Checkpointer | None,
-) -> Stats:
-    """The coordinator fills in `policy_version` and `coordinator_pid`."""
-    ledgers, shards, now = [], [], time.monotonic()
-    for index, shard in enumerate(watched):
-        if report := shard.report:
-            state = "silent" if shard.watchdog.is_silent else "running"
-            ledgers.append(report.ledger)
-            where = report.pid, report.node.address
-            shards.append(ShardStats(index, *where, shard.restarts, report.ledger.size, state))
+def stats_of(config: Config, plan: Plan, ledgers: Sequence[Ledger], wanted: int) -> Stats:
+    """The totals, for `wanted` workers. What is known of processes, weights and checkpoints is left empty."""
     size = sum(ledger.size for ledger in ledgers)
     accounts = [account for ledger in ledgers for account in ledger.accounts.values()]
     head, produced, stored, lost = (
         config.chunk_steps * sum(getattr(account, name) for account in accounts)
         for name in ("head", "produced", "stored", "lost")
     )
-    lanes, workers = sum(ledger.lanes_finished for ledger in ledgers), pool.stats()
+    lanes = sum(ledger.lanes_finished for ledger in ledgers)
     agent_sums = zip(*filter(None, (ledger.agent_return_sums for ledger in ledgers)), strict=True)
     return Stats(
         steps_produced=stored + (produced - head) + lost,
@@ -56,16 +38,13 @@ def stats_of(
         policy_version=0,
         stale_priority_updates=sum(ledger.stale_priority_updates for ledger in ledgers),
         chunks_redelivered=sum(ledger.redelivered for ledger in ledgers),
-        checkpoints=checkpointer.newest if checkpointer else 0,
-        time_shares=pool.time_shares(),
-        workers=tuple(worker for worker in workers if worker.index < plan.workers),
-        shards=tuple(shards),
-        eval_workers=tuple(worker for worker in workers if worker.index >= plan.workers),
+        checkpoints=0,
+        time_shares={},
+        workers=(),
+        shards=(),
+        eval_workers=(),
         coordinator_pid=0,
         workers_wanted=wanted,
-        worker_restarts=pool.restarts_of_replay_workers(),
-        newest_step_age_s=now - max(shard.stored_at for shard in watched),
-        checkpoint_age_s=now - checkpointer.saved_at if checkpointer else math.nan,
     )
 
 

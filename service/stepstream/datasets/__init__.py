@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stepstream.datasets.dataset import Dataset, open_dataset
-from stepstream.datasets.episodes import Episode
-from stepstream.datasets.progress import Progress
-from stepstream.datasets.writing import write_dataset
+from stepstream.datasets.read.dataset import Dataset, open_dataset
+from stepstream.datasets.read.episodes import Episode
+from stepstream.datasets.write.progress import Progress
+from stepstream.datasets.write.writing import write_dataset
 from stepstream.errors import DatasetError
 
 if TYPE_CHECKING:

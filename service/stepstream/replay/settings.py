@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from stepstream.replay.draws import RowKind
+from stepstream.replay.sampling.draws import RowKind
 
 if TYPE_CHECKING:
     from stepstream.config import Config
@@ -22,6 +22,7 @@ class ShardSettings:
     """Every worker's ring size, in chunks, whether or not it is running."""
     chunk_steps: int
     shards: int = 1
+    mode: Literal["buffer", "queue"] = "buffer"
     min_size: int = 1
     alpha: float | None = None
     """None samples uniformly."""
@@ -33,6 +34,8 @@ class ShardSettings:
     lease_s: float = 6.0
     shared_memory: bool = True
     prefill: str | None = None
+    prefill_workers: int = 0
+    """How many workers' rings the prefill is dealt among."""
 
     @staticmethod
     def of(config: Config, index: int, all_slots: tuple[int, ...] = ()) -> ShardSettings:
@@ -42,6 +45,7 @@ class ShardSettings:
             all_slots=all_slots or config.all_slots,
             chunk_steps=config.chunk_steps,
             shards=replay.shards,
+            mode=replay.mode,
             min_size=replay.min_size,
             alpha=replay.alpha if replay.sampler == "prioritized" else None,
             n_step=replay.n_step,
@@ -52,6 +56,7 @@ class ShardSettings:
             lease_s=replay.lease_s,
             shared_memory=replay.shared_memory,
             prefill=replay.prefill,
+            prefill_workers=config.workers.count,
         )
 
     @functools.cached_property

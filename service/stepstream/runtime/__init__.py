@@ -1,6 +1,1 @@
-"""All that touches Ray. Importing this package does not import Ray: `driver.load` does, when it is needed."""
-
-from stepstream.runtime.connection import Cluster, open_cluster
-from stepstream.runtime.discovery import find_cluster
-
-__all__ = ["Cluster", "find_cluster", "open_cluster"]
+"""What runs a service: Ray (`ray`, `submit`) or the calling process (`inline`)."""

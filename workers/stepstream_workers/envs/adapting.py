@@ -7,10 +7,10 @@ import inspect
 from collections.abc import Container, Mapping
 from typing import Any
 
-from stepstream_workers import ids
 from stepstream_workers.envs.environment import Environment, as_environment, missing_fields
 from stepstream_workers.envs.hosted import copies_of, is_host
-from stepstream_workers.job import JobError
+from stepstream_workers.loading import ids
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites import adapter as adapters
 from stepstream_workers.suites.layers import package_of, suite_of, takes
 from stepstream_workers.suites.versions import check_version, package_name

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepstream_proto.spaces import as_space
-from stepstream_workers import ids
 from stepstream_workers.envs.adapting import apply_wrapper, read_environment, tells_wrappers_the_limit
 from stepstream_workers.envs.environment import Environment, as_environment
 from stepstream_workers.envs.hosted import HostEnv, host_of, is_host, least_size
 from stepstream_workers.envs.settings import with_max_steps
 from stepstream_workers.envs.wrappers import as_frame, make_array_obs_env
-from stepstream_workers.ids import Id
-from stepstream_workers.job import Job, JobError, as_job_error
+from stepstream_workers.loading import ids
+from stepstream_workers.loading.ids import Id
+from stepstream_workers.loading.job import Job, JobError, as_job_error
 
 Randomizer = Callable[[Any, Any], Any]  # (key, params) -> params
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 
 Colour = tuple[int, int, int]
 Point = tuple[float, float]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from stepstream_proto.attributes import WithAttributes
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]  # obs, state, reward, done, info
 

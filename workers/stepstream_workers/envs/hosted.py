@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import jax
 
-from stepstream_workers import ids
 from stepstream_workers.envs.environment import Environment, with_true_obs_shape
-from stepstream_workers.job import JobError
+from stepstream_workers.loading import ids
+from stepstream_workers.loading.job import JobError
 
 if TYPE_CHECKING:
     from stepstream_workers.host.sample import Sample

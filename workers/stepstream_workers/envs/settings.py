@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from stepstream_workers.ids import check_kwargs
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import check_kwargs
+from stepstream_workers.loading.job import JobError
 
 
 def override(name: str, config: Any, params: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Any]:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from stepstream_proto.spec import LAYOUTS
-from stepstream_workers.ids import nearest
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import nearest
+from stepstream_workers.loading.job import JobError
 
 
 @dataclass(frozen=True)

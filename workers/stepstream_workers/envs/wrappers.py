@@ -13,7 +13,7 @@ from stepstream_workers.envs.environment import (
     with_true_obs_shape,
 )
 from stepstream_workers.envs.stacking import Stacker
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 
 
 class FrameStackState(NamedTuple):

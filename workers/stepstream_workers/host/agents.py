@@ -19,9 +19,9 @@ from stepstream_proto.tree import Structure, Tree
 from stepstream_workers.compiler import gpu_options
 from stepstream_workers.deal import Deal, vmap_lanes
 from stepstream_workers.host.rules import HostRules, as_numpy
-from stepstream_workers.job import JobError
 from stepstream_workers.keys import spread
 from stepstream_workers.leaves import cast, from_raw, raw, zero_action
+from stepstream_workers.loading.job import JobError
 
 
 class Seen(NamedTuple):

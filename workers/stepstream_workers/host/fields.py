@@ -20,7 +20,7 @@ from stepstream_proto.builder import Leaves, Results
 from stepstream_proto.codec import Array
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.tree import Tree
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 
 Keys = tuple[Any, ...]
 _HOLDS = {bool: "biuf", int: "iuf", float: "f"}

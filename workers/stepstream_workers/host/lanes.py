@@ -9,7 +9,7 @@ from stepstream_workers.envs.hosted import SIZE, HostEnv
 from stepstream_workers.host.fields import Fields
 from stepstream_workers.host.simulators import Several, Simulator, Singles
 from stepstream_workers.host.vectors import first_lane, simulator_for
-from stepstream_workers.job import Job, JobError
+from stepstream_workers.loading.job import Job, JobError
 
 log = logging.getLogger("stepstream")
 

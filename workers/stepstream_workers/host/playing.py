@@ -15,7 +15,7 @@ from stepstream_proto.codec import Array
 from stepstream_proto.layout import TERMINATED, TRUNCATED
 from stepstream_workers.envs.hosted import HostEnv
 from stepstream_workers.host.source import HostSource
-from stepstream_workers.job import Job, JobError
+from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.playing import Film, PlayedEpisode, as_picture
 
 

@@ -14,12 +14,12 @@ from stepstream_proto import tree
 from stepstream_proto.spaces import Space, as_space
 from stepstream_proto.spec import MASK_NAME
 from stepstream_proto.tree import Tree
-from stepstream_workers import ids
 from stepstream_workers.envs.environment import unpack
 from stepstream_workers.envs.hosted import SIZE, HostEnv
 from stepstream_workers.host.simulators import FirstLane, runs_in_background
 from stepstream_workers.host.vectors import why_one_lane
-from stepstream_workers.job import JobError, as_job_error
+from stepstream_workers.loading import ids
+from stepstream_workers.loading.job import JobError, as_job_error
 
 _SEARCH_STEPS = 10_000
 """How long it plays to find an entry of `info` that `env.info` names, if no episode ends before."""

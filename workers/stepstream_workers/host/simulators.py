@@ -21,7 +21,7 @@ from stepstream_proto.builder import Leaves, Results
 from stepstream_proto.codec import Array
 from stepstream_proto.tree import Tree
 from stepstream_workers.host.fields import Fields, lane_info, own_actions
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 
 
 class Simulator(abc.ABC):

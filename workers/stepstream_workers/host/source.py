@@ -20,8 +20,8 @@ from stepstream_workers.host.agents import Agent, JaxAgent, NumpyAgent, Seen, ac
 from stepstream_workers.host.lanes import make_groups
 from stepstream_workers.host.rules import HostRules
 from stepstream_workers.host.simulators import Simulator
-from stepstream_workers.job import Job
 from stepstream_workers.keys import Purpose, episode_seeds
+from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import HostPolicy
 from stepstream_workers.source import Source
 

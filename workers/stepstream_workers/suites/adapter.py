@@ -14,8 +14,8 @@ from stepstream_proto.spaces import as_space, map_actions
 from stepstream_workers.envs.drawing import find_state
 from stepstream_workers.envs.environment import Environment, StepResult, with_true_obs_shape
 from stepstream_workers.info import note_offer
-from stepstream_workers.job import JobError, as_job_error
 from stepstream_workers.leaves import is_key, raw, zero_action
+from stepstream_workers.loading.job import JobError, as_job_error
 from stepstream_workers.suites.layers import Layer, Proxy, package_of, put_together, take_apart, takes
 from stepstream_workers.suites.versions import package_name
 

@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from stepstream_workers import device
-from stepstream_workers.ids import check_kwargs
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import check_kwargs
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.arguments import check_name
 
 DEFAULTS: dict[str, Any] = {"repeat_action_probability": 0.25, "reward_clipping": False}

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from stepstream_workers.envs.settings import time_limit
-from stepstream_workers.ids import nearest
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import nearest
+from stepstream_workers.loading.job import JobError
 
 
 def check_name(suite: str, name: str, names: Iterable[str], refused: Mapping[str, str] | None = None) -> str:

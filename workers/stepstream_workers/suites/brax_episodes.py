@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from brax.envs.wrappers import training
 
 from stepstream_workers.envs.settings import time_limit
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.adapter import SuiteStep
 from stepstream_workers.suites.layers import Layer
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepstream_workers.envs.settings import scaled
-from stepstream_workers.ids import check_kwargs
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import check_kwargs
+from stepstream_workers.loading.job import JobError
 
 
 class BraxParams(NamedTuple):

@@ -13,7 +13,7 @@ from craftax.craftax_env import make_craftax_env_from_name
 from craftax.environment_base.environment_bases import EnvironmentAutoReset
 
 from stepstream_workers.envs.environment import Environment
-from stepstream_workers.ids import check_kwargs
+from stepstream_workers.loading.ids import check_kwargs
 from stepstream_workers.suites.arguments import check_name, field_names, pop_limit, with_fields
 from stepstream_workers.suites.gymnax_like import GymnaxLikeAdapter
 

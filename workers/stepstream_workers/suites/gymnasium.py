@@ -7,8 +7,8 @@ from typing import Any
 
 import gymnasium
 
-from stepstream_workers.ids import nearest
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import nearest
+from stepstream_workers.loading.job import JobError
 
 
 def names() -> list[str]:

@@ -11,8 +11,8 @@ from gymnax.environments.environment import Environment as GymnaxEnvironment
 from gymnax.registration import _registry
 
 from stepstream_workers.envs.environment import Environment
-from stepstream_workers.ids import check_kwargs
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import check_kwargs
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.arguments import check_name, field_names, pop_limit, with_fields
 from stepstream_workers.suites.figures import figure_pixels
 from stepstream_workers.suites.gymnax_like import GymnaxLikeAdapter

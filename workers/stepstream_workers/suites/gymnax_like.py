@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepstream_workers.envs.settings import time_limit
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep, bare_state, own_copy
 from stepstream_workers.suites.layers import Layer, Proxy, package_of, put_together
 

@@ -25,8 +25,8 @@ from jaxmarl.environments.smax import map_name_to_scenario
 from stepstream_proto.spaces import Dict
 from stepstream_workers.envs.drawing import find_state
 from stepstream_workers.envs.environment import Environment
-from stepstream_workers.ids import check_kwargs, nearest
-from stepstream_workers.job import JobError, as_job_error
+from stepstream_workers.loading.ids import check_kwargs, nearest
+from stepstream_workers.loading.job import JobError, as_job_error
 from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep
 from stepstream_workers.suites.agent_spaces import joint_space
 from stepstream_workers.suites.arguments import blaming_kwargs, check_name, constructor_arguments, pop_limit

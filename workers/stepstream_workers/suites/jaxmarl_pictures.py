@@ -12,7 +12,7 @@ import numpy as np
 from jaxmarl import environments as games
 
 from stepstream_proto.codec import Array
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.figures import figure_pixels
 
 _SIZE_INCHES = 4.8

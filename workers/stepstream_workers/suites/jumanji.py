@@ -18,7 +18,7 @@ from jumanji.types import StepType
 
 from stepstream_proto.spaces import Box, Discrete, Space
 from stepstream_workers.envs.environment import Environment
-from stepstream_workers.ids import check_kwargs
+from stepstream_workers.loading.ids import check_kwargs
 from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep, bare_state
 from stepstream_workers.suites.arguments import check_name, pop_limit
 from stepstream_workers.suites.figures import figure_pixels

@@ -11,7 +11,7 @@ from typing import Any
 
 import mujoco
 
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 
 FREE_CAMERA = -1
 

@@ -12,7 +12,7 @@ import myriad.envs
 from stepstream_workers.envs.drawing import find_state
 from stepstream_workers.envs.environment import Environment
 from stepstream_workers.envs.settings import with_max_steps
-from stepstream_workers.ids import check_kwargs
+from stepstream_workers.loading.ids import check_kwargs
 from stepstream_workers.suites.adapter import Adapter, SuiteStep
 from stepstream_workers.suites.arguments import check_name, field_names, pop_limit
 from stepstream_workers.suites.layers import package_of

@@ -11,8 +11,8 @@ from navix.rendering.cache import RenderingCache
 from stepstream_proto.spaces import Discrete
 from stepstream_workers.envs.drawing import find_state
 from stepstream_workers.envs.environment import Environment
-from stepstream_workers.ids import check_kwargs, nearest
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import check_kwargs, nearest
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep
 from stepstream_workers.suites.arguments import check_name, field_names, pop_limit
 from stepstream_workers.suites.layers import Proxy

@@ -12,7 +12,7 @@ import pgx
 from stepstream_proto.spaces import Discrete
 from stepstream_workers.envs.drawing import find_state
 from stepstream_workers.envs.environment import Environment
-from stepstream_workers.ids import check_kwargs
+from stepstream_workers.loading.ids import check_kwargs
 from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep
 from stepstream_workers.suites.arguments import blaming_kwargs, check_name, constructor_arguments, pop_limit
 

@@ -23,8 +23,8 @@ from stepstream_proto.spaces import Box
 from stepstream_workers.envs.drawing import find_state
 from stepstream_workers.envs.environment import Environment
 from stepstream_workers.envs.settings import time_limit
-from stepstream_workers.ids import check_kwargs
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import check_kwargs
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites import playground_physics as physics
 from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep, own_copy
 from stepstream_workers.suites.arguments import blaming_kwargs, check_name, pop_limit

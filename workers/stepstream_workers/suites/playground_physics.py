@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stepstream_workers.ids import check_kwargs, describe
-from stepstream_workers.job import JobError
 from stepstream_workers.leaves import raw
+from stepstream_workers.loading.ids import check_kwargs, describe
+from stepstream_workers.loading.job import JobError
 
 Params = dict[str, Any]
 ModelRandomizer = Callable[[Any, Any], tuple[Any, Any]]

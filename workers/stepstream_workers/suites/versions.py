@@ -6,7 +6,7 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.job import JobError
 
 _PACKAGES = {"ale": "ale_py", "playground": "mujoco_playground"}
 

@@ -12,8 +12,8 @@ from xminigrid.types import TimeStep
 from stepstream_proto.spaces import Discrete
 from stepstream_workers.envs.drawing import find_state
 from stepstream_workers.envs.environment import Environment
-from stepstream_workers.ids import check_kwargs
-from stepstream_workers.job import JobError
+from stepstream_workers.loading.ids import check_kwargs
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep
 from stepstream_workers.suites.arguments import check_name, field_names, pop_limit, with_fields
 

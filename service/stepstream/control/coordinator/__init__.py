@@ -1,0 +1,1 @@
+"""The coordinator, which hands out weights and carries requests to the supervisor."""

@@ -1,0 +1,111 @@
+"""A worker's source, kept on the newest weights and environment parameters. Both backends run it."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from stepstream.control.coordinator.weights import Channels
+from stepstream.control.messages import ENV, POLICY, SPEC, Blob
+from stepstream.errors import ConfigError, DatasetError, ServiceError
+from stepstream_proto import codec
+from stepstream_proto.codec import Array
+from stepstream_proto.params import encode_params
+from stepstream_proto.records import Evaluation
+from stepstream_workers.evaluation import evaluate
+from stepstream_workers.loading.job import Job, JobError
+from stepstream_workers.tracebacks import user_traceback
+
+if TYPE_CHECKING:
+    from stepstream.config.schema import EvalConfig
+
+UNPUBLISHED = -1
+"""The policy version of weights that are only scored."""
+
+log = logging.getLogger("stepstream")
+
+
+class EvalSettings(NamedTuple):
+    """The config's `eval` section, as plain data."""
+
+    envs: int
+    every: int
+    max_steps: int
+
+    @staticmethod
+    def of(config: EvalConfig) -> EvalSettings:
+        return EvalSettings(config.envs, config.every, config.max_steps)
+
+    def job(self, job: Job) -> Job:
+        """What an evaluation worker of that job's service runs."""
+        return dataclasses.replace(job, is_eval=True, workers=1, envs=self.envs, state_period=None)
+
+    def is_due(self, version: int, last_scored: int) -> bool:
+        return bool(self.every) and version // self.every > last_scored // self.every
+
+
+class Producer:
+    """The source of worker `number`. Making it puts the code's own version 0 on `channels` that lack one.
+
+    A checkpoint's version 0 wins over what the code makes today.
+    """
+
+    def __init__(self, job: Job, number: int, channels: Channels) -> None:
+        from stepstream_workers.sources import source_of  # loads JAX
+
+        self.source, self._channels = source_of(job, number), channels
+        self.applied: dict[str, int] = {}
+        """The version of each channel that the source has."""
+        self._nans: list[str] = []
+        rules = self.source.rules
+        for channel, params in ((POLICY, rules.weights), (ENV, rules.env_params)):
+            channels.keep({channel: Blob(0, own := encode_params(params))})
+            self.applied[channel] = 0 if np.array_equal(channels.blobs[channel].data, own) else UNPUBLISHED
+        if self.applied[POLICY] == 0:
+            encode_params(rules.weights, on_nan=self._nans.append)
+        if number == 0 and self.applied[ENV] < 0 and channels.version(ENV) == 0:
+            log.warning(
+                "the checkpoint's environment params win over the code's; publish_env_params changes them"
+            )
+
+    @property
+    def first_nan(self) -> str | None:
+        """Where it first met a NaN: in the policy's own weights, or in a step."""
+        if self._nans:
+            return f"the weight at {self._nans[0]} is NaN in policy version 0"
+        return self.source.first_nan
+
+    def describe(self) -> None:
+        """Puts the Spec on its channel, with what a learner needs to check the trees that it publishes."""
+        rules = self.source.rules
+        static = {POLICY: rules.static_weights(), ENV: rules.static_env_params()}
+        packed = codec.pack((self.source.spec.to_data(), static, rules.moved_env_params()))
+        self._channels.keep({SPEC: Blob(0, packed)})
+
+    def refresh(self) -> None:
+        """Gives the source what is new on the channels."""
+        blobs = self._channels.blobs
+        if blobs[ENV].version > self.applied[ENV]:
+            self.source.set_env_params(blobs[ENV].data)
+        if blobs[POLICY].version > self.applied[POLICY]:
+            self.source.set_weights(blobs[POLICY].data, blobs[POLICY].version)
+        self.applied = {ENV: blobs[ENV].version, POLICY: blobs[POLICY].version}
+
+    def score(self, max_steps: int, unpublished: Array | None = None) -> Evaluation:
+        """The score of the source's weights, or of `unpublished` ones, which the next `refresh` replaces."""
+        if unpublished is not None:
+            self.applied = self.applied | {POLICY: UNPUBLISHED}
+            self.source.set_weights(unpublished, UNPUBLISHED)
+        return evaluate(self.source, max_steps)
+
+
+def explain(error: BaseException, worker: int) -> Exception:
+    """What a learner is told of a worker's error. A refusal stays short; the rest keep their traceback."""
+    if isinstance(error, JobError | ConfigError):
+        return ConfigError(str(error))
+    if type(error) is DatasetError:
+        return error
+    return ServiceError(f"worker {worker} raised:\n{user_traceback(error)}")

@@ -1,0 +1,1 @@
+"""A replay shard as a server."""

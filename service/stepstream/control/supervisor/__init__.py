@@ -1,0 +1,1 @@
+"""The supervisor, which watches, restarts and scales a service's actors."""

@@ -1,0 +1,350 @@
+"""The supervisor: it watches a service's actors, restarts and scales them, saves checkpoints, and ends it.
+
+It runs on threads of the process that started the service. Every actor dies with that process, so the
+supervisor is the one party that outlives any fault, and it keeps what must: the shards' ledgers, the
+positions of retired workers, and the count of restarts. No step or weight passes through it on its way to a
+learner or a worker.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import operator
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from stepstream.config import Config
+from stepstream.control.coordinator.coordinator import CoordinatorClient
+from stepstream.control.coordinator.weights import Channels
+from stepstream.control.messages import CHECKPOINT, FIX, JOB, SCALE, STATS, Blob, Status, Ticket, WorkerReport
+from stepstream.control.plan import Plan
+from stepstream.control.shard.shard_server import ShardClient
+from stepstream.control.supervisor.census import census
+from stepstream.control.supervisor.checkpointer import Checkpointer
+from stepstream.control.supervisor.scaler import Scaler, Workforce
+from stepstream.control.supervisor.watchdog import SILENT_S, Actor, Watchdog
+from stepstream.control.supervisor.watched_shard import WatchedShard
+from stepstream.control.supervisor.worker_pool import WorkerPool
+from stepstream.errors import ClusterError, ConfigError, ServiceError, ServiceStopped
+from stepstream.rpc.calls import Peer, Unavailable
+from stepstream.stats import Stats
+from stepstream.support.units import counted
+from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, Expired
+from stepstream_proto.codec import Array
+
+_TICK_S = 0.25
+_NODES_S = 2.0
+"""How often Ray is asked which nodes it is draining."""
+_FIXED = (
+    "a learner takes rollouts, whose shape is fixed at {}, so this service cannot be scaled; take "
+    "steps() instead, or resume a checkpoint with another workers.count"
+)
+_SERVER_SILENCE_S = 60.0
+"""The most silence allowed a shard or the coordinator. It is what Ray allows a node."""
+_SAVE_S, _LAST_SAVE_S = 3600.0, 600.0
+_LINGER_S = 0.3
+"""Lets other learners hear why the service ended, before its actors go."""
+
+log = logging.getLogger("stepstream")
+
+
+class Deployment(Workforce, Protocol):
+    """A service's actors, on whatever runs them."""
+
+    @property
+    def coordinator(self) -> Actor: ...
+
+    @property
+    def shards(self) -> Sequence[Actor]: ...
+
+    @property
+    def workers(self) -> Mapping[int, Actor]: ...
+
+    def peer(self, name: str, guard: Callable[[], None]) -> Peer:
+        """The connection to a named actor. `guard` runs while a call waits, and raises to give it up."""
+
+    def dead_nodes(self) -> set[str]: ...
+
+    def draining_nodes(self) -> set[str]: ...
+
+    def is_lost(self, silent_s: float) -> bool:
+        """Whether the cluster itself has gone, given how long the coordinator has been silent."""
+
+    def end(self) -> None:
+        """Ends every actor, and returns once the service's name is free."""
+
+
+class Supervisor:
+    """The threads that watch one service, from its start to its end.
+
+    `job` is the pickled Job. `held` is closed once the service has ended.
+    """
+
+    def __init__(
+        self, config: Config, plan: Plan, job: Array, actors: Deployment, held: contextlib.ExitStack
+    ) -> None:
+        self._config, self.plan, self._actors, self._held = config, plan, actors, held
+        self.error: Exception | None = None
+        """What the service has ended with."""
+        self.ended = threading.Event()
+        """Set once its actors have gone."""
+        self._changed, self._ending, self._pid = threading.Condition(), threading.Lock(), os.getpid()
+        self._channels = Channels()
+        self._channels.keep({JOB: Blob(0, job)})
+        self._coordinator = CoordinatorClient(actors.peer(plan.name, self.check))
+        limit_s = min(config.workers.stall_s, _SERVER_SILENCE_S)
+        self._coordinator_watchdog = Watchdog("the coordinator", actors.coordinator, limit_s)
+        self._shards = [
+            WatchedShard(
+                ShardClient(actors.peer(plan.shard_name(i), self.check)),
+                Watchdog(f"shard {i}", actor, limit_s),
+            )
+            for i, actor in enumerate(actors.shards)
+        ]
+        self._server_watchdogs = [self._coordinator_watchdog, *(shard.watchdog for shard in self._shards)]
+        watchdogs = {
+            i: Watchdog(f"worker {i}", each, config.workers.stall_s) for i, each in actors.workers.items()
+        }
+        self.pool = WorkerPool(config, plan, [watchdogs.get(number) for number in range(plan.all_workers)])
+        self.scaler = Scaler(plan, config.workers.stall_s, self.pool, self._shards, actors, self._changed)
+        self._is_count_fixed = False
+        self._draining: set[str] = set()
+        self._status = Status(0, None, self.pool.not_ready())
+        self._tickets: dict[str, Ticket] = {}
+        self._answered: dict[str, Ticket] = {}
+        self._gone: tuple[int, ...] = ()
+        self._checkpointer: Checkpointer | None = None
+        if plan.checkpoint_dir:
+            clients = [shard.client for shard in self._shards]
+            self._checkpointer = Checkpointer(
+                plan, config.checkpoint.keep, self._coordinator, clients, self._channels, self._silent
+            )
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        self._repeat(self._poll_coordinator)
+        self._repeat(self._watch)
+        self._repeat(self._scale)
+        self._repeat(self._watch_nodes)
+        for shard in self._shards:
+            self._repeat(self._record_ledger, shard)
+        if self._shards:
+            self._repeat(self._answer_stats)
+        if self._checkpointer is not None:
+            self._repeat(self._save_when_due, self._checkpointer)
+
+    def check(self) -> None:
+        """Raises the error that the service has ended with, if it has."""
+        if self.error is not None:
+            raise copy.copy(self.error)
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether a stop was asked for. It has not ended until its last checkpoint is saved."""
+        return self._status.is_stopping
+
+    def wait(self, condition: Callable[[], object], timeout: float) -> bool:
+        """Waits on reports from the actors until `condition` holds, and returns whether it does."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.error or condition(), timeout)
+            self.check()
+            return bool(condition())
+
+    def wait_for_reports(self, seen: list[WorkerReport | None]) -> None:
+        """Waits a moment for the workers' reports to be other than `seen`."""
+        self.wait(lambda: any(map(operator.is_not, self.pool.reports, seen)), SLICE_S)
+
+    def order(self, orders: dict[str, Any]) -> None:
+        """Sets what each worker's sink is told to do. A key is the `life` in that worker's reports."""
+        if orders != self._status.orders:
+            self._announce(orders=dict(orders))  # a copy, or a change to theirs would not count as one
+
+    def stop(self) -> None:
+        """Ends the service, after a last checkpoint if it keeps any. Safe to repeat."""
+        if self._pid == os.getpid():  # a forked child must not end what its parent runs
+            self._end(ServiceStopped(f"the service {self.plan.name!r} was stopped"), save=True)
+            self.ended.wait()
+            for thread in self._threads:
+                thread.join(10)
+
+    # Its threads
+
+    def _poll_coordinator(self) -> None:
+        coordinator = self._coordinator.once()
+        polled = coordinator.poll(self._status, self._channels.versions(), SLICE_S)
+        coordinator.put_back(self._channels, polled.wanted)
+        with self._changed:
+            self._coordinator_watchdog.hear()
+            for report in polled.reports:
+                self.pool.hear(report)
+            self._tickets = {ticket.kind: ticket for ticket in polled.tickets}
+            first = self._status.first_coordinator or polled.epoch
+            self._update(
+                first_coordinator=first, not_ready=self.pool.not_ready(), workers=len(self.pool.started)
+            )
+            self._changed.notify_all()
+        if self.pool.error is not None:
+            self._end(self.pool.error, linger=True)
+        elif polled.is_stop_asked and not self._status.is_stopping:
+            self._update(is_stopping=True)
+            stopped = ServiceStopped(f"the service {self.plan.name!r} was stopped")
+            self._spawn(
+                lambda: self._end(stopped, save=True, linger=True)
+            )  # the checkpoint needs this thread
+
+    def _record_ledger(self, shard: WatchedShard) -> None:
+        report = shard.poll(self._gone, len(self.scaler.wanted))
+        with self._changed:
+            shard.hear(report)
+            self._changed.notify_all()
+
+    def _watch(self) -> None:
+        time.sleep(_TICK_S)
+        if self._coordinator_watchdog.silent_s > 1 and self._actors.is_lost(
+            self._coordinator_watchdog.silent_s
+        ):
+            raise ClusterError(f"the service {self.plan.name!r} has stopped: its Ray has gone")
+        for watchdog in (*self._server_watchdogs, *self.pool.watchdogs.values()):
+            watchdog.tick(_TICK_S)
+        self._gone = self.pool.gone(self._actors.dead_nodes)
+
+    def _watch_nodes(self) -> None:
+        self.wait(lambda: False, _NODES_S)
+        self._draining = self._actors.draining_nodes()
+
+    def _scale(self) -> None:
+        self.wait(lambda: self._open_ticket(FIX) or self._open_ticket(SCALE), _TICK_S)
+        if ticket := self._open_ticket(FIX):
+            self._is_count_fixed = True
+            self._answer(ticket, len(self.scaler.wanted))
+        if ticket := self._open_ticket(SCALE):
+            if self._is_count_fixed and ticket.argument != len(self.scaler.wanted):
+                self._answer(ticket, ValueError(_FIXED.format(counted(len(self.scaler.wanted), "worker"))))
+            else:
+                if ticket.argument != len(self.scaler.wanted):
+                    log.warning("scaling to %s", counted(ticket.argument, "worker"))
+                self.scaler.wanted = range(ticket.argument)
+                self._answer(ticket, ticket.argument)
+        if not self._status.is_stopping:
+            self.scaler.adjust(self._draining)
+
+    def _answer_stats(self) -> None:
+        if ticket := self._next_ticket(STATS, SLICE_S):
+            self._answer(ticket, self._fresh_stats())
+
+    def _save_when_due(self, checkpointer: Checkpointer) -> None:
+        ticket = self._next_ticket(CHECKPOINT, self._config.checkpoint.every_s)
+        if ticket is None and (self._status.not_ready or self._status.is_stopping):
+            return
+        result: str | Exception
+        try:
+            result = str(checkpointer.save(_SAVE_S, ticket))
+        except ServiceError as error:
+            self.check()
+            result = error
+            if ticket is None:
+                log.warning("%s; trying again in %g s", error, self._config.checkpoint.every_s)
+        if ticket is not None:
+            self._answer(ticket, result)
+
+    def _repeat(self, step: Callable[..., None], *arguments: Any) -> None:
+        """Until the service ends. Any error but an absent actor ends it, so that no duty stops in silence."""
+
+        def run() -> None:
+            while self.error is None:
+                try:
+                    step(*arguments)
+                except (Unavailable, Expired):
+                    time.sleep(RETRY_S)
+                except (ServiceError, ConfigError) as error:
+                    self._end(error, linger=True)
+                    return
+                except Exception as error:
+                    if self.error is None:  # or a wait has only passed on what ended the service
+                        log.exception("the supervisor failed")
+                    self._end(ServiceError(f"the supervisor failed: {error!r}"), linger=True)
+                    return
+
+        self._spawn(run)
+
+    def _spawn(self, work: Callable[[], None]) -> None:
+        self._threads.append(threading.Thread(target=work, name="stepstream-supervisor", daemon=True))
+        self._threads[-1].start()
+
+    # Their helpers
+
+    def _open_ticket(self, kind: str) -> Ticket | None:
+        ticket = self._tickets.get(kind)
+        return None if ticket == self._answered.get(kind) else ticket
+
+    def _next_ticket(self, kind: str, timeout: float) -> Ticket | None:
+        self.wait(lambda: self._open_ticket(kind), min(timeout, threading.TIMEOUT_MAX))
+        return self._open_ticket(kind)
+
+    def _answer(self, ticket: Ticket, result: Any) -> None:
+        self._coordinator.once().answer(ticket, result)
+        self._answered[ticket.kind] = ticket
+
+    def _fresh_stats(self) -> Stats:
+        """From ledgers made after this call, except those of shards that are away."""
+        deadline, due = Deadline(0, "a shard"), []
+        heard = [shard for shard in self._shards if shard.watchdog.silent_s <= 2]
+        for shard, requested in [
+            (shard, shard.client.once(deadline).request_ledger.send()) for shard in heard
+        ]:
+            with contextlib.suppress(Unavailable, Expired):
+                due.append((shard, *requested()))
+
+        def is_fresh(shard: WatchedShard, epoch: str, serial: int) -> bool:
+            return bool(
+                shard.report and shard.report.ledger.epoch == epoch and shard.report.ledger.serial >= serial
+            )
+
+        self.wait(lambda: all(is_fresh(*entry) for entry in due), 2)
+        with self._changed:
+            wanted = len(self.scaler.wanted)
+            return census(self._config, self.plan, self._shards, self.pool, wanted, self._checkpointer)
+
+    def _silent(self) -> str | None:
+        return next((watchdog.name for watchdog in self._server_watchdogs if watchdog.is_silent), None)
+
+    def _update(self, **changes: Any) -> None:
+        with self._changed:
+            if (status := self._status._replace(**changes)) != self._status:
+                self._status = status._replace(serial=status.serial + 1)
+
+    def _announce(self, **changes: Any) -> None:
+        """Tells the coordinator at once if it is there, and otherwise with the next poll."""
+        self._update(**changes)
+        with contextlib.suppress(Unavailable, Expired, ServiceError):
+            self._coordinator.once(Deadline(0, "the coordinator")).announce(self._status)
+
+    def _end(self, error: Exception, *, save: bool = False, linger: bool = False) -> None:
+        if not self._ending.acquire(blocking=False):  # it is never released: a service ends once
+            return
+        try:
+            if save and self._checkpointer is not None and not self._status.not_ready:
+                self._announce(is_stopping=True)
+                for watchdog in self.pool.watchdogs.values():  # a frozen worker may hold its ring's lock
+                    watchdog.limit_s = min(watchdog.limit_s, SILENT_S)
+                try:
+                    self._checkpointer.save(_LAST_SAVE_S, is_last=True)
+                except ServiceError as failure:
+                    log.warning("no last checkpoint was saved: %s", failure)
+            if linger and not isinstance(error, ClusterError):
+                self._announce(error=error)
+        finally:
+            with self._changed:
+                self.error = error
+                self._changed.notify_all()
+            try:
+                time.sleep(_LINGER_S * linger)
+                with self._held:
+                    self._actors.end()
+            finally:
+                self.ended.set()

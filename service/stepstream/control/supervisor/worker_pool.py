@@ -1,0 +1,231 @@
+"""The supervisor's record of the workers, and its rules for when one is restarted or ends the service."""
+
+from __future__ import annotations
+
+import collections
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from stepstream.config import Config
+from stepstream.control.messages import Failure, WorkerReport
+from stepstream.control.plan import Plan
+from stepstream.control.supervisor.watchdog import Watchdog
+from stepstream.errors import ServiceError
+from stepstream.stats import CAUSES, DISK, WorkerStats
+from stepstream.support.units import counted
+from stepstream_workers.loop import Phase
+
+_WINDOW_S = 5.0
+"""Time shares are over this long."""
+_LIVES_KEPT = 16
+_LATE_REPORTS = 20
+"""More than this many in a row, from a process that is thought dead, show that it lives."""
+
+log = logging.getLogger("stepstream")
+
+
+@dataclass
+class _WatchedWorker:
+    watchdog: Watchdog | None
+    """None while the worker is not meant to have a process."""
+    report: WorkerReport | None = None
+    restarts: int = 0
+    strikes: int = 0
+    """Restarts since it last got anywhere."""
+    was_ready: bool = False
+    failure: Failure | None = None
+    """The last since it last got anywhere."""
+    stall: str | None = None
+    """Likewise."""
+    dead_lives: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=_LIVES_KEPT))
+    late_reports: int = 0
+    clocks: collections.deque[tuple[float, dict[Phase, float]]] = field(default_factory=collections.deque)
+
+
+class WorkerPool:
+    """The supervisor's view of the workers, which decides when one is restarted or has failed for good.
+
+    There is one watchdog for each worker that has been started, evaluation workers last.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        watchdogs: Sequence[Watchdog | None],
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._config, self._plan, self._now, self._has_met_nan = config, plan, now, False
+        self._workers = [_WatchedWorker(watchdog) for watchdog in watchdogs]
+        self._dead_nodes: set[str] = set()
+        self.error: Exception | None = None
+        """Set once a worker has failed in a way that ends the service."""
+
+    @property
+    def reports(self) -> list[WorkerReport | None]:
+        """The latest of each worker; None while it has no process that is known to live."""
+        return [
+            None if w.report is None or w.report.life in w.dead_lives else w.report for w in self._workers
+        ]
+
+    @property
+    def restarts(self) -> int:
+        return sum(worker.restarts for worker in self._workers)
+
+    @property
+    def watchdogs(self) -> dict[int, Watchdog]:
+        return {index: each for index, worker in enumerate(self._workers) if (each := worker.watchdog)}
+
+    @property
+    def started(self) -> list[int]:
+        return list(self.watchdogs)
+
+    def add(self, number: int, watchdog: Watchdog) -> None:
+        """One that joins a running service holds up nobody, as if it had been ready before."""
+        worker = self._workers[number]
+        worker.was_ready |= any(other.was_ready for other in self._workers)
+        worker.watchdog = watchdog
+
+    def remove(self, number: int) -> None:
+        """Its process is about to be ended, which is no fault. So its next is no restart."""
+        last = self._workers[number]
+        last.dead_lives.extend([last.report.life] if last.report else [])
+        self._workers[number] = _WatchedWorker(
+            None, restarts=last.restarts, was_ready=last.was_ready, dead_lives=last.dead_lives
+        )
+
+    def node_of(self, number: int) -> str | None:
+        """The id of the node that it last reported from."""
+        return report.node.id if (report := self._workers[number].report) else None
+
+    def is_silent(self, number: int) -> bool:
+        return bool((watchdog := self._workers[number].watchdog) and watchdog.is_silent)
+
+    def is_waiting(self, number: int) -> bool:
+        """Whether it has no process, since Ray has found it no node with room."""
+        if (watchdog := self._workers[number].watchdog) is None:
+            return False
+        return not watchdog.has_answered or (watchdog.is_silent and self.node_of(number) in self._dead_nodes)
+
+    def not_ready(self) -> tuple[int, ...]:
+        return tuple(index for index in self.started if not self._workers[index].was_ready)
+
+    def gone(self, dead_nodes: Callable[[], set[str]]) -> tuple[int, ...]:
+        """The workers whose last process is certainly dead, and whose next has not been heard."""
+        self._dead_nodes = dead_nodes() if any(map(self.is_silent, self.started)) else set()
+        return tuple(
+            index
+            for index, worker in enumerate(self._workers)
+            if (watchdog := worker.watchdog) is None
+            or (watchdog.is_silent and worker.report and (watchdog.restarts or self.is_waiting(index)))
+        )
+
+    def hear(self, report: WorkerReport) -> None:
+        worker, last = self._workers[report.number], self._workers[report.number].report
+        if worker.watchdog is None:
+            return
+        if report.life in worker.dead_lives:
+            worker.late_reports += 1
+            if worker.late_reports > _LATE_REPORTS:  # it answers pings, so the watchdog would leave it
+                self._restart(worker, report, "was given up for dead, but still runs")
+            return
+        if last and last.life == report.life and last.serial >= report.serial:
+            return
+        worker.report, worker.late_reports = report, 0
+        worker.watchdog.hear()
+        if last is not None and last.life != report.life:
+            self._count_restart(worker, last)
+        if report.first_nan and not self._has_met_nan:
+            self._has_met_nan = True
+            log.warning("%s; later NaNs get no warning", report.first_nan)
+        worker.was_ready |= report.is_ready
+        has_advanced = report.progress or (report.is_ready and report.timing.phase == "held")
+        if has_advanced and report.failure is None:
+            worker.strikes, worker.failure, worker.stall = 0, None, None
+        if report.failure is not None:
+            self._judge(worker, report, report.failure)
+        elif report.timing.phase_s > self._limit_s(worker, report.timing.phase):
+            where = report.stack and f" at {report.stack}"
+            worker.stall = f"has stalled for {report.timing.phase_s:.0f} s{where}"
+            self._restart(worker, report, worker.stall)
+        if report.is_ready:
+            worker.clocks.append((self._now(), report.timing.seconds))
+            while len(worker.clocks) > 2 and worker.clocks[1][0] < self._now() - _WINDOW_S:
+                worker.clocks.popleft()
+
+    def stats(self) -> list[WorkerStats]:
+        found = []
+        for index in self.started:
+            worker = self._workers[index]
+            if (report := worker.report) is None or self.is_waiting(index):
+                state = "waiting" if self.is_waiting(index) else "starting"
+                found.append(WorkerStats(index, 0, "", "", worker.restarts, 0, state))
+                continue
+            state = "held" if report.timing.phase == "held" else "running"
+            state = "silent" if self.is_silent(index) else state if report.is_ready else "starting"
+            where = report.pid, report.node.address, report.device
+            found.append(WorkerStats(index, *where, worker.restarts, report.policy_version, state))
+        return found
+
+    def restarts_of_replay_workers(self) -> int:
+        """With those of workers that have been retired."""
+        return sum(worker.restarts for worker in self._workers[: self._plan.workers])
+
+    def time_shares(self) -> dict[str, float]:
+        """What the workers' last few seconds went on, by cause."""
+        holder = "limiter" if self._config.replay.samples_per_insert else "learner"
+        causes: dict[Phase, str] = {"compute": "workers", "send": "transport", "held": holder}
+        causes |= {"record": DISK} if self._config.record.dir else {}
+        seconds = dict.fromkeys((*CAUSES, *causes.values()), 0.0)
+        for worker in self._workers[: self._plan.workers]:
+            if worker.clocks:
+                for phase, cause in causes.items():
+                    seconds[cause] += worker.clocks[-1][1][phase] - worker.clocks[0][1][phase]
+        total = sum(seconds.values()) or 1.0
+        return {cause: spent / total for cause, spent in seconds.items()}
+
+    def _limit_s(self, worker: _WatchedWorker, phase: Phase) -> float:
+        """How long it may stay in one phase. Waiting for a learner, a shard or a disk is not its fault."""
+        if phase == "start" and worker.was_ready:
+            return self._config.cluster.start_timeout_s
+        is_own_work = phase == "compute" or (phase == "send" and not self._plan.shards)
+        return worker.watchdog.limit_s if worker.watchdog and is_own_work else float("inf")
+
+    def _count_restart(self, worker: _WatchedWorker, last: WorkerReport) -> None:
+        if last.life not in worker.dead_lives:
+            worker.dead_lives.append(last.life)
+        worker.restarts, worker.strikes = worker.restarts + 1, worker.strikes + 1
+        worker.clocks.clear()
+        if worker.strikes <= (allowed := self._config.workers.max_restarts):
+            return
+        failure = worker.failure
+        why = (
+            failure.error
+            if failure
+            else f"It {worker.stall}; if a chunk may take that long, raise workers.stall_s."
+            if worker.stall
+            else "It left no traceback, so it stalled, ran out of memory, or crashed in C."
+        )
+        times = counted(worker.strikes, "time")
+        message = f"worker {last.number} died {times} in a row (workers.max_restarts={allowed})"
+        self.error = self.error or (
+            failure.error if failure and failure.is_transient else ServiceError(f"{message}.\n{why}")
+        )
+
+    def _judge(self, worker: _WatchedWorker, report: WorkerReport, failure: Failure) -> None:
+        """Only an error in the user's code gets a second try, if the worker has run before."""
+        is_repeat = worker.failure is not None and str(worker.failure.error) == str(failure.error)
+        may_pass = type(failure.error) is ServiceError and worker.was_ready and not is_repeat
+        if failure.is_transient or may_pass:
+            worker.failure = failure
+            self._restart(worker, report, f"failed ({str(failure.error).splitlines()[-1]})")
+        else:
+            self.error = self.error or failure.error
+
+    def _restart(self, worker: _WatchedWorker, report: WorkerReport, why: str) -> None:
+        worker.dead_lives.append(report.life)
+        worker.late_reports = 0
+        assert worker.watchdog is not None
+        worker.watchdog.restart(why)

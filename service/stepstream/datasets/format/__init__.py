@@ -1,0 +1,1 @@
+"""A dataset's files: its folder, manifest, parts and sidecars."""

@@ -1,0 +1,271 @@
+"""The manifest: a dataset's description of itself, as JSON. Reading it runs nothing that it names."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
+
+from stepstream.datasets.format.columns import Columns
+from stepstream.datasets.format.store import Store
+from stepstream.errors import DatasetError
+from stepstream_proto.codec import Array
+from stepstream_proto.spec import Spec
+
+FORMAT_VERSIONS = {"collect": 1, "record": 2, "write": 2}
+"""By what made the dataset. A reader of version 1 would take a gap for a missing part."""
+MANIFEST = "_manifest.json"
+PART_NAME = re.compile(r"part-(\d{5})-(\d{10})\.parquet")
+
+_OPTIONAL = "agent_returns", "policy_returns", "gap"
+
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(ge=1)]
+Origin = Literal["collect", "record", "write"]
+
+
+class Built(NamedTuple):
+    """What a worker's environment and policy turned out to be, once their factories had run."""
+
+    spec: dict[str, Any]
+    weights_sha256: str
+    env_params_sha256: str
+    libraries: dict[str, str]
+    device: str
+
+
+class _JsonModel(BaseModel):
+    # JSON has no NaN or infinity, so those are written as strings.
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="strings")
+
+
+class Totals(_JsonModel):
+    """Statistics of one number from each finished episode: its return, or its length."""
+
+    count: Natural = 0
+    sum: float = 0.0
+    sum_of_squares: float = 0.0
+    min: float = math.inf
+    max: float = -math.inf
+
+    @staticmethod
+    def of(values: Array) -> Totals:
+        wide = values.astype(np.float64)
+        with np.errstate(all="ignore"):
+            return Totals(
+                count=len(wide),
+                sum=float(wide.sum()),
+                sum_of_squares=float(np.square(wide).sum()),
+                min=float(wide.min(initial=math.inf)),
+                max=float(wide.max(initial=-math.inf)),
+            )
+
+    @staticmethod
+    def joined(parts: Iterable[Totals]) -> Totals:
+        parts = [Totals(), *parts]
+        return Totals(
+            count=sum(part.count for part in parts),
+            sum=sum(part.sum for part in parts),
+            sum_of_squares=sum(part.sum_of_squares for part in parts),
+            min=min(part.min for part in parts),
+            max=max(part.max for part in parts),
+        )
+
+    def describe(self) -> dict[str, float | None]:
+        """The mean, deviation and range. A figure is None if it is not finite, or no episode has ended."""
+        mean = self.sum / self.count if self.count else math.nan
+        variance = self.sum_of_squares / self.count - mean * mean if self.count else math.nan
+        figures = {"mean": mean, "std": math.sqrt(max(variance, 0.0)), "min": self.min, "max": self.max}
+        return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+
+
+class Gap(_JsonModel):
+    """What comes before a recording's part whose lanes do not carry on from the last part's."""
+
+    after: Natural
+    """The seq at which the worker's last part stops."""
+    lost: Natural
+    """The chunks that the service had counted meanwhile, and that the recording lacks."""
+    in_episodes: bool
+    """Whether lanes go on in episodes that began earlier, rather than with fresh ones."""
+
+
+class Part(_JsonModel):
+    """The record of one Parquet file, which holds `chunks` consecutive chunks of a worker from `seq` on."""
+
+    worker: Natural
+    seq: Natural
+    chunks: Positive
+    group_span: Positive
+    """A row group holds this many consecutive steps of every lane; the last may hold fewer."""
+    nbytes: Natural
+    sha256: str
+    opens: str
+    closes: str
+    """Hashes of the resume state before and after it, which chain a worker's parts together."""
+    device: str
+    terminated: Natural
+    returns: Totals
+    """Of each episode's mean over agents, if each has a reward of its own."""
+    lengths: Totals
+    agent_returns: tuple[Totals, ...] = ()
+    """Of each agent's own, unless rewards are scalars. Like the fields below, it is written only if set."""
+    policy_returns: dict[str, Totals] = {}
+    """By `policy_version`, if `policy.weights` has several files."""
+    gap: Gap | None = None
+
+    @model_serializer(mode="wrap")
+    def _written(self, fields_of: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in fields_of(self).items() if value or name not in _OPTIONAL}
+
+    @property
+    def name(self) -> str:
+        return part_name(self.worker, self.seq)
+
+    @property
+    def stop(self) -> int:
+        return self.seq + self.chunks
+
+
+def part_name(worker: int, seq: int) -> str:
+    return f"part-{worker:05d}-{seq:010d}.parquet"
+
+
+class Manifest(_JsonModel):
+    """The content of `_manifest.json`: how the dataset was made, its shapes, and its parts."""
+
+    format_version: int = FORMAT_VERSIONS["collect"]
+    origin: Origin = "collect"
+    workers: Positive
+    chunks: Positive
+    """The chunks that each worker was asked for; unless it was collected, the most that any has reached."""
+    complete: bool = False
+    config: dict[str, Any]
+    settings: dict[str, Any]
+    """The settings that decide the rows, by dotted key. A resume must repeat them."""
+    weights_sha256: str
+    env_params_sha256: str
+    libraries: dict[str, str]
+    columns: dict[str, str]
+    """Each column's dtype and shape, for readers other than this one."""
+    statistics: dict[str, dict[str, float | list[float]]] = {}
+    """Once it is complete: each column's mean, std, min and max. An array's are flat lists."""
+    spec: dict[str, Any]
+    parts: tuple[Part, ...] = ()
+    """A collection that was killed may have finished more, which their sidecars describe."""
+    checksum: str | None = None
+    """The SHA-256 of the fields that decide what is read. The first release wrote none."""
+
+    @staticmethod
+    def new(
+        origin: Origin,
+        config: dict[str, Any],
+        settings: dict[str, Any],
+        built: Built,
+        workers: int,
+        chunks: int,
+    ) -> Manifest:
+        return Manifest(
+            format_version=FORMAT_VERSIONS[origin],
+            origin=origin,
+            workers=workers,
+            chunks=chunks,
+            config=config,
+            settings=settings,
+            weights_sha256=built.weights_sha256,
+            env_params_sha256=built.env_params_sha256,
+            libraries=built.libraries,
+            columns=Columns(Spec.from_data(built.spec)).describe(),
+            spec=built.spec,
+        )
+
+    def write(self, store: Store) -> None:
+        stamped = self.model_copy(update={"checksum": self._checksum()})
+        store.write(MANIFEST, [stamped.model_dump_json(indent=1).encode(), b"\n"], "manifest")
+
+    def _checksum(self) -> str:
+        """The value for `checksum`. It leaves out `parts`, which are checked against their sidecars."""
+        data = json.loads(self.model_dump_json(exclude={"parts"}), parse_float=_number)
+        fields = [data["workers"], data["chunks"], data["spec"], _sequence_of(data["config"])]
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+    def _contradictions(self, spec: Spec) -> list[str]:
+        """The signs of an edit. Without a checksum, they are values that differ from their other copies."""
+        if len({part.name for part in self.parts}) < len(self.parts):
+            return ["it lists a part twice"]
+        if self.checksum is not None:
+            is_sound = self.checksum == self._checksum()
+            return (
+                [] if is_sound else ["workers, chunks, spec or replay.sequence does not match its checksum"]
+            )
+        used = {"workers.count": self.workers, "workers.envs": spec.envs, "workers.unroll": spec.unroll}
+        used |= {f"frame_stack.{name}": getattr(spec, name) for name in ("n_frames", "padding", "layout")}
+        copies: list[tuple[str, Any, Any]] = [(key, used[key], self.settings[key]) for key in used]
+        copies += [(key, used[key], self.config[key.split(".")[0]][key.split(".")[1]]) for key in used]
+        period = "replay.sequence.period"
+        copies.append((period, spec.state_period, self.settings[period]))
+        if (sequence := _sequence_of(self.config)) and self.config["replay"]["mode"] != "queue":
+            copies.append((period, spec.state_period, sequence["period"]))
+        columns = Columns(spec).describe()
+        copies += [(name, columns.get(name), self.columns.get(name)) for name in columns | self.columns]
+        return [f"{key} is both {one!r} and {other!r}" for key, one, other in copies if one != other]
+
+
+def _sequence_of(config: dict[str, Any]) -> Any:
+    return config.get("replay", {}).get("sequence")
+
+
+def _number(text: str) -> int | float:
+    """A JSON number, the same for `1.0` and `1`: tools that reformat JSON turn one into the other."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def damaged_manifest(store: Store, why: str) -> DatasetError:
+    return DatasetError(f"{store.label}/{MANIFEST} is damaged ({why}); restore it from a copy")
+
+
+def read_manifest(store: Store) -> tuple[Manifest, Spec]:
+    """Raises DatasetError if the manifest is missing, malformed, of a later format, or has been edited."""
+    try:
+        data = json.loads(store.read(MANIFEST))
+        version = data["format_version"]
+    except (FileNotFoundError, NotADirectoryError):
+        raise DatasetError(
+            f"{store.label} is not a dataset: it has no {MANIFEST}; give the folder that collect wrote"
+        ) from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise damaged_manifest(store, repr(error)) from None
+    if version not in FORMAT_VERSIONS.values():
+        raise DatasetError(
+            f"{store.label}/{MANIFEST} has format version {version!r}, and this release reads "
+            f"up to {max(FORMAT_VERSIONS.values())}; upgrade stepstream"
+        )
+    try:
+        manifest = Manifest.model_validate(data)
+        spec = Spec.from_data(manifest.spec)
+        counts = spec.envs, spec.unroll, spec.depth, spec.state_period or 1
+        if not all(type(n) is int and n > 0 for n in counts):
+            raise ValueError(f"its envs, unroll, n_frames and state period are {counts}")
+        contradictions = manifest._contradictions(spec)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        why = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+        raise damaged_manifest(store, why) from None
+    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, StopIteration) as error:
+        raise damaged_manifest(store, repr(error)) from None
+    if contradictions:
+        raise damaged_manifest(store, f"it has been edited: {contradictions[0]}")
+    return manifest, spec

@@ -1,0 +1,326 @@
+"""A dataset's folder, on a disk or in an object store. A file appears in it whole or not at all.
+
+An object store or a network file system fails now and then for a moment. Each operation here is therefore
+safe to repeat, and is repeated after such an error, for up to RETRY_FOR_S.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import errno
+import hashlib
+import itertools
+import logging
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from stepstream.errors import ConfigError
+from stepstream.support import locks
+from stepstream.support.redaction import public_url
+from stepstream.support.waiting import Deadline, Expired, retry
+from stepstream_proto.files import PartialFile, sync_folder
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+
+DRAFT_PREFIX = "_draft-"
+"""Starts the name of each file being written. Parquet readers pass over names that start with `_`."""
+RETRY_FOR_S = 120.0
+_LONGEST_PAUSE_S = 5.0
+_BLOCK_BYTES = 4 << 20
+_UPLOAD_BYTES = 64 << 20
+"""The most of a file that waits in memory for the network."""
+
+# A network file system reports a server that does not answer as EIO, and one that restarted as ESTALE.
+_TRANSIENT_ERRNOS = {
+    *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN),
+    *(errno.ECONNRESET, errno.ECONNABORTED, errno.ECONNREFUSED, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    *(errno.ENETDOWN, errno.ENETRESET, errno.ENETUNREACH),
+}
+# PyArrow raises a plain OSError for S3's errors, and gives their kind only in its text.
+_UNREACHABLE = "AWS Error NETWORK_CONNECTION"
+_TRANSIENT_S3 = re.compile(
+    rf"{_UNREACHABLE}|AWS Error (INTERNAL_FAILURE|SERVICE_UNAVAILABLE|SLOW_DOWN|THROTTLING|REQUEST_TIMEOUT"
+    r"|NO_SUCH_UPLOAD|UNKNOWN \(HTTP status (408|429|500|502|503|504)\))"
+)
+
+log = logging.getLogger("stepstream")
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether trying again may succeed: not so for a full disk, a refusal, or a missing file or bucket."""
+    return isinstance(error, OSError) and (
+        error.errno in _TRANSIENT_ERRNOS or _TRANSIENT_S3.search(str(error)) is not None
+    )
+
+
+class Store:
+    """The folder at a path or URL. It need not exist: `claimed` makes it."""
+
+    def __init__(self, location: Location) -> None:
+        text = os.fspath(location)
+        if not text:
+            raise ValueError("the dataset's path is empty; give a folder or a URL such as s3://bucket/name")
+        if "://" in text:
+            self.location = text
+            self.label = public_url(text)
+            """The location as messages show it, without credentials."""
+            try:
+                self._fs, root = fs.FileSystem.from_uri(text)
+            except (pa.ArrowException, OSError, ImportError) as error:
+                why = str(error).replace(text, self.label)
+                raise ValueError(
+                    f"cannot use {self.label} ({why}); give a folder, or a URL such as s3://bucket/name"
+                ) from None
+        else:
+            self.location = self.label = root = os.path.abspath(os.path.expanduser(text))
+            self._fs = fs.LocalFileSystem()
+        self._root: str = root.rstrip("/") or "/"
+        self.is_local: bool = self._fs.type_name == "local"
+        self._has_answered = False
+
+    def path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def retrying(self, what: str, attempt: Callable[[], T]) -> T:
+        """The result of `attempt`, repeated after each transient error. In the end it raises the last."""
+        errors: list[Exception] = []
+
+        def again(error: Exception) -> bool:
+            # A server that has never been reached more likely has a mistyped address than a bad moment.
+            if not is_transient(error) or (_UNREACHABLE in str(error) and not self._has_answered):
+                return False
+            if not errors:
+                log.warning(
+                    "cannot %s in %s (%s); trying again for up to %g s", what, self.label, error, RETRY_FOR_S
+                )
+            errors[:] = [error]
+            return True
+
+        try:
+            result = retry(attempt, again, Deadline(RETRY_FOR_S, what), longest_pause_s=_LONGEST_PAUSE_S)
+        except Expired:
+            raise errors[0] from None
+        self._has_answered = True
+        return result
+
+    def sizes(self) -> dict[str, int]:
+        """Each entry's name and bytes. A folder that does not exist is empty."""
+        return self.retrying("list the files", self._list)
+
+    def names(self) -> list[str]:
+        """The entries that make a folder not empty, in order."""
+        return sorted(n for n in self.sizes() if not n.startswith(DRAFT_PREFIX) and n != "lost+found")
+
+    def has(self, name: str) -> bool:
+        return self.retrying(f"look for {name}", lambda: self._exists(name))
+
+    def reading(self, name: str, read: Callable[[Any], T]) -> T:
+        """What `read` makes of the open file. After a transient error it is given the file again."""
+
+        def attempt() -> T:
+            with self._fs.open_input_file(self.path(name)) as file:
+                return read(file)
+
+        return self.retrying(f"read {name}", attempt)
+
+    def read(self, name: str) -> bytes:
+        return self.reading(name, lambda file: bytes(file.read()))
+
+    def sha256(self, name: str) -> str:
+        def digest(file: Any) -> str:
+            found = hashlib.sha256()
+            while block := file.read_buffer(_BLOCK_BYTES):
+                found.update(block)
+            return found.hexdigest()
+
+        return self.reading(name, digest)
+
+    def create(self, owner: str) -> PendingFile:
+        """A file to write bit by bit. If its writer dies, `remove_drafts(owner)` removes what is left."""
+        return _PendingLocalFile(self, owner) if self.is_local else _PendingUpload(self, owner)
+
+    def write(self, name: str, pieces: Iterable[bytes | memoryview], owner: str) -> None:
+        """Writes a small file, in place of any of that name."""
+        data = b"".join(pieces)
+
+        def attempt() -> PendingFile:
+            with (file := self.create(owner)).discarded_on_error():
+                file.write(data)
+                file.finish()
+            return file
+
+        # An upload repeats itself, but what a file system failed to write must be written afresh.
+        file = self.retrying(f"write {name}", attempt) if self.is_local else attempt()
+        with file.discarded_on_error():
+            file.publish(name)
+
+    def remove(self, name: str) -> None:
+        """Removes an unfinished file, if it can at the first try: one that is left behind does no harm."""
+        with contextlib.suppress(OSError):
+            self._fs.delete_file(self.path(name))
+
+    def remove_drafts(self, owner: str | None = None) -> None:
+        """Removes the unfinished files of that owner, or of all."""
+        prefix = DRAFT_PREFIX if owner is None else f"{DRAFT_PREFIX}{owner}-"
+        with contextlib.suppress(OSError):
+            for name in self._list():
+                if name.startswith(prefix):
+                    self.remove(name)
+
+    @contextlib.contextmanager
+    def claimed(self, option: str = "--out") -> Iterator[None]:
+        """Makes the folder and, where it can be locked, keeps other writers out of it for the block."""
+        if not self.is_local:
+            yield
+            return
+        is_new = not os.path.isdir(self._root)
+        try:
+            os.makedirs(self._root, exist_ok=True)
+            folder = os.open(self._root, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            why = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise ConfigError(
+                f"cannot use {self.label} as a folder: {why}; choose another {option}"
+            ) from None
+        in_use = (
+            f"another collection or service is writing to {self.label}; stop it, or choose another {option}"
+        )
+        with locks.exclusive(folder, self.label, in_use):
+            try:
+                yield
+            finally:
+                if is_new:
+                    with contextlib.suppress(OSError):
+                        os.rmdir(self._root)  # only if it is still empty
+
+    def write_error(self, error: OSError) -> OSError:
+        """The same error, saying where it happened and what to do."""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            disk = "the disk" if self.is_local else "the disk of TMPDIR, where parts wait for their upload,"
+            why, fix = f"{disk} is full ({os.strerror(error.errno)})", "free some space"
+        else:
+            why, fix = str(error), "fix that"
+        explained = OSError(
+            f"cannot write to {self.label}: {why}. Finished parts are kept; {fix}, then run again with "
+            "--resume"
+        )
+        explained.errno = error.errno
+        return explained
+
+    def _list(self) -> dict[str, int]:
+        if not self.is_local:
+            entries = self._fs.get_file_info(fs.FileSelector(self._root, allow_not_found=True))
+            return {entry.base_name: entry.size or 0 for entry in entries}
+        sizes = {}
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._root) as entries:
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):  # it has just been renamed
+                    sizes[entry.name] = entry.stat().st_size
+        return sizes
+
+    def _exists(self, name: str) -> bool:
+        return bool(self._fs.get_file_info(self.path(name)).type != fs.FileType.NotFound)
+
+    def _upload(self, source: IO[bytes], name: str) -> None:
+        source.seek(0)
+        with self._fs.open_output_stream(self.path(name), compression=None) as target:
+            while block := source.read(_BLOCK_BYTES):
+                target.write(block)
+                if source.tell() % _UPLOAD_BYTES == 0:
+                    target.flush()
+
+    def _rename(self, old: str, new: str) -> None:
+        tries = itertools.count()
+
+        def attempt() -> None:
+            # A rename that seemed to fail may have been done, and only its answer lost.
+            if next(tries) == 0 or self._exists(old) or not self._exists(new):
+                self._fs.move(self.path(old), self.path(new))
+
+        self.retrying(f"name {new}", attempt)
+        if self.is_local:
+            sync_folder(self._root)
+
+
+class PendingFile(abc.ABC):
+    """A file being written, under a name that no reader looks for. It counts and hashes its bytes."""
+
+    _file: IO[bytes]
+
+    def __init__(self, store: Store, owner: str) -> None:
+        self._store, self._owner, self._digest = store, owner, hashlib.sha256()
+        self.name, self.nbytes = self._new_name(), 0
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
+    def write(self, data: Any) -> None:
+        self._file.write(data)
+        self._digest.update(data)
+        self.nbytes += len(data)
+
+    @abc.abstractmethod
+    def finish(self) -> None:
+        """Returns once the store has all the bytes, and would keep them through a power cut."""
+
+    def publish(self, name: str) -> None:
+        """Gives the finished file its name."""
+        self._store._rename(self.name, name)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        self._store.remove(self.name)
+
+    @contextlib.contextmanager
+    def discarded_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.discard()
+            raise
+
+    def _new_name(self) -> str:
+        return f"{DRAFT_PREFIX}{self._owner}-{secrets.token_hex(8)}"
+
+
+class _PendingLocalFile(PendingFile):
+    """Written in place. After an error in `write` or `finish`, the file must be made again from its start."""
+
+    def __init__(self, store: Store, owner: str) -> None:
+        super().__init__(store, owner)
+        self._partial = PartialFile(store.path(self.name))
+        self._file = self._partial.file
+
+    def finish(self) -> None:
+        self._partial.finish(uncache=True)  # so that the next part reuses these pages, and evicts no others
+
+
+class _PendingUpload(PendingFile):
+    """Written to a local temporary file first, so that a failed upload can start again."""
+
+    def __init__(self, store: Store, owner: str) -> None:
+        super().__init__(store, owner)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def finish(self) -> None:
+        def attempt() -> None:
+            self.name = self._new_name()  # an upload that failed may yet arrive, cut short, under its own
+            try:
+                self._store._upload(self._file, self.name)
+            except OSError:
+                self._store.remove(self.name)
+                raise
+
+        self._store.retrying("upload a file", attempt)
+        self._file.close()

@@ -1,0 +1,1 @@
+"""Import from Minari, and export to it."""

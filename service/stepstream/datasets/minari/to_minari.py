@@ -1,0 +1,185 @@
+"""Exports a dataset's whole episodes to Minari's local store, a bounded number at a time."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepstream.datasets.read.dataset import Dataset
+from stepstream.datasets.read.episodes import Episode
+from stepstream_proto import tree
+from stepstream_proto.spaces import Dict, Discrete, Space, Tuple
+from stepstream_proto.spec import ArraySpec
+from stepstream_proto.tree import Tree
+
+ORIGIN = "stepstream"
+"""The entry of Minari's metadata from which an import learns how the observations were stacked."""
+_ID = re.compile(r"(?:[-\w]{2,}/)*[-\w]+-v\d+")
+_BATCH_BYTES = 64 << 20
+_BATCH_EPISODES = 1000
+
+
+class Exported(NamedTuple):
+    """The result of `export_minari`."""
+
+    path: str
+    episodes: int
+    steps: int
+
+
+def load_minari(doing: str) -> Any:
+    """The module. Raises ValueError if the extra is not installed."""
+    try:
+        import h5py  # noqa: F401
+        import minari
+    except ImportError as error:
+        raise ValueError(
+            f'{doing} needs {error.name}; in stepstream\'s folder, run: pip install ".[minari]"'
+        ) from None
+    return minari
+
+
+def export_minari(
+    dataset: Dataset,
+    dataset_id: str,
+    *,
+    max_episodes: int | None = None,
+    report: Callable[[int], None] = lambda episodes: None,
+) -> Exported:
+    """Writes to where Minari looks: MINARI_DATASETS_PATH, or its default. A failed export leaves nothing."""
+    minari = load_minari("exporting")
+    from minari.storage.datasets_root_dir import get_dataset_path
+
+    if not _ID.fullmatch(dataset_id):
+        raise ValueError(
+            f"{dataset_id!r} is not a Minari id; write (namespace/)name-vN, as in cartpole/random-v0"
+        )
+    if max_episodes is not None and max_episodes < 1:
+        raise ValueError(f"cannot export {max_episodes} episodes; ask for 1 or more")
+    if not dataset.n_episodes:
+        raise ValueError(
+            f"no episode in {dataset.path} has ended, and Minari takes whole ones; collect more steps"
+        )
+    folder = Path(get_dataset_path(dataset_id))
+    if folder.exists():
+        raise ValueError(
+            f"Minari already has {dataset_id}, in {folder}; choose another version, or delete it"
+        )
+
+    spec, episodes, steps = dataset.spec, 0, 0
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"minari\b")  # about an author and a link, which we lack
+            exported = minari.create_dataset_from_buffers(
+                dataset_id,
+                [],
+                observation_space=_observation_space(_plain(spec.obs)),
+                action_space=_action_space(spec.action_space),
+                algorithm_name=str(dataset.manifest.settings.get("policy.id")),
+                description=f"Collected by stepstream from {dataset.manifest.settings.get('env.id')}.",
+                data_format="hdf5",  # the others take quadratic time
+                jpeg_encoding=False,
+            )
+        origin = {
+            "stacking": {"n_frames": spec.n_frames, "padding": spec.padding, "layout": spec.layout},
+            "frames": [[path, leaf.shape] for path, leaf in tree.items(_plain(spec.frame))],
+            "knows_space": dataset.knows_action_space,
+        }
+        exported.storage.update_metadata({ORIGIN: origin})
+        for batch in _batches(itertools.islice(dataset.episodes(), max_episodes)):
+            exported.storage.update_episodes([_buffer(episode) for episode in batch])
+            episodes, steps = episodes + len(batch), steps + sum(len(episode.reward) for episode in batch)
+            report(episodes)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return Exported(str(folder), episodes, steps)
+
+
+def _batches(episodes: Iterator[Episode]) -> Iterator[list[Episode]]:
+    batch, nbytes = [], 0
+    for episode in episodes:
+        batch.append(episode)
+        nbytes += sum(leaf.nbytes for leaf in tree.leaves((episode.obs, episode.info, episode.extras)))
+        if nbytes >= _BATCH_BYTES or len(batch) == _BATCH_EPISODES:
+            yield batch
+            batch, nbytes = [], 0
+    if batch:
+        yield batch
+
+
+def _buffer(episode: Episode) -> Any:
+    from minari.data_collector import EpisodeBuffer
+
+    infos = {name: _plain(getattr(episode, name), tuples=False) for name in ("info", "extras")}
+    return EpisodeBuffer(
+        observations=_plain(episode.obs),
+        actions=_plain(episode.act),
+        rewards=episode.reward,
+        terminations=episode.is_terminated,
+        truncations=episode.is_truncated,
+        infos={name: values for name, values in infos.items() if _holds_any(values)},
+    )
+
+
+def _plain(node: Tree, *, tuples: bool = True) -> Any:
+    """As dicts, tuples and the dtypes that HDF5 has. A slash in a key would make a group there."""
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        node = dict(zip(node._fields, node, strict=True))
+    if isinstance(node, list | tuple):
+        if tuples:
+            return tuple(_plain(item) for item in node if _holds_any(item))
+        node = dict(enumerate(node))
+    if isinstance(node, dict):
+        kept = {str(key): item for key, item in node.items() if _holds_any(item)}
+        return {_group(k): _plain(v, tuples=tuples) for k, v in kept.items()}
+    if node is None or node.dtype.kind in "biu" or node.dtype.name in ("float16", "float32", "float64"):
+        return node
+    return (
+        ArraySpec(node.shape, np.dtype(np.float32))
+        if isinstance(node, ArraySpec)
+        else node.astype(np.float32)
+    )
+
+
+def _group(key: str) -> str:
+    return key.replace("%", "%25").replace("/", "%2F")
+
+
+def _holds_any(node: Tree) -> bool:
+    """HDF5 cannot store an empty array in chunks, so those are left out."""
+    return any(leaf.size for leaf in tree.leaves(node))
+
+
+def _observation_space(node: Any) -> Any:
+    """An environment gives no bounds, so they are the dtype's."""
+    from gymnasium import spaces
+
+    if isinstance(node, dict):
+        return spaces.Dict({key: _observation_space(item) for key, item in node.items()})
+    if isinstance(node, tuple):
+        return spaces.Tuple([_observation_space(item) for item in node])
+    if node.dtype.kind in "iu":
+        return spaces.Box(np.iinfo(node.dtype).min, np.iinfo(node.dtype).max, node.shape, node.dtype)
+    low, high = (0, 1) if node.dtype.kind == "b" else (-np.inf, np.inf)
+    return spaces.Box(low, high, node.shape, node.dtype)
+
+
+def _action_space(space: Space) -> Any:
+    from gymnasium import spaces
+
+    if isinstance(space, Dict):
+        return spaces.Dict({_group(name): _action_space(member) for name, member in space.spaces.items()})
+    if isinstance(space, Tuple):
+        return spaces.Tuple(map(_action_space, space.spaces))
+    if isinstance(space, Discrete):
+        return spaces.Discrete(space.n)
+    low, high = _plain(space.low), _plain(space.high)
+    return spaces.Box(low, high, space.shape, low.dtype)

@@ -1,0 +1,1 @@
+"""Reading datasets as the records that a live service gives."""

@@ -1,0 +1,197 @@
+"""The plan by which each of a dataset's windows is visited once an epoch, in bounded memory.
+
+A *segment* is a few neighbouring row groups of one worker. An epoch shuffles the segments, and deals them
+into *loads*, whose windows are shuffled together. The plan follows from the seed and the parts' sizes alone,
+so any row of it can be reached without reading what comes before.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from stepstream.datasets.format.catalog import Stretch
+from stepstream.datasets.read.groups import RowGroupReader
+from stepstream.datasets.read.members import Member
+from stepstream.datasets.read.step_buffer import Extent, place_bytes
+from stepstream.replay.sampling.blocks import BlockType
+from stepstream_proto.spec import Spec
+from stepstream_proto.windows import WindowRule, complete_before, steps_to_start
+
+BUFFER_BYTES = 256 << 20
+_SEGMENTS_IN_LOAD = 4
+_GROUPS_IN_LOAD = 256
+"""However small they are, since each takes a millisecond or two, and the first batch waits for all."""
+_INDEX_BYTES = 8
+"""For each window's entry in the shuffled order."""
+
+
+def stateless(spec: Spec) -> Spec:
+    """The spec of a reader that does not give the policy's state."""
+    return dataclasses.replace(spec, policy_state=None, state_period=None)
+
+
+class Rows(NamedTuple):
+    """The kind of row that is read."""
+
+    spec: Spec
+    windows: WindowRule
+    gamma: float
+    goal_gamma: float | None = None
+
+    @staticmethod
+    def transitions(spec: Spec, n_step: int, gamma: float, goal_gamma: float | None = None) -> Rows:
+        return Rows(stateless(spec), WindowRule(n_step, 1, cut=True), gamma, goal_gamma)
+
+    @staticmethod
+    def sequences(spec: Spec, length: int, period: int, gamma: float) -> Rows:
+        return Rows(spec, WindowRule(length, period, cut=False), gamma)
+
+    def block_type(self) -> BlockType:
+        return BlockType(self.spec, None if self.windows.cut else self.windows.length)
+
+
+class ShuffleOptions(NamedTuple):
+    """The arguments of `Dataset.batches` that decide the order of rows."""
+
+    seed: int
+    shard: tuple[int, int]
+    drop_last: bool
+    buffer_bytes: int
+
+
+class Segment(NamedTuple):
+    """The windows that start in a few neighbouring row groups of one stretch."""
+
+    stretch: Stretch
+    starts: range
+    """The steps at which its windows start, in every lane."""
+    stop: int
+    """The first step that none of them needs."""
+    groups: int
+    chosen: range
+    """Which of those windows it has, counting them lane by lane."""
+
+    @property
+    def extent(self) -> Extent:
+        lanes = np.arange(self.chosen[0] // len(self.starts), self.chosen[-1] // len(self.starts) + 1)
+        return Extent(self.stretch, lanes, self.starts[0], self.stop)
+
+    def places(self, depth: int) -> int:
+        lanes = self.chosen[-1] // len(self.starts) - self.chosen[0] // len(self.starts) + 1
+        return lanes * (depth + self.stop - self.starts[0])
+
+
+class LoadPlan(NamedTuple):
+    """Segments to hold together."""
+
+    segments: list[Segment]
+    seed: list[int]
+    """For the order of their windows."""
+    skipped: int = 0
+    """How many of those have been given already."""
+
+    @property
+    def windows(self) -> int:
+        return sum(len(segment.chosen) for segment in self.segments)
+
+
+class Shuffle:
+    """One shard's share of a member's windows, epoch after epoch."""
+
+    def __init__(self, member: Member, rows: Rows, options: ShuffleOptions) -> None:
+        self.member, self.rows, self._options = member, rows, options
+        self.groups, source = RowGroupReader(member.catalog), member.catalog.spec
+        period = source.state_period if member.has_states(rows.spec, rows.windows.period) else None
+        self.spec = dataclasses.replace(rows.spec, state_period=period)
+        """What is loaded."""
+        self._room = options.buffer_bytes // (place_bytes(self.spec) + _INDEX_BYTES)
+        """The places that one load may take."""
+        reaches = [(stretch, self._reach(stretch)) for stretch in member.catalog.stretches]
+        self.segments = [segment for each in reaches for segment in self._cut(*each)]
+        self.is_one_load = len(list(self._deal(iter(self.segments)))) <= 1
+        if not self.is_one_load:
+            self._room //= 2  # one is read while the next is loaded
+            self.segments = [segment for each in reaches for segment in self._cut(*each)]
+        total, (index, count) = sum(len(segment.chosen) for segment in self.segments), options.shard
+        self.share = range(index * total // count, (index + 1) * total // count)
+        """This shard's windows, among an epoch's."""
+        if options.drop_last:
+            self.share = self.share[: total // count]
+
+    def loads(self, start: int, stop: int | None) -> Iterator[LoadPlan]:
+        """Those that have the rows from `start` to `stop - 1`, counting on through the epochs."""
+        if not self.share:
+            return
+        options, first_epoch = self._options, start // len(self.share)
+        passed = first_epoch * len(self.share)
+        for epoch in itertools.count(first_epoch):
+            for index, segments in enumerate(self._deal(self._own_segments(epoch))):
+                if stop is not None and passed >= stop:
+                    return
+                seed = [options.seed, epoch, 1 + options.shard[0], index, self.member.first_lane]
+                plan = LoadPlan(segments, seed, max(0, start - passed))
+                passed += plan.windows
+                if passed > start:
+                    yield plan
+
+    def _own_segments(self, epoch: int) -> Iterator[Segment]:
+        """Every shard finds the same order of segments, and takes its own stretch of it."""
+        passed = 0
+        for rank in np.random.default_rng([self._options.seed, epoch]).permutation(len(self.segments)):
+            segment = self.segments[rank]
+            if chosen := segment.chosen[max(0, self.share.start - passed) : max(0, self.share.stop - passed)]:
+                yield segment._replace(chosen=chosen)
+            passed += len(segment.chosen)
+
+    def _deal(self, segments: Iterator[Segment]) -> Iterator[list[Segment]]:
+        load: list[Segment] = []
+        places = groups = 0
+        for segment in segments:
+            places, groups = places + segment.places(self.spec.depth), groups + segment.groups
+            if load and (places > self._room or groups > _GROUPS_IN_LOAD):
+                yield load
+                load, places, groups = [], segment.places(self.spec.depth), segment.groups
+            load.append(segment)
+        if load:
+            yield load
+
+    def _reach(self, stretch: Stretch) -> int:
+        """How many steps a row may need, from its first on."""
+        gamma, length = self.rows.goal_gamma, self.rows.windows.length
+        if not gamma:
+            return length
+        furthest = math.inf if gamma == 1 else 2 + math.log(2.0**-53) / math.log(gamma)  # of a 53-bit draw
+        return max(length, int(min(furthest, self.groups.longest_episode(stretch))))
+
+    def _cut(self, stretch: Stretch, reach: int) -> Iterator[Segment]:
+        """The stretch's segments, in order."""
+        windows, source, depth = self.rows.windows, self.groups.spec, self.spec.depth
+        limit = int(complete_before(windows, stretch.stop, after_end=stretch.stop))  # a lane's end cuts too
+        # A segment much shorter than its reach would mostly be read for its neighbours' sake.
+        fitting, least = self._room // source.envs, 4 * (reach + depth)
+        wanted = max(fitting // _SEGMENTS_IN_LOAD, min(least, max(reach, fitting - reach - depth)))
+        start, groups = stretch.first_stacked(source.depth, depth), 0
+        for edge in self.groups.edges(stretch)[1:]:
+            groups, steps = groups + 1, edge - start
+            is_full = steps >= wanted or (groups >= _GROUPS_IN_LOAD // _SEGMENTS_IN_LOAD and steps >= least)
+            if steps > 0 and (is_full or edge == stretch.stop):
+                if starts := range(
+                    start + steps_to_start(start, windows.period), min(edge, limit), windows.period
+                ):
+                    stop = min(starts[-1] + reach, stretch.stop)
+                    # Where all its lanes cannot be held that far, its groups are read again for each few.
+                    lanes = (
+                        max(1, self._room // (depth + stop - starts[0]))
+                        if reach > self.groups.span
+                        else source.envs
+                    )
+                    for lane in range(0, source.envs, lanes):
+                        chosen = range(lane * len(starts), min(lane + lanes, source.envs) * len(starts))
+                        yield Segment(stretch, starts, stop, groups, chosen)
+                start, groups = edge, 0

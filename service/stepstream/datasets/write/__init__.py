@@ -1,0 +1,1 @@
+"""Writing datasets: by `collect`, as a recording, or from outside episodes."""

@@ -1,0 +1,199 @@
+"""A journal: the chunks of a recording's next part, appended as they are made.
+
+A Parquet file is unreadable until it is finished, so a recording worker first writes each chunk here, where
+it outlives the process. A full journal is then *committed*: made into a part, and deleted. One that a dead
+worker left is committed in the same way, by whoever comes next.
+
+    entry = length u64 | padding | a checksummed file (`stepstream_proto.files`) | padding
+
+The first entry is the header, and each of the others is a chunk. One that is cut short ends the journal. One
+that is damaged is left out, which leaves a gap, and the journal is then kept under another name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import itertools
+import logging
+import os
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepstream.datasets.format.columns import Columns
+from stepstream.datasets.format.manifest import PART_NAME, Gap
+from stepstream.datasets.format.sidecar import FRESH, Sidecar, read_sidecar
+from stepstream.datasets.format.store import DRAFT_PREFIX, Store
+from stepstream.datasets.write.parts import PartBuilder, PartFile
+from stepstream.errors import DatasetError
+from stepstream.support.waiting import Deadline, Expired, retry
+from stepstream_proto.chunk import Chunk, ResumeState
+from stepstream_proto.codec import ALIGNMENT, DecodeError, aligned
+from stepstream_proto.files import TrailerFormat, VersionError
+from stepstream_proto.layout import AGE_SHIFT, MAX_AGE, Layout
+from stepstream_proto.spec import Spec
+
+JOURNAL_NAME = re.compile(r"_journal-(\d{5})-(\d{10})")
+_ENTRY = TrailerFormat("journal_version", 1)
+
+log = logging.getLogger("stepstream")
+
+
+class Header(NamedTuple):
+    """What it takes to make a part of a journal, with no service at hand."""
+
+    spec: dict[str, Any]
+    workers: int
+    device: str
+    offset: int
+    """What is added to a chunk's seq in the service, to give its seq in the dataset."""
+    opens: str | None
+    """The `state_mark` before its first chunk. None if the lanes began afresh there."""
+
+
+def state_mark(state: ResumeState) -> str:
+    """Tells whether a worker carries on from the state that a chunk left. It is quick, and no signature."""
+    return f"{state.seq} {zlib.crc32(np.ascontiguousarray(state.data).data):08x}"
+
+
+class Journal:
+    """A new journal, for the worker's chunks from the dataset's `seq` on."""
+
+    def __init__(self, store: Store, worker: int, seq: int, header: Header) -> None:
+        self.name, self.chunks = f"_journal-{worker:05d}-{seq:010d}", 0
+        self._file = open(store.path(self.name), "xb")  # noqa: SIM115
+        self._write(header._asdict())
+
+    def append(self, chunk: Chunk) -> str:
+        """Returns its `state_mark`. The chunk would now survive the process, though not its machine."""
+        assert chunk.resume is not None
+        self._write({"chunk": vars(chunk) | {"resume": None}, "closes": (closes := state_mark(chunk.resume))})
+        self.chunks += 1
+        return closes
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, content: Mapping[str, Any]) -> None:
+        pieces = list(_ENTRY.encode(content))
+        size = sum(map(len, pieces))
+        head = size.to_bytes(8, "little").ljust(ALIGNMENT, b"\0")
+        self._file.writelines([head, *pieces, bytes(aligned(size) - size)])
+        self._file.flush()
+
+
+def journals_of(store: Store) -> dict[int, list[str]]:
+    """Each worker's, oldest first."""
+    found: dict[int, list[str]] = {}
+    for match in filter(None, map(JOURNAL_NAME.fullmatch, store.names())):
+        found.setdefault(int(match[1]), []).append(match[0])
+    return found
+
+
+@contextlib.contextmanager
+def worker_lock(store: Store, worker: int, wait_s: float) -> Iterator[bool]:
+    """Holds the lock on a worker's journals, which ends with its process. False: another still has it."""
+    with open(store.path(f"{DRAFT_PREFIX}lock-{worker}"), "ab") as file:
+        is_held = True
+        try:
+            retry(
+                lambda: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB),
+                lambda error: isinstance(error, BlockingIOError),
+                Deadline(wait_s, ""),
+            )
+        except Expired:
+            is_held = False
+        except OSError:
+            pass  # the file system has no locks, of which the service has warned
+        yield is_held
+
+
+class Committer:
+    """Makes one worker's journals into parts, in order."""
+
+    def __init__(self, store: Store, worker: int) -> None:
+        self._store, self._worker = store, worker
+        names = [
+            name for name in store.names() if (found := PART_NAME.fullmatch(name)) and int(found[1]) == worker
+        ]
+        self.last: Sidecar | None = read_sidecar(store, names[-1]) if names else None
+        """Of the worker's newest part. Its `resume.seq` is the service's seq after it."""
+
+    def commit_all(self, before: int | None = None) -> None:
+        """Those that an earlier process left. Chunks from the service's seq `before` on are dropped."""
+        self._store.remove_drafts(str(self._worker))
+        for name in journals_of(self._store).get(self._worker, ()):
+            self.commit(name, before)
+
+    def commit(self, name: str, before: int | None = None) -> None:
+        path = self._store.path(name)
+        first, *entries = [*_entries(path)] or [{}]
+        if first:
+            header = Header(*(first[field] for field in Header._fields))
+            layout, stop = Layout(Spec.from_data(header.spec)), self.last.part.stop if self.last else 0
+            chunks = (
+                (Chunk.from_fields(entry["chunk"], layout), entry["closes"]) for entry in entries if entry
+            )
+            # Those before `stop` are in a part already, if its writer died before it deleted the journal.
+            wanted = [
+                (dataclasses.replace(chunk, seq=chunk.seq + header.offset), closes)
+                for chunk, closes in chunks
+                if chunk.seq + header.offset >= stop and (before is None or chunk.seq < before)
+            ]
+            for _, run in itertools.groupby(enumerate(wanted), lambda each: each[1][0].seq - each[0]):
+                consecutive = (entry for _, entry in run)
+                self.last = self._write_part(header, layout, *map(list, zip(*consecutive, strict=True)))
+        with contextlib.suppress(FileNotFoundError):
+            if None in (first, *entries):
+                os.rename(path, f"{path}.damaged")
+                log.warning(
+                    "%s.damaged has chunks that fail their checksums, which the recording lacks", path
+                )
+            else:
+                os.unlink(path)
+
+    def _write_part(self, header: Header, layout: Layout, chunks: list[Chunk], marks: list[str]) -> Sidecar:
+        last, first, spec = self.last, chunks[0], layout.spec
+        stop, served, closes = (last.part.stop, last.resume.seq, last.part.closes) if last else (0, 0, FRESH)
+        ages = layout.steps.columns.marks.read(first.sections)[:, spec.depth - 1] >> AGE_SHIFT & MAX_AGE
+        began, gap = first.seq * spec.unroll - ages.astype(np.int64), None
+        if last and (first.seq, header.opens) == (stop, closes):
+            began = last.began
+        elif first.seq:
+            gap = Gap(
+                after=stop, lost=max(0, first.seq - header.offset - served), in_episodes=bool(ages.any())
+            )
+        part = PartBuilder(layout, header.workers, first, began)
+        file = PartFile(self._store, Columns(spec), self._worker, last.sums if last else {})
+        with file.pending.discarded_on_error():
+            for chunk in chunks:
+                for rows, group in part.add(chunk, is_last=chunk is chunks[-1]):
+                    file.add(rows, group)
+        resume = ResumeState(
+            part.seqs.stop - header.offset, chunks[-1].policy_version, 0, np.empty(0, np.uint8)
+        )
+        return file.commit(part.sidecar(resume, (closes, marks[-1]), header.device, gap))
+
+
+def _entries(path: str) -> Iterator[dict[str, Any] | None]:
+    """The journal's whole entries, with arrays as views of the file. One that is damaged is None."""
+    if not os.path.getsize(path):
+        return
+    data, at = np.memmap(path, np.uint8, "r").view(np.ndarray), 0
+    while (start := at + ALIGNMENT) < len(data):
+        size = int.from_bytes(data[at : at + 8].tobytes(), "little")
+        if not 0 < size <= len(data) - start:  # as a writer that died, or its machine, leaves the end
+            yield from [None] * bool(data[at + 8 : start].any())
+            return
+        try:
+            yield _ENTRY.decode(data[start : start + size])
+        except VersionError as error:
+            raise DatasetError(f"cannot read {path}: {error}; upgrade stepstream") from None
+        except DecodeError:
+            yield None
+        at = start + aligned(size)

@@ -1,0 +1,145 @@
+"""Planning a dataset that is being written: which parts exist, and what each worker has left to make."""
+
+from __future__ import annotations
+
+import collections
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from stepstream.datasets.format.catalog import Catalog, save_manifest
+from stepstream.datasets.format.manifest import MANIFEST, PART_NAME, Built, Manifest, Part
+from stepstream.datasets.format.store import DRAFT_PREFIX, Store
+from stepstream.datasets.write.assignments import ChunkRange, Destination, SinkReport
+from stepstream.datasets.write.resuming import check_settings
+from stepstream.errors import ConfigError
+from stepstream_proto.spec import Spec
+
+
+def find_resumable(store: Store, settings: dict[str, Any], chunks: int, *, resume: bool) -> Catalog | None:
+    """The dataset to carry on with, or None for an empty folder. Anything else is refused."""
+    if not (names := store.names()):
+        return None
+    if MANIFEST not in names and any(map(PART_NAME.fullmatch, names)):
+        raise ConfigError(
+            f"{store.label} has a dataset's parts but not its {MANIFEST}, which alone says how they were "
+            "made; restore that file, or choose another folder"
+        )
+    if MANIFEST not in names:
+        raise ConfigError(
+            f"{store.label} is not empty (it has {names[0]!r}), and holds no dataset to --resume; "
+            "choose an empty or new folder"
+        )
+    if not resume:
+        raise ConfigError(
+            f"{store.label} is not empty: it holds a dataset. Add --resume (resume=True) to finish or extend "
+            "it, or choose another folder"
+        )
+    catalog = Catalog.of(store)
+    if catalog.manifest.origin != "collect":
+        raise ConfigError(
+            f"{store.label} was not made by collect, which so cannot extend it; choose another folder"
+        )
+    check_settings(catalog.manifest, settings, store.label)
+    catalog.raise_if_any([fault for fault in catalog.faults if not fault.is_missing])
+    reached = max((part.stop for part in (*catalog.parts, *catalog.manifest.parts)), default=0)
+    if reached > chunks:
+        round_steps = catalog.manifest.workers * catalog.spec.chunk_steps
+        raise ConfigError(
+            f"{store.label} has already gone past the steps asked for, and a dataset is never "
+            f"cut; give --steps={reached * round_steps:_} or more"
+        )
+    return catalog
+
+
+def mark_destination(store: Store, part_steps: int | None) -> Destination:
+    """Clears away the drafts of earlier runs, and writes the file by which workers know the folder."""
+    marker = f"{DRAFT_PREFIX}marker-{secrets.token_hex(8)}"
+    store.remove_drafts()
+    try:
+        store.write(marker, [b"\n"], "marker")
+    except OSError as error:
+        raise store.write_error(error) from None
+    return Destination(store.location, marker, part_steps)
+
+
+class Planner:
+    """The driver's record of a dataset's parts. `chunks` is how many each worker is to make in all."""
+
+    def __init__(
+        self, store: Store, manifest: Manifest, spec: Spec, chunks: int, parts: Iterable[Part] = ()
+    ) -> None:
+        self._store, self._spec = store, spec
+        self.manifest = manifest.model_copy(update={"chunks": chunks, "parts": ()})
+        self._parts = {part.name: part for part in parts}
+        self._at_plan: dict[int, tuple[int, int]] = {}
+        """The chunks and bytes in a worker's parts when its process was given its plan."""
+        self._written = [_sizes([p for p in self.parts if p.worker == w]) for w in range(manifest.workers)]
+        """The chunks and bytes that each worker has written, with its unfinished part."""
+
+    @staticmethod
+    def new(
+        store: Store,
+        config: dict[str, Any],
+        settings: dict[str, Any],
+        built: Built,
+        workers: int,
+        chunks: int,
+    ) -> Planner:
+        manifest = Manifest.new("collect", config, settings, built, workers, chunks)
+        return Planner(store, manifest, Spec.from_data(built.spec), chunks)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [self._parts[name] for name in sorted(self._parts)]
+
+    @property
+    def steps(self) -> int:
+        return sum(chunks for chunks, _ in self._written) * self._spec.chunk_steps
+
+    @property
+    def total(self) -> int:
+        return self.manifest.workers * self.manifest.chunks * self._spec.chunk_steps
+
+    @property
+    def nbytes(self) -> int:
+        return sum(nbytes for _, nbytes in self._written)
+
+    @property
+    def is_complete(self) -> bool:
+        return sum(part.chunks for part in self._parts.values()) * self._spec.chunk_steps == self.total
+
+    def unfinished(self) -> list[int]:
+        """The workers that have chunks left to commit."""
+        done = collections.Counter[int]()
+        for part in self._parts.values():
+            done[part.worker] += part.chunks
+        return [worker for worker in range(self.manifest.workers) if done[worker] < self.manifest.chunks]
+
+    def plan(self, worker: int) -> list[ChunkRange]:
+        """The gaps between the worker's parts, and what follows the last. A second call lists the folder."""
+        if worker in self._at_plan:  # its last process may have committed a part that it never reported
+            self._store.remove_drafts(str(worker))
+            found = Catalog(self._store, self.manifest, self._spec, self.parts)
+            self._parts |= {part.name: part for part in found.by_worker[worker]}
+        parts = [part for part in self.parts if part.worker == worker]
+        self._at_plan[worker] = self._written[worker] = _sizes(parts)
+        ranges, seq, after = [], 0, None
+        for part in parts:
+            ranges.append(ChunkRange(seq, part.seq, after, part.opens))
+            seq, after = part.stop, part.name
+        ranges.append(ChunkRange(seq, self.manifest.chunks, after))
+        return [chunks for chunks in ranges if chunks.seq < chunks.stop]
+
+    def record(self, worker: int, report: SinkReport) -> None:
+        """Takes in a report from the worker's process that was last given a plan."""
+        chunks, nbytes = self._at_plan[worker]
+        self._written[worker] = chunks + report.chunks, nbytes + report.nbytes
+        self._parts |= {part.name: part for part in report.parts}
+
+    def save(self) -> None:
+        save_manifest(self._store, self.manifest, self.parts, complete=self.is_complete)
+
+
+def _sizes(parts: list[Part]) -> tuple[int, int]:
+    return sum(part.chunks for part in parts), sum(part.nbytes for part in parts)

@@ -1,0 +1,149 @@
+"""A recording's folder, as the process that starts the service keeps it: claimed, listed, and closed."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from stepstream.datasets.format.catalog import Catalog, save_manifest
+from stepstream.datasets.format.manifest import MANIFEST, Built, Manifest, read_manifest
+from stepstream.datasets.format.store import Store
+from stepstream.datasets.write.assignments import RecordingSetup
+from stepstream.datasets.write.journal import Committer, journals_of, worker_lock
+from stepstream.datasets.write.planner import mark_destination
+from stepstream.datasets.write.resuming import check_built, check_settings
+from stepstream.errors import ConfigError, DatasetError
+
+LOCK_WAIT_S = 10.0
+"""For a worker that has been told to die."""
+_SAVE_EVERY_S = 30.0
+_OPTION = "record.dir"
+_SAME_SEED = (
+    "%s was begun with this seed, and there is no checkpoint to carry on from, so it gets the same starts "
+    "and random numbers again; set another seed"
+)
+
+log = logging.getLogger("stepstream")
+
+
+@contextlib.contextmanager
+def recording(
+    folder: str, config: dict[str, Any], settings: dict[str, Any], *, resume: bool, afresh: bool = False
+) -> Iterator[RecordingSetup]:
+    """Holds the folder for a service. Leave the block once the workers are dead: it commits their journals.
+
+    `afresh`: the service has no checkpoint to carry on from, so its lanes begin at their first step.
+
+    Raises:
+        ConfigError: if the folder cannot be used, or holds what cannot be carried on.
+    """
+    store, stopped = Store(folder), threading.Event()
+    with store.claimed(_OPTION):
+        if _resumable(store, settings, resume=resume):
+            if afresh and read_manifest(store)[0].config.get("seed") == config.get("seed"):
+                log.warning(_SAME_SEED, store.label)
+            _commit_journals(store, LOCK_WAIT_S)
+            _list_parts(store, complete=False)
+        destination = mark_destination(store, config["dataset"]["part_steps"])
+
+        def list_regularly() -> None:
+            while not stopped.wait(_SAVE_EVERY_S):
+                with contextlib.suppress(OSError, DatasetError):  # the sidecars describe the parts meanwhile
+                    _list_parts(store, complete=False)
+
+        (lister := threading.Thread(target=list_regularly, name="stepstream-record", daemon=True)).start()
+        try:
+            yield RecordingSetup(destination, config, settings)
+        finally:
+            stopped.set()
+            lister.join()
+            try:
+                if store.has(MANIFEST):
+                    _list_parts(store, complete=_commit_journals(store, LOCK_WAIT_S))
+            except (OSError, DatasetError) as error:
+                log.warning(
+                    "the last steps stay in journals in %s until it is next opened: %s", store.label, error
+                )
+            if not journals_of(store):
+                store.remove_drafts()
+
+
+def join(store: Store, setup: RecordingSetup, built: Built, workers: int) -> None:
+    """For a worker, before its first chunk: it begins the manifest, or checks itself against it."""
+    if store.has(MANIFEST):
+        check_built(read_manifest(store)[0], built, store.label)
+    else:
+        Manifest.new("record", setup.config, setup.settings, built, workers, 1).write(store)
+
+
+def commit_abandoned(store: Store) -> bool:
+    """Commits the journals of a service that was killed. Returns whether there were any, and no service."""
+    if not (store.is_local and journals_of(store)):
+        return False
+    try:
+        with store.claimed(_OPTION):
+            _list_parts(store, complete=_commit_journals(store, LOCK_WAIT_S))
+    except ConfigError:  # its service is running
+        return False
+    except OSError as error:
+        log.warning(
+            "the last steps in %s are left out, as its journals cannot be committed: %s", store.label, error
+        )
+    return True
+
+
+def _resumable(store: Store, settings: dict[str, Any], *, resume: bool) -> bool:
+    """Whether there is a recording to carry on. The folder must otherwise be empty."""
+    if not (names := store.names()):
+        return False
+    if MANIFEST not in names or (catalog := Catalog.of(store)).manifest.origin != "record":
+        raise ConfigError(
+            f"{_OPTION}={store.label} is not empty, and holds no recording; choose a new folder"
+        )
+    if names == [MANIFEST] and not catalog.manifest.parts:  # a start that failed left it
+        os.unlink(store.path(MANIFEST))
+        return False
+    if not resume:
+        raise ConfigError(
+            f"{_OPTION}={store.label} already holds a recording; add to it with --resume (resume=True), or "
+            "choose another folder"
+        )
+    check_settings(catalog.manifest, settings, store.label)
+    catalog.raise_if_any(catalog.faults)
+    return True
+
+
+def _commit_journals(store: Store, wait_s: float) -> bool:
+    """Returns whether all were committed. Those of a worker that still lives are left to it."""
+
+    def commit(worker: int) -> bool:
+        with worker_lock(store, worker, wait_s) as is_held:
+            if is_held:
+                Committer(store, worker).commit_all()
+            else:
+                log.warning("worker %d still holds its journals in %s", worker, store.label)
+        return is_held
+
+    return all(_in_threads(commit, range(read_manifest(store)[0].workers)))
+
+
+def _in_threads(task: Callable[[int], bool], workers: range) -> list[bool]:
+    """A Run may be closed as Python exits, when no thread can be started."""
+    if not threading.main_thread().is_alive():
+        return list(map(task, workers))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(task, workers))
+
+
+def _list_parts(store: Store, *, complete: bool) -> None:
+    """Brings the manifest up to date. A listed part that has gone stays listed, so that it is missed."""
+    catalog = Catalog.of(store)
+    by_name = {part.name: part for part in (*catalog.manifest.parts, *catalog.parts)}
+    parts = [by_name[name] for name in sorted(by_name)]
+    manifest = catalog.manifest.model_copy(update={"chunks": max((part.stop for part in parts), default=1)})
+    save_manifest(store, manifest, parts, complete=complete and not catalog.faults)

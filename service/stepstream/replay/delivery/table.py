@@ -1,0 +1,103 @@
+"""A shard's ring, with what the shard has noted of it: the chunks, their episodes, and the selectors."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stepstream.replay.delivery.ledger import Shape
+from stepstream.replay.sampling.draws import RowKind
+from stepstream.replay.sampling.selectors import selector_type
+from stepstream.replay.settings import ShardSettings
+from stepstream.replay.store.episodes import EpisodeLog
+from stepstream.replay.store.memory import Memory
+from stepstream.replay.store.ring import EMPTY, Ring
+from stepstream.support.node_memory import check_replay_fits
+from stepstream_proto.chunk import Chunk
+from stepstream_proto.codec import Array
+from stepstream_proto.layout import Layout
+from stepstream_proto.spec import Spec
+
+
+def planned_bytes(settings: ShardSettings, layout: Layout, state_bytes: int) -> int:
+    """A full shard's memory, but for final frames: `layout.ends.nbytes` more for each episode that ends."""
+    slots, spec = sum(settings.slots.values()), layout.spec
+    windows = spec.envs * layout.n_starts if settings.sequence_length else spec.chunk_steps
+    per_slot = layout.fixed_bytes + selector_type(settings).window_bytes * windows
+    return int(slots * per_slot) + 2 * len(settings.slots) * state_bytes
+
+
+class Table:
+    """A ring and its indexes. `sharing` is how many shards of this size share the node's memory."""
+
+    def __init__(self, settings: ShardSettings, shape: Shape, node: str | None, sharing: int = 1) -> None:
+        self.settings, self.shape = settings, shape
+        self.spec = spec = Spec.from_data(shape.spec)
+        self.layout = layout = Layout(spec)
+        capacity = sum(settings.all_slots) * spec.chunk_steps
+        needed = sharing * planned_bytes(settings, layout, shape.state_bytes)
+        check_replay_fits(needed, capacity, layout.fixed_bytes / spec.chunk_steps)
+        self.ring = ring = Ring(
+            layout, shape.state_bytes, settings.slots, lambda size: Memory.create(size, node)
+        )
+        for worker in settings.slots:
+            ring.clear(worker)
+        self.seqs = ring.seqs.copy()
+        """What each slot held when it was last indexed. A worker may have written on since."""
+        self.held = 0
+        self.episodes = EpisodeLog(layout, settings.slots)
+        self._indexed = dict.fromkeys(settings.slots, 0)
+        selector, kinds = selector_type(settings), settings.row_kinds
+        self.selectors = {kind: selector(ring, settings, kind) for kind in kinds}
+        self.selector = self.selectors[max(kinds)]
+        """Of sequences if there are any, and otherwise of transitions. Priorities are this one's."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.ring.nbytes + self.selector.nbytes
+
+    def index(self, worker: int) -> list[Chunk]:
+        """Takes note of what was written to the worker's ring, and returns views of those chunks."""
+        chunks = []
+        while self._indexed[worker] < self.ring.writes(worker):
+            slot = self.ring.slot(worker, self._indexed[worker])
+            chunk = self.ring.view(slot)
+            if chunk.seq < 0:  # its writer is one store from done
+                break
+            self._indexed[worker] += 1
+            self.held += int(self.seqs[slot] == EMPTY)
+            self.seqs[slot] = chunk.seq
+            for selector in self.selectors.values():
+                selector.add(slot, chunk)
+            chunks.append(chunk)
+        return chunks
+
+    def release(self, worker: int) -> None:
+        """The views from `index` are done with, so the worker may write over those slots."""
+        self.ring.note(worker, self._indexed[worker])
+
+    def insert(self, chunk: Chunk) -> list[Chunk]:
+        self.ring.write(chunk)
+        return self.index(chunk.worker)
+
+    def drop(self, slot: int) -> None:
+        """Empties the slot of a ring's oldest chunk. Nobody may be writing to that ring."""
+        self.ring.seqs[slot] = self.seqs[slot] = EMPTY
+        self.held -= 1
+        for selector in self.selectors.values():
+            selector.remove(slot)
+
+    def clear(self, worker: int) -> None:
+        """Empties the worker's ring. Only a queue does, so the selectors are not told."""
+        slots = self.ring.slots_of(worker)
+        self.ring.clear(worker)
+        self.held -= int(np.count_nonzero(self.seqs[slots] != EMPTY))
+        self.seqs[slots] = EMPTY
+
+    def slots_in_order(self, worker: int) -> Array:
+        """The worker's slots that hold a whole chunk, oldest first."""
+        slots = np.roll(self.ring.slots_of(worker), -self._indexed[worker])
+        ordered: Array = slots[(self.seqs[slots] != EMPTY) & (self.seqs[slots] == self.ring.seqs[slots])]
+        return ordered
+
+    def mass(self, kind: RowKind) -> float:
+        return self.selectors[kind].mass if kind in self.selectors else 0

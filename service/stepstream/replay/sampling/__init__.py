@@ -1,0 +1,1 @@
+"""Choosing windows of a ring, and gathering them into batches."""

@@ -1,0 +1,208 @@
+"""Fills blocks with sampled rows: from a ring, in its shard or a learner, or from a dataset's buffer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from stepstream.replay.sampling import kernels
+from stepstream.replay.sampling.blocks import Block, BlockType, GoalDraw
+from stepstream.replay.sampling.episode_ends import EpisodeEnds
+from stepstream_proto import tree
+from stepstream_proto.codec import Array
+from stepstream_proto.layout import ENDED, Column, Layout
+from stepstream_proto.roles import Selection
+from stepstream_proto.windows import WindowRule
+
+_ATTEMPTS = 8
+_CACHED_TABLES = 64
+_rng = np.random.default_rng()
+"""For rows that were overwritten while they were read, which no seed could repeat."""
+
+
+class Slots(Protocol):
+    """Chunks in memory, one in each slot. See `Ring`, whose attributes these are."""
+
+    layout: Layout
+    sections: dict[str, Array]
+    slot_bytes: tuple[int, int]
+    seqs: Array
+    versions: Array
+    next_slots: Array
+    slot_workers: Array
+
+
+class Runs(NamedTuple):
+    """How to read a slot that holds runs of steps from many lanes and chunks, end to end.
+
+    Its records' `extras` are a tuple: the policy's extras, the policy version, and the step's key.
+    """
+
+    last_mark: int
+    """The bit in a step's marks which says that its run stops there."""
+    remaining: Callable[[Array], Array]
+    """As `EpisodeEnds.remaining`."""
+
+
+class Reader:
+    """Reads n-step transitions, with any goals that a block wants; or sequences if `kind` has a length."""
+
+    def __init__(
+        self, ring: Slots, kind: BlockType, n_step: int, gamma: float, runs: Runs | None = None
+    ) -> None:
+        self._ring, self.kind, self._gamma, self._runs = ring, kind, float(gamma), runs
+        self._n_step = 1 if kind.length else n_step
+        spec = ring.layout.spec
+        self._period = spec.state_period if kind.length and spec.state_period else 1
+        self._rule = WindowRule(kind.length or n_step, self._period, cut=not kind.length)
+        self._geometry = kernels.Geometry(
+            *ring.slot_bytes,
+            spec.envs,
+            spec.unroll,
+            spec.depth,
+            int(spec.padding == "repeat"),
+            *self._locate(ring.layout.steps.columns.marks),
+            ring.sections["ends_before"].ctypes.data,
+            ENDED | (runs.last_mark if runs else 0),
+        )
+        # Numba compiles a kernel again for read-only arguments, as a learner's mapping would give it.
+        self._seqs, self._versions = (_as_if_writable(table) for table in (ring.seqs, ring.versions))
+        self._tables: dict[tuple[bool, int], tuple[Array, Array, kernels.Outputs]] = {}
+
+    def select_uniformly(self, randoms: Array) -> Selection:
+        """`Selector.select` with all complete windows equally likely, from the ring's memory alone."""
+        rows, live, found = np.empty((len(randoms), 4), np.int64), np.flatnonzero(self._seqs >= 0), 0
+        if live.size:
+            ring = self._geometry, self._seqs, self._ring.next_slots
+            found = kernels.select_uniformly(*ring, live, self._rule, randoms, rows)
+        return Selection(rows[:found])
+
+    def is_stored(self, rows: Array) -> Array:
+        """Whether each row's chunk is still whole."""
+        stored: Array = self._seqs[rows[:, 0]] == rows[:, 3]
+        return stored
+
+    def read(self, block: Block, places: Array, rows: Array, priorities: Array | None) -> Array:
+        """Copies `rows` to the first of `places`. Returns the places still unfilled."""
+        used, length = places[: len(rows)], self.kind.length
+        if priorities is not None or length:
+            rows = np.array(rows)  # writable, also if it came through Ray
+        if length is None:
+            sound = self._gather(block, rows, used)
+            if block.goals is not None:
+                self._gather_goals(block, block.goals, rows, used, sound)
+        else:
+            self._read_states(block, rows, used)  # first, so that the gather's last check covers it
+            steps = np.empty((len(rows) * length, 4), np.int64)
+            kernels.extend(self._geometry.unroll, self._ring.next_slots, rows, length, steps)
+            sound = self._gather(block, steps, (used[:, None] * length + np.arange(length)).ravel())
+            sound = np.logical_and.reduce(sound.reshape(-1, length), axis=1)
+            block.record.key[used] = block.record.transitions.key[used, 0]
+            block.weight[used] = 1
+        if priorities is not None:
+            block.weight[used] = priorities
+        return np.concatenate([used[~sound], places[len(rows) :]])
+
+    def _gather(self, block: Block, rows: Array, places: Array) -> Array:
+        ring, sound = self._ring, np.ones(len(rows), bool)
+        kernels.gather(
+            self._geometry,
+            self._seqs,
+            self._versions,
+            ring.next_slots,
+            ring.slot_workers,
+            *self._tables_of(block),
+            block.buffer.ctypes.data,
+            rows,
+            places,
+            self._n_step,
+            self._gamma,
+            ring.layout.spec.agents,
+            sound,
+        )
+        return sound
+
+    def _gather_goals(self, block: Block, draw: GoalDraw, rows: Array, places: Array, sound: Array) -> None:
+        g, goals, offsets = self._geometry, np.array(rows), np.empty(len(rows), np.int32)
+        remaining = (self._runs or self._ends).remaining(goals)
+        sound &= remaining >= 0
+        kernels.choose_goals(g.unroll, self._rings, goals, remaining, draw.seeds[places], draw.gamma, offsets)
+        frames = self._tables_of(block)[0]
+        kernels.gather_goals(g, self._seqs, frames, block.buffer.ctypes.data, goals, places, sound)
+        block.record.offset[places] = offsets
+
+    @functools.cached_property
+    def _ends(self) -> EpisodeEnds:
+        lanes = self._locate(self._ring.layout.ends.columns.lane)
+        return EpisodeEnds(self._geometry, self._seqs, self._ring.next_slots, lanes)
+
+    @functools.cached_property
+    def _rings(self) -> Array:
+        """For each slot, the first slot of its worker's ring, and that ring's size."""
+        _, first, ring, size = np.unique(self._ring.slot_workers, True, True, True)
+        return np.stack([first[ring], size[ring]], axis=1)
+
+    def _read_states(self, block: Block, rows: Array, places: Array) -> None:
+        if self._runs:  # their owner keeps the states
+            return
+        stored = self._ring.layout.starts.read(self._ring.sections)
+        for out, states in zip(tree.leaves(block.record.first_state), tree.leaves(stored), strict=True):
+            out[places] = states[rows[:, 0], rows[:, 2] // self._period, rows[:, 1]]
+
+    def _locate(self, column: Column) -> tuple[int, int]:
+        """The column's address in slot 0, and the bytes from one record to the next."""
+        section = self._ring.sections[column.section]
+        at = section.ctypes.data + column.offset * section.itemsize
+        return at, section.shape[-1] * section.itemsize
+
+    def _tables_of(self, block: Block) -> tuple[Array, Array, kernels.Outputs]:
+        if (tables := self._tables.get(key := (block.kind.has_goals, block.n))) is None:
+            if len(self._tables) >= _CACHED_TABLES:
+                self._tables.clear()
+            tables = self._tables[key] = self._tables_for(block.kind, block.n)
+        return tables
+
+    def _tables_for(self, kind: BlockType, n: int) -> tuple[Array, Array, kernels.Outputs]:
+        layout, offsets = self._ring.layout, kind.offsets(n)
+        at, steps = kind.record(offsets), layout.steps.columns
+        out, is_first = kind.steps_of(at), at.is_first if kind.length else offsets[-1]
+        stacks = out.obs, out.next_obs, at.goal_obs if kind.has_goals else out.obs
+        frame_parts = map(tree.leaves, (steps.frame, layout.ends.columns.frame, *stacks))
+        sizes = layout.spec.depths, kind.frame_bytes
+        frames = [
+            (*self._locate(column), column.spec.nbytes, obs, next_obs, depth, *self._locate(end), size, goal)
+            for column, end, obs, next_obs, goal, depth, size in zip(*frame_parts, *sizes, strict=True)
+        ]
+        extras: Any = (out.extras, out.policy_version, out.key) if self._runs else out.extras
+        other_parts = map(tree.leaves, ((steps.act, steps.info, steps.extras), (out.act, out.info, extras)))
+        others = [
+            (*self._locate(column), column.spec.nbytes, to) for column, to in zip(*other_parts, strict=True)
+        ]
+        outputs = kernels.Outputs._make(
+            [*(getattr(out, name) for name in kernels.Outputs._fields[:-1]), is_first]
+        )
+        return np.array(frames, np.int64).reshape(-1, 10), np.array(others, np.int64).reshape(-1, 4), outputs
+
+
+def fill(
+    places: Array,
+    randoms: Array,
+    select: Callable[[Array], Selection],
+    read: Callable[[Array, Selection], Array],
+) -> Array:
+    """Has `read` fill the places, selecting afresh for those that it returns. Returns any still left."""
+    for _ in range(_ATTEMPTS):
+        selection = select(randoms)
+        if not len(selection.rows) or not len(places := read(places, selection)):
+            break
+        randoms = _rng.random(len(places))
+    return places
+
+
+def _as_if_writable(table: Array) -> Array:
+    interface = table.__array_interface__ | {"data": (table.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, keeps_mapped=table))

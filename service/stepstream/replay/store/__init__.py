@@ -1,0 +1,1 @@
+"""Where a shard keeps steps: the ring, its memory, and the finished episodes."""

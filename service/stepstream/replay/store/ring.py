@@ -1,0 +1,228 @@
+"""The store: for each of a shard's workers, a ring of slots that hold one chunk each.
+
+A slot keeps a chunk's sections as the device made them, so an insert is a plain copy. Each ring has one
+writer. Readers take no lock: a slot's `seq` is negative while it is written, and a reader that finds the same
+`seq` before and after its copy has read a whole chunk.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepstream.replay.store.memory import HUGE_PAGE, Handle, Memory
+from stepstream_proto.chunk import Chunk, ResumeState
+from stepstream_proto.codec import Array, aligned
+from stepstream_proto.layout import Layout
+from stepstream_proto.spec import ArraySpec
+
+EMPTY = -1
+PIECE_BYTES = 2 << 20
+"""The least that is worth handing to another thread."""
+
+
+def _writing(seq: int) -> int:
+    return EMPTY - 1 - seq
+
+
+def _offsets(specs: Mapping[str, ArraySpec]) -> tuple[dict[str, int], int]:
+    ends = list(itertools.accumulate((aligned(spec.nbytes) for spec in specs.values()), initial=0))
+    return dict(zip(specs, ends, strict=False)), ends[-1]
+
+
+def _view(data: Array, offset: int, spec: ArraySpec) -> Array:
+    return data[..., offset : offset + spec.nbytes].view(spec.dtype).reshape(data.shape[:-1] + spec.shape)
+
+
+@functools.cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, "stepstream-copy")
+
+
+def _copy(target: Array, source: Array, threads: int) -> None:
+    """Splits a large copy between threads. Even if it fails, it returns only when none of them is writing."""
+    n = min(threads, source.nbytes // PIECE_BYTES)
+    if n < 2 or target.shape != source.shape or not source.flags.c_contiguous:
+        target[...] = source
+        return
+    pieces = zip(np.array_split(target.reshape(-1), n), np.array_split(source.reshape(-1), n), strict=True)
+    for copied in wait([_pool(threads).submit(np.copyto, *piece) for piece in pieces]).done:
+        copied.result()
+
+
+class RingHandle(NamedTuple):
+    """What another process on the node needs to map a Ring."""
+
+    memory: Handle
+    state_bytes: int
+    slots: dict[int, int]
+
+
+class Ring:
+    """One shard's rings. `slots` gives each worker's ring size; `open_memory(size)` supplies the bytes."""
+
+    def __init__(
+        self, layout: Layout, state_bytes: int, slots: Mapping[int, int], open_memory: Callable[[int], Memory]
+    ) -> None:
+        self.layout, self.slots = layout, dict(slots)
+        self.n_slots = n = sum(slots.values())
+        self.first_slot = dict(zip(slots, itertools.accumulate(slots.values(), initial=0), strict=False))
+        self._index = {worker: i for i, worker in enumerate(slots)}
+        # In a very long episode, a state also holds a float32 for each lane: see the workers' StateCodec.
+        self._state_sizes = state_bytes, state_bytes + layout.spec.reward.nbytes * layout.spec.envs
+        i64 = np.dtype(np.int64)
+        tables = {
+            **{name: ArraySpec((n,), i64) for name in ("seqs", "versions", "most_ends")},
+            "writes": ArraySpec((len(slots), 3), i64),  # made; noted by the shard; who may make them
+            # Two resume states a worker, so that one is whole when it dies while writing the other.
+            "state_heads": ArraySpec((len(slots), 2, 4), i64),  # seq, version, streak, size
+            "state_data": ArraySpec((len(slots), 2, self._state_sizes[1]), np.dtype(np.uint8)),
+        }
+        # The ends have room for the worst case. They lie apart, in small pages, touched only as needed.
+        ends = layout.ends.shaped(layout.spec.chunk_steps)
+        table_at, self._table_bytes = _offsets(tables)
+        (fixed_at, fixed_bytes), (ends_at, ends_bytes) = _offsets(layout.fixed), _offsets(ends)
+        self._ends_start = self._table_bytes + n * fixed_bytes
+
+        self.memory = open_memory(self._ends_start + n * ends_bytes)
+        shared = self.memory.handle
+        self.handle = None if shared is None else RingHandle(shared, state_bytes, self.slots)
+        self.seqs, self.versions, self._most_ends, self._writes, self._state_heads, self._state_data = (
+            _view(self.memory.bytes, table_at[name], spec) for name, spec in tables.items()
+        )
+        _, fixed_part, ends_part = np.split(self.memory.bytes, [self._table_bytes, self._ends_start])
+        self.sections = {
+            name: _view(part.reshape(n, -1), at[name], spec)
+            for part, at, specs in ((fixed_part, fixed_at, layout.fixed), (ends_part, ends_at, ends))
+            for name, spec in specs.items()
+        }
+        """Each with a leading axis of slots."""
+        self.slot_bytes = fixed_bytes, ends_bytes
+        """From one slot to the next: in the fixed sections, and in the ends."""
+        self.slot_workers = np.repeat(np.array(list(slots), np.int64), list(slots.values()))
+        self.next_slots = np.concatenate([np.roll(self.slots_of(worker), -1) for worker in slots])
+
+    @staticmethod
+    def attach(handle: RingHandle | None, layout: Layout, node: str, *, writable: bool) -> Ring | None:
+        """Maps another process's ring. None if that is out of reach."""
+        if handle is None or (memory := Memory.attach(handle.memory, node, writable=writable)) is None:
+            return None
+        return Ring(layout, handle.state_bytes, handle.slots, lambda _: memory)
+
+    def slots_of(self, worker: int) -> Array:
+        """The numbers of the slots in the worker's ring."""
+        return np.arange(self.slots[worker], dtype=np.int64) + self.first_slot[worker]
+
+    def slot(self, worker: int, write: int) -> int:
+        """Where the worker's `write`-th chunk goes."""
+        return self.first_slot[worker] + write % self.slots[worker]
+
+    def find(self, worker: int, seq: int) -> int:
+        """The slot that holds that chunk, or EMPTY."""
+        first = self.first_slot[worker]
+        is_there = self.seqs[first : first + self.slots[worker]] == seq
+        return first + place if seq >= 0 and is_there[place := int(is_there.argmax())] else EMPTY
+
+    def encoded(self, worker: int, seq: int) -> Array | None:
+        """A copy of that chunk, or None if it is not stored."""
+        if (slot := self.find(worker, seq)) == EMPTY:
+            return None
+        encoded = self.view(slot).encode()
+        return encoded if self.seqs[slot] == seq else None
+
+    def writes(self, worker: int) -> int:
+        """How many chunks the worker has written here."""
+        return int(self._writes[self._index[worker], 0])
+
+    def backlog(self, worker: int) -> int:
+        """Writes that the shard has not finished with. A writer must keep it within the ring's size."""
+        made, noted, _ = self._writes[self._index[worker]].tolist()
+        return int(made - noted)
+
+    def note(self, worker: int, writes: int) -> None:
+        """Records that the shard has finished with that many of the worker's writes."""
+        self._writes[self._index[worker], 1] = writes
+
+    def writer(self, worker: int) -> int:
+        """The incarnation of the worker that may write here."""
+        return int(self._writes[self._index[worker], 2])
+
+    def set_writer(self, worker: int, incarnation: int) -> None:
+        self._writes[self._index[worker], 2] = incarnation
+
+    def clear(self, worker: int) -> None:
+        """Forgets the worker's chunks and resume state."""
+        self.seqs[self.slots_of(worker)] = EMPTY
+        self._state_heads[self._index[worker]] = EMPTY
+
+    def write(self, chunk: Chunk, threads: int = 1) -> None:
+        """Replaces the worker's oldest chunk. Cut off at any point, it leaves the last resume state whole."""
+        i, write = self._index[chunk.worker], self.writes(chunk.worker)
+        slot = self.slot(chunk.worker, write)
+        if write < self.slots[chunk.worker]:
+            self._first_use(slot)
+        self.seqs[slot] = _writing(chunk.seq)
+        for name, section in chunk.sections.items():
+            _copy(self.sections[name][slot, : len(section)], section, threads)
+        self.versions[slot] = chunk.policy_version
+        self._most_ends[slot] = max(self._most_ends[slot], chunk.n_ends)
+        self._put_state(i, write + 1, chunk.resume, threads)
+        self._writes[i, 0] = write + 1
+        self.seqs[slot] = chunk.seq
+
+    def repair(self, worker: int) -> None:
+        """Finishes a write whose writer died between its last two stores."""
+        state, slot = self.state(worker), self.slot(worker, self.writes(worker) - 1)
+        if state is not None and self.seqs[slot] == _writing(state.seq - 1):
+            self.seqs[slot] = state.seq - 1
+
+    def state(self, worker: int) -> ResumeState | None:
+        """A copy of the worker's newest resume state."""
+        i, side = self._index[worker], self.writes(worker) % 2
+        seq, version, streak, size = self._state_heads[i, side].tolist()
+        return (
+            None
+            if seq == EMPTY
+            else ResumeState(seq, version, streak, self._state_data[i, side, :size].copy())
+        )
+
+    def set_state(self, worker: int, state: ResumeState | None) -> None:
+        self._put_state(self._index[worker], self.writes(worker), state)
+
+    def view(self, slot: int) -> Chunk:
+        """The slot's chunk, not copied: valid only while `seqs[slot]` is still its seq."""
+        seq = int(self.seqs[slot])
+        sections: dict[str, Any] = {name: section[slot] for name, section in self.sections.items()}
+        for name in self.layout.ends.sections:
+            sections[name] = sections[name][: max(0, sections["ends_before"][-1])]
+        return Chunk(int(self.slot_workers[slot]), seq, int(self.versions[slot]), sections)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory touched so far."""
+        used = sum(min(self.writes(worker), n) for worker, n in self.slots.items())
+        ends = int(self._most_ends.sum()) * self.layout.ends.nbytes
+        return self._table_bytes + used * self.layout.fixed_bytes + ends
+
+    def _first_use(self, slot: int) -> None:
+        """Asks for the huge pages that begin in the slot's fixed sections and stop short of the ends."""
+        start = self._table_bytes + slot * self.slot_bytes[0]
+        first, stop = (-(-offset // HUGE_PAGE) for offset in (start, start + self.slot_bytes[0]))
+        for number in range(first, min(stop, self._ends_start // HUGE_PAGE)):
+            self.memory.use_huge_page(number)
+
+    def _put_state(self, i: int, write: int, state: ResumeState | None, threads: int = 1) -> None:
+        if state is None:
+            self._state_heads[i, write % 2] = EMPTY
+            return
+        if (size := len(state.data)) not in self._state_sizes:
+            raise ValueError(
+                f"a resume state has {size} bytes, but this replay's have {self._state_sizes[0]}"
+            )
+        self._state_heads[i, write % 2] = *state[:3], size
+        _copy(self._state_data[i, write % 2, :size], state.data, threads)

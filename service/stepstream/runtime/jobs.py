@@ -1,0 +1,64 @@
+"""From a config to what a worker runs. No JAX is imported."""
+
+from __future__ import annotations
+
+from stepstream.checkpoints.weight_files import load_params
+from stepstream.config import Config
+from stepstream.errors import ConfigError
+from stepstream_proto.params import encode_params
+from stepstream_workers.loading.ids import portable
+from stepstream_workers.loading.job import Job
+from stepstream_workers.loading.shipping import jax_settings
+
+
+def job_of(config: Config, *, repeatable: bool = False) -> Job:
+    """The workers' job. It holds the user's files and the saved weights, so that workers need neither.
+
+    A `repeatable` job, as one in lock-step always is, chooses neither its reset nor its GPU kernels by
+    timing, since two programs may round differently.
+    """
+    env, replay, reset = config.env, config.replay, config.workers.reset
+    repeatable = repeatable or config.workers.max_policy_lag == 0
+    if reset == "auto" and repeatable:
+        reset = "ended"
+    state_period = replay.sequence.period if replay.sequence else None
+    files = config.policy.weights or ()
+    weights = tuple(map(_read_weights, [files] if isinstance(files, str) else files))
+    return Job(
+        env=portable(env.id),
+        env_kwargs=env.kwargs,
+        obs_to_array=None if env.obs_to_array is None else portable(env.obs_to_array),
+        wrappers=tuple((portable(wrapper.id), wrapper.kwargs) for wrapper in env.wrappers),
+        max_episode_steps=env.max_episode_steps,
+        randomize=env.randomize
+        if env.randomize is None or env.randomize is True
+        else portable(env.randomize),
+        randomize_on_reset=env.randomize_on_reset,
+        info=env.info,
+        n_frames=config.frame_stack.n_frames,
+        padding=config.frame_stack.padding,
+        layout=config.frame_stack.layout,
+        policy=portable(config.policy.id),
+        policy_kwargs=config.policy.kwargs,
+        weights=weights[0] if weights else None,
+        dealt_weights=weights if len(weights) > 1 else (),
+        seed=config.seed,
+        workers=config.workers.count,
+        envs=config.workers.envs,
+        unroll=config.workers.unroll,
+        reset=reset,
+        state_period=config.workers.unroll if replay.mode == "queue" else state_period,
+        repeatable=repeatable,
+        jax_settings=jax_settings(worker_variables(config)),
+    )
+
+
+def worker_variables(config: Config) -> dict[str, str]:
+    return dict(config.runtime_env.get("env_vars") or {})
+
+
+def _read_weights(path: str) -> bytes:
+    try:
+        return encode_params(load_params(path)).tobytes()
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"policy.weights cannot be read: {error}") from None

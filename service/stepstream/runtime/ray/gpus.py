@@ -1,0 +1,247 @@
+"""Finding GPUs for the workers: what share of one each gets, and on which nodes.
+
+Ray counts a GPU whether or not JAX can use it, and tells only how many are free in the whole cluster. So the
+workers' GPUs are first reserved as a placement group, which shows the nodes that have room and is also the
+request that an autoscaler answers. JAX is tried on each of those nodes, and the group is then given back.
+"""
+
+import collections
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from stepstream.config import Config
+from stepstream.errors import ClusterError, ConfigError
+from stepstream.runtime.ray.autoscaler import gpu_limit
+from stepstream.runtime.ray.driver import load
+from stepstream.runtime.ray.gpu_trial import why_unusable
+from stepstream.runtime.ray.placement import GpuGrant, away_from
+from stepstream.runtime.ray.runtime_envs import upload_runtime_env
+from stepstream.support.units import counted
+
+_UNITS = 10_000  # Ray counts a resource in these parts.
+_POLL_S = 0.25
+_REPORT_S = 30
+_RELEASE_S = 2  # The GPUs of a service that has just stopped take a moment to show as free.
+_SMALLER_SHARES = 3  # How often `auto` halves its share, where the free parts of GPUs are scattered.
+_NO_ROOM = ("NO_RESOURCES", "INFEASIBLE", "FAILED_TO_COMMIT_RESOURCES")
+
+
+class GpuCount(NamedTuple):
+    """A cluster's GPUs, and how much of them is not reserved."""
+
+    total: float
+    free: float
+
+
+class GpuRequest:
+    """What a config asks for: a share of one GPU for each worker, evaluation workers included."""
+
+    def __init__(self, config: Config) -> None:
+        self.asked, self.workers = config.workers.gpus, config.workers.count + config.eval.workers
+        self._to_come = (config.workers.max_count or config.workers.count) - config.workers.count
+        self.is_auto = self.asked == "auto"
+
+    @property
+    def most_workers(self) -> int:
+        """Those that the share must leave room for: with `auto`, also all that `scale` may add."""
+        return self.workers + self._to_come * self.is_auto
+
+    def largest_share(self, free: float) -> float:
+        """The share that fits in `free` GPUs, or 0. For `auto` it is the largest of 1, 1/2, 1/3..."""
+        # Rounded down, since three shares of 0.3334 would not fit.
+        fractions = (_UNITS // parts / _UNITS for parts in range(1, _UNITS + 1))
+        shares = fractions if self.asked == "auto" else [self.asked]
+        needed = self.most_workers
+        return next((share for share in shares if free and _shares_in(free, share) >= needed), 0.0)
+
+    def cut_to(self, gpus: float) -> None:
+        """Asks for no more workers than that many GPUs hold, and for at least one."""
+        if self.asked != "auto":
+            self.workers = max(1, min(self.workers, _shares_in(gpus, self.asked)))
+
+    def refusal(self, gpus: GpuCount) -> ConfigError:
+        """The error for a cluster whose `gpus` cannot hold the workers."""
+        supply = f"the cluster has {counted(gpus.total, 'GPU')}"
+        if gpus.free < gpus.total:
+            supply += f", {gpus.free:g} of them free"
+        if self.largest_share(gpus.free):
+            supply += " but only in smaller parts"
+        if self.asked == "auto":
+            return ConfigError(f"workers.gpus=auto finds no room: {supply}; free one, or set workers.gpus=0")
+        lower = "lower workers.count or workers.gpus, or use auto"
+        return ConfigError(
+            f"workers.gpus={self.asked:g} for {counted(self.workers, 'worker')} needs "
+            f"{counted(_gpus_needed(self.workers, self.asked), 'GPU')}, but {supply}; "
+            + (lower if gpus.total else "set workers.gpus to auto or 0")
+        )
+
+
+def wait_for_gpus(config: Config, report: Callable[[str], None], *, in_turns: bool = False) -> GpuGrant:
+    """Finds GPUs that JAX can use in the workers' runtime_env, asking an autoscaler for what is missing.
+
+    Where there are none, `auto` means CPUs. `report` is told of waits, and of GPUs that JAX cannot use.
+    `in_turns`: the workers need not run at once, so it finds room for as many as fit, and at least one.
+
+    Raises:
+        ConfigError: at once, if the cluster has too few GPUs and cannot grow enough.
+        TimeoutError: if it has not grown after `cluster.autoscale_timeout_s`.
+        ClusterError: if `workers.gpus` is a number, and JAX can use too few of the GPUs.
+    """
+    return GpuGrant() if config.workers.gpus == 0 else _GpuSearch(config, report, in_turns).run()
+
+
+class _GpuSearch:
+    """Reserves GPUs and tries JAX on them, again and again without the nodes on which that fails."""
+
+    def __init__(self, config: Config, report: Callable[[str], None], in_turns: bool) -> None:
+        self._config, self._report, self._request = config, report, GpuRequest(config)
+        self._in_turns = in_turns
+        self._ray = load()
+        self._unusable: dict[str, str] = {}  # For each node that failed the trial, why.
+
+    def run(self) -> GpuGrant:
+        try:
+            while True:
+                with self._reserve() as (share, group):
+                    if group is None:
+                        return GpuGrant()
+                    nodes = self._ray.util.placement_group_table(group)["bundles_to_node_id"]
+                    if not (failures := self._try_jax(share, group, nodes)):
+                        break
+                self._unusable |= failures
+        except ConfigError:
+            if not self._unusable:
+                raise
+            if not self._request.is_auto:
+                raise ClusterError(
+                    f"workers.gpus={self._request.asked:g} cannot be met: {self._explain()}, "
+                    "or set workers.gpus=0"
+                ) from None
+            self._report(f"workers use CPUs: {self._explain()}; workers.gpus=0 silences this")
+            return GpuGrant()
+        if self._unusable:
+            self._report(f"workers keep off {counted(len(self._unusable), 'node')}: {self._explain()}")
+        return GpuGrant(share, collections.Counter(nodes.values()), tuple(self._unusable))
+
+    @contextlib.contextmanager
+    def _reserve(self) -> Iterator[tuple[float, Any]]:
+        """The share, and a placement group that holds one for each worker; or 0 and None, for CPUs."""
+        request, gpus, give_up = self._request, self._count(), time.monotonic() + _RELEASE_S
+        if self._in_turns:
+            request.cut_to(gpus.total)
+        best = request.largest_share(gpus.total)
+        while request.largest_share(gpus.free) < best and time.monotonic() < give_up:
+            time.sleep(_POLL_S)
+            gpus = self._count()
+        if self._in_turns:
+            request.cut_to(gpus.free)
+        share = request.largest_share(gpus.free)
+        for _ in range(1 + _SMALLER_SHARES * request.is_auto):
+            if share:
+                with self._group(share) as group:
+                    if self._is_granted(group):
+                        yield share, group
+                        return
+            share = _units(share) // 2 / _UNITS
+
+        if self._unusable:  # More nodes would be no better than one that has failed the trial.
+            raise request.refusal(gpus)
+        limit = gpu_limit()
+        if request.is_auto and gpus.total == 0 and not limit:
+            if limit is None:
+                self._report(
+                    "the cluster has no GPU now, so workers use CPUs; workers.gpus=1 asks its autoscaler"
+                )
+            yield 0.0, None
+            return
+        if limit is not None and limit <= gpus.total:
+            raise request.refusal(gpus)
+        to_come = min(request.most_workers, math.inf if limit is None else limit - gpus.total)
+        grown = GpuCount(gpus.total + to_come, gpus.free + to_come)
+        if not (share := request.largest_share(grown.free)):
+            raise ConfigError(f"even at the autoscaler's limit, {request.refusal(grown)}")
+        with self._group(share) as group:
+            self._wait_for_autoscaler(share, group)
+            yield share, group
+
+    @contextlib.contextmanager
+    def _group(self, share: float) -> Iterator[Any]:
+        """Unlike `request_resources`, a group adds to other jobs' demand, and ends with this process."""
+        bundles = [{"GPU": share}] * self._request.workers
+        selectors = [away_from(self._unusable)] * len(bundles) if self._unusable else None
+        group = self._ray.util.placement_group(bundles, "SPREAD", bundle_label_selector=selectors)
+        try:
+            yield group
+        finally:
+            self._ray.util.remove_placement_group(group)
+
+    def _is_granted(self, group: Any) -> bool:
+        began = time.monotonic()
+        while not group.wait(_POLL_S):
+            state = self._ray.util.placement_group_table(group)["stats"]["scheduling_state"]
+            if time.monotonic() - began > (_RELEASE_S if state in _NO_ROOM else _REPORT_S):
+                return False
+        return True
+
+    def _wait_for_autoscaler(self, share: float, group: Any) -> None:
+        workers, timeout_s = self._request.workers, self._config.cluster.autoscale_timeout_s
+        started, reported, shown = time.monotonic(), -math.inf, None
+        while not group.wait(_POLL_S):
+            missing = max(1, workers - _shares_in(self._count().free, share))
+            gpus = counted(_gpus_needed(missing, share), "more GPU")
+            what = f"the autoscaler to add {gpus}, for {missing} of {counted(workers, 'worker')}"
+            if (waited := time.monotonic() - started) >= timeout_s:
+                raise TimeoutError(
+                    f"waited {timeout_s:g} s for {what}; see `ray status`, "
+                    "lower workers.count or raise cluster.autoscale_timeout_s"
+                )
+            if missing != shown or waited - reported >= _REPORT_S:
+                self._report(f"waiting for {what} ({timeout_s - waited:.0f} s left)")
+                reported, shown = waited, missing
+
+    def _try_jax(self, share: float, group: Any, nodes: dict[int, str]) -> dict[str, str]:
+        """Runs the trial in one bundle on each node, and returns why it failed where it did."""
+        ray, timeout_s = self._ray, self._config.cluster.start_timeout_s
+        in_bundle = load("ray.util.scheduling_strategies").PlacementGroupSchedulingStrategy
+        runtime_env = upload_runtime_env(self._config.runtime_env)
+        trial = ray.remote(num_cpus=0, num_gpus=share, runtime_env=runtime_env)(why_unusable)
+        bundles = {node: bundle for bundle, node in nodes.items()}
+        trials = [trial.options(scheduling_strategy=in_bundle(group, each)) for each in bundles.values()]
+        try:
+            answers = ray.get([each.remote(self._request.is_auto) for each in trials], timeout=timeout_s)
+        except ray.exceptions.GetTimeoutError:
+            raise TimeoutError(
+                f"waited {timeout_s:g} s to try JAX on the workers' GPUs; raise cluster.start_timeout_s"
+            ) from None
+        except ray.exceptions.RayError as error:
+            raise ClusterError(f"Ray could not start a process on a GPU node: {error}") from None
+        return {node: cause for node, cause in zip(bundles, answers, strict=True) if cause}
+
+    def _explain(self) -> str:
+        (node, cause), *others = self._unusable.items()
+        [address] = (each["NodeManagerAddress"] for each in self._ray.nodes() if each["NodeID"] == node)
+        more = f" and {counted(len(others), 'other node')}" if others else ""
+        return f"JAX cannot use the GPU of {address}{more}, as {cause}"
+
+    def _count(self) -> GpuCount:
+        """The GPUs of the usable nodes. If any node is unusable, `free` is only an upper bound."""
+        nodes = [node for node in self._ray.nodes() if node["Alive"] and node["NodeID"] not in self._unusable]
+        total = sum(node["Resources"].get("GPU", 0) for node in nodes)
+        return GpuCount(total, total and min(total, self._ray.available_resources().get("GPU", 0)))
+
+
+def _units(amount: float) -> int:
+    return int(amount * _UNITS + 1e-6)
+
+
+def _gpus_needed(workers: int, share: float) -> int:
+    return -(-workers // _shares_in(1, share))
+
+
+def _shares_in(gpus: float, share: float) -> int:
+    """How many shares fit, if what is reserved is packed tight. A share never spans two GPUs."""
+    whole, rest = divmod(_units(gpus), _UNITS)
+    return whole * (_UNITS // _units(share)) + rest // _units(share)

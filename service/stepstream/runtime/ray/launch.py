@@ -1,0 +1,229 @@
+"""Starts a service's actors on Ray, under a supervisor. They belong to this process, and die with it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stepstream.config import Config
+from stepstream.control.coordinator.relay import MOST_DIRECT
+from stepstream.control.plan import Plan
+from stepstream.control.producer import EvalSettings
+from stepstream.control.supervisor.supervisor import Supervisor
+from stepstream.control.worker.eval_worker import EvalWorker
+from stepstream.control.worker.replay_worker import ReplayWorker
+from stepstream.control.worker.worker import WorkerSetup
+from stepstream.errors import ConfigError, ServiceStopped
+from stepstream.replay.settings import ShardSettings
+from stepstream.runtime.ray.connection import Cluster
+from stepstream.runtime.ray.driver import NAMESPACE, load
+from stepstream.runtime.ray.gpus import wait_for_gpus
+from stepstream.runtime.ray.peer import RayPeer, find_actor, refuse_failed_start, this_node_id
+from stepstream.runtime.ray.placement import GpuGrant, emptiest, near, node_room, place
+from stepstream.runtime.ray.runtime_envs import upload_runtime_env
+from stepstream_proto.codec import Array
+from stepstream_workers.loading.job import Job, JobError
+from stepstream_workers.loading.shipping import pack_job
+
+if TYPE_CHECKING:
+    from stepstream.datasets.write.assignments import Destination, RecordingSetup
+
+_MAX_CALLS = 1_000_000
+_END_S = 5.0
+_ANSWER_S = 5
+
+log = logging.getLogger("stepstream")
+
+
+def launch(
+    cluster: Cluster,
+    config: Config,
+    plan: Plan,
+    job: Job,
+    held: contextlib.ExitStack,
+    dataset: Destination | None = None,
+    record: RecordingSetup | None = None,
+) -> Supervisor:
+    """Starts a service whose workers feed replay, or else `dataset`. `held` is closed when it ends."""
+    plan = plan._replace(has_relays=len(plan.slots) > MOST_DIRECT)
+    pickled = _pickle(job)
+    if dataset is None:
+        cluster.announce(plan.name)
+        held.callback(cluster.withdraw)
+    actors = RayDeployment(cluster, plan)
+    try:
+        actors.start(
+            config, wait_for_gpus(config, log.warning, in_turns=dataset is not None), dataset, record
+        )
+        supervisor = Supervisor(config, plan, pickled, actors, held)
+        supervisor.start()
+    except BaseException:
+        actors.end()
+        raise
+    return supervisor
+
+
+class RayActor:
+    """An Actor that Ray restarts whenever it dies."""
+
+    def __init__(self, label: str, cls: type, node: str | None, *arguments: Any, **options: Any) -> None:
+        self._ray, self._label, self.node = load(), label, node
+        options = (
+            near(node) | options | {"max_restarts": -1, "max_task_retries": 0, "enable_task_events": False}
+        )
+        self.handle = self._ray.remote(namespace=NAMESPACE, **options)(cls).remote(*arguments)
+        self._ping: Any = None
+
+    def ping(self) -> bool:
+        if self._ping is None:
+            self._ping = self.handle.ping.remote()
+        if not self._ray.wait([self._ping], timeout=0)[0]:
+            return False
+        answer, self._ping = self._ping, None
+        try:
+            self._ray.get(answer)
+        except self._ray.exceptions.RayError as error:
+            refuse_failed_start(error, self._label)
+            return False
+        return True
+
+    def restart(self) -> None:
+        self._ping = None
+        self._ray.kill(self.handle, no_restart=False)
+
+
+class RayDeployment:
+    """A service's actors on Ray. Making it starts the coordinator, here, which claims the service's name."""
+
+    def __init__(self, cluster: Cluster, plan: Plan) -> None:
+        from stepstream.runtime.ray.actors import PINGS, CoordinatorActor
+
+        self._ray, self._cluster, self._plan = load(), cluster, plan
+        self._server = {"max_concurrency": _MAX_CALLS, "concurrency_groups": {PINGS: 1}}
+        self.shards: list[RayActor] = []
+        self.workers: dict[int, RayActor] = {}
+        self._lock, self._has_ended = threading.Lock(), False
+        self._sees_drains = not cluster.embedded
+        try:
+            here = this_node_id()
+            self.coordinator = RayActor(
+                "the coordinator", CoordinatorActor, here, plan, name=plan.name, **self._server
+            )
+        except ValueError:
+            if find_actor(plan.name) is None:
+                raise
+            raise ConfigError(
+                f"name={plan.name} is in use on this cluster; choose another, "
+                "or end that one with `stepstream stop`"
+            ) from None
+
+    def start_shards(self, config: Config, nodes: list[str]) -> list[ShardSettings]:
+        """One on each of `nodes`."""
+        from stepstream.runtime.ray.actors import ShardActor
+
+        settings = [ShardSettings.of(config, index, self._plan.slots) for index in range(len(nodes))]
+        for index, node in enumerate(nodes):
+            arguments, name = (self._plan, settings[index], nodes.count(node)), self._plan.shard_name(index)
+            self.shards.append(
+                RayActor(f"shard {index}", ShardActor, node, *arguments, name=name, **self._server)
+            )
+        return settings
+
+    def start(
+        self, config: Config, gpus: GpuGrant, dataset: Destination | None, record: RecordingSetup | None
+    ) -> None:
+        """Starts the shards and the workers: of a collection's, those that there are GPUs for."""
+        plan, evaluators = self._plan, config.eval.workers
+        self._gpus, self._dataset, self._record = gpus, dataset, record
+        self._evaluation = EvalSettings.of(config.eval)
+        self._runtime_env = upload_runtime_env(config.runtime_env)
+        count = int(sum(gpus.room.values())) if dataset and gpus.share else config.workers.count
+        where = place(node_room(gpus), count, plan.shards, evaluators)
+        self._settings = self.start_shards(config, where.shards)
+        self._most_neighbours = max(map(where.workers.count, where.workers))
+        numbers = (*range(count), *range(plan.workers, plan.all_workers))
+        for number, node in zip(numbers, where.workers, strict=True):
+            self._start_worker(number, node, where.workers.count(node))
+
+    def start_worker(self, number: int, nodes: Mapping[int, str | None], avoid: Collection[str]) -> RayActor:
+        """Ray finds a GPU worker its node, since it does not tell which GPUs are free."""
+        if self._gpus.share:
+            return self._start_worker(number, None, self._most_neighbours)
+        busy = [nodes.get(other) or actor.node or "" for other, actor in self.workers.items()]
+        room = {node: cpus for node, cpus in node_room(self._gpus).items() if node not in avoid}
+        node = emptiest(room, busy)
+        return self._start_worker(number, node, busy.count(node or "") + 1)
+
+    def end_worker(self, number: int) -> None:
+        self._ray.kill(self.workers.pop(number).handle, no_restart=True)
+
+    def _start_worker(self, number: int, node: str | None, neighbours: int) -> RayActor:
+        from stepstream.runtime.ray.actors import WorkerActor
+
+        plan = self._plan
+        setup = WorkerSetup(plan, number, self._gpus.share, neighbours + bool(plan.shards))  # and a learner
+        kind: tuple[Any, ...] = (EvalWorker, setup, self._evaluation)
+        if self._dataset is not None:
+            from stepstream.control.worker.dataset_worker import DatasetWorker  # loads PyArrow
+
+            kind = DatasetWorker, setup, self._dataset
+        elif number < plan.workers and self._record is not None:
+            from stepstream.control.worker.recording_worker import RecordingWorker  # likewise
+
+            kind = RecordingWorker, setup, self._settings[number % plan.shards], self._record
+        elif number < plan.workers:
+            kind = ReplayWorker, setup, self._settings[number % plan.shards]
+        own = self._gpus.options() | {"runtime_env": self._runtime_env}
+        with self._lock:
+            if self._has_ended:
+                raise ServiceStopped(f"the service {plan.name!r} was stopped")
+            actor = self.workers[number] = RayActor(f"worker {number}", WorkerActor, node, *kind, **own)
+        return actor
+
+    def peer(self, name: str, guard: Callable[[], None]) -> RayPeer:
+        named = {self._plan.shard_name(index): shard for index, shard in enumerate(self.shards)}
+        return RayPeer(name, guard, named.get(name, self.coordinator).handle)
+
+    def dead_nodes(self) -> set[str]:
+        return {node["NodeID"] for node in self._ray.nodes() if not node["Alive"]}
+
+    def draining_nodes(self) -> set[str]:
+        if not self._sees_drains:
+            return set()
+        try:  # What `ray status` calls. No public API tells of a drain.
+            status = load("ray.autoscaler.v2.sdk").get_cluster_status(self._cluster.address, _ANSWER_S)
+            return {node.node_id for node in status.active_nodes if node.node_status == "DRAINING"}
+        except self._ray.exceptions.RayError:  # the head is busy or gone, which others notice
+            pass
+        except (ImportError, AttributeError, TypeError) as error:  # `submit` accepts a newer Ray
+            self._sees_drains = False
+            log.warning("this Ray does not tell of drains, so a drained node counts as lost: %r", error)
+        return set()
+
+    def is_lost(self, silent_s: float) -> bool:
+        return self._cluster.is_lost(silent_s)
+
+    def end(self) -> None:
+        with self._lock:
+            self._has_ended = True
+        if not (self._ray.is_initialized() and self._cluster.alive()):
+            return
+        for actor in (*self.workers.values(), *self.shards, self.coordinator):
+            self._ray.kill(actor.handle, no_restart=True)
+        give_up = time.monotonic() + _END_S
+        while find_actor(self._plan.name) == self.coordinator.handle and time.monotonic() < give_up:
+            time.sleep(0.01)
+
+
+def _pickle(job: Job) -> Array:
+    """The job as bytes. If Ray unpickled it, a JAX array would start JAX before a device is chosen."""
+    try:
+        return np.frombuffer(pack_job(job, load("ray.cloudpickle").Pickler), np.uint8)
+    except JobError as error:
+        raise ConfigError(str(error)) from error.__cause__

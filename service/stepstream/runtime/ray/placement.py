@@ -1,0 +1,74 @@
+"""Which node each actor should run on."""
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from stepstream.runtime.ray.driver import load
+
+
+class GpuGrant(NamedTuple):
+    """The GPUs that were found for a service's workers. The default is none, so they use CPUs."""
+
+    share: float = 0.0
+    """Of one GPU, for each worker."""
+    room: Mapping[str, float] = {}
+    """How many workers fit on each node."""
+    unusable: tuple[str, ...] = ()
+    """The nodes whose GPUs JAX cannot use."""
+
+    def options(self) -> dict[str, Any]:
+        """Ray's options for a worker, which hold on whatever node it is restarted."""
+        selector = away_from(self.unusable) if self.unusable else None
+        # An autoscaler adds no node of a type that declares no memory for a worker that asks for any.
+        return {"num_gpus": self.share, "label_selector": selector} | ({"memory": None} if self.share else {})
+
+
+class Placement(NamedTuple):
+    """The id of each actor's node."""
+
+    workers: list[str]
+    """Evaluation workers come last."""
+    shards: list[str]
+
+
+def place(room: Mapping[str, float], workers: int, shards: int, eval_workers: int = 0) -> Placement:
+    """Spreads workers over the nodes in proportion to `room`, keeping each shard with most of its workers."""
+    counts = dict.fromkeys(room, 0)
+    chosen = []
+    for _ in range(workers + eval_workers):
+        node = min(room, key=lambda n: (counts[n] >= room[n], counts[n] / room[n], -room[n]))
+        counts[node] += 1
+        chosen.append(node)
+    largest_first = sorted(room, key=lambda node: -counts[node])
+    by_shard = sorted(range(workers), key=lambda worker: worker % max(shards, 1))
+    nodes = dict(zip(by_shard, sorted(chosen[:workers], key=largest_first.index), strict=True))
+    homes = [
+        collections.Counter(nodes[w] for w in range(s, workers, shards)).most_common(1)[0][0]
+        for s in range(shards)
+    ]
+    return Placement([nodes[worker] for worker in range(workers)] + chosen[workers:], homes)
+
+
+def node_room(gpus: GpuGrant) -> dict[str, float]:
+    """How many workers each node should hold. A head with no CPU gets none, unless it is alone."""
+    nodes = {node["NodeID"]: node["Resources"] for node in load().nodes() if node["Alive"]}
+    room = {node: gpus.room.get(node, 0) if gpus.share else has.get("CPU", 0) for node, has in nodes.items()}
+    return {node: count for node, count in room.items() if count} or dict.fromkeys(nodes, 1.0)
+
+
+def emptiest(room: Mapping[str, float], busy: Sequence[str]) -> str | None:
+    """The node for one more worker, where `busy` has the node of each that runs."""
+    return min(room, key=lambda node: (busy.count(node) / room[node], -room[node]), default=None)
+
+
+def near(node: str | None) -> dict[str, Any]:
+    """Ray's options for an actor that should run on `node`, and move if that is lost. None is anywhere."""
+    strategy = node and load("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy(node, soft=True)
+    # Ray ignores the strategy of an actor that asks for no resource at all, hence the one byte of memory.
+    return {"num_cpus": 0, "memory": 1, "scheduling_strategy": strategy}
+
+
+def away_from(nodes: Collection[str]) -> dict[str, str]:
+    """Ray's label selector for every other node."""
+    return {"ray.io/node-id": f"!in({','.join(nodes)})"}

@@ -1,0 +1,206 @@
+"""Ray's Jobs and State APIs, with a time limit on every request and failures explained."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import requests
+
+from stepstream.errors import ClusterError, ConfigError
+from stepstream.runtime.ray import driver
+
+_HANDSHAKE_TIMEOUT_S = (5, 120)  # To connect, and for the reply.
+_REPLY_TIMEOUT_S = 120
+_UPLOAD_TIMEOUT_S = 1800
+_POLL_S = 0.2
+_MOST_LISTED = 10_000  # The State API's own limit.
+_QUIET_S = 30
+_LAST_LINES_S = 5
+_CHATTY_LOGGERS = "ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"
+_FIX = "give the URL of the Ray dashboard, such as http://HEAD:8265"
+
+
+def dashboard_url(address: str | None) -> str:
+    """`address` as an http(s) URL."""
+    if not address:
+        raise ValueError(f"--address is missing; {_FIX}")
+    url = address.strip().rstrip("/")
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        has_port = parts.port is not None or "://" in address
+        if parts.scheme in ("http", "https") and parts.hostname and has_port:
+            return url
+    except ValueError:
+        pass
+    raise ValueError(f"{address!r} is not the address of Ray's Jobs API; {_FIX}")
+
+
+class JobsClient:
+    """One cluster's Jobs API. Every method raises ClusterError if it cannot be reached or refuses."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        token = _token_header()
+        # The token goes in a header of ours, and Ray would let the address variable override its argument.
+        with driver.variables({"RAY_API_SERVER_ADDRESS": url, "RAY_AUTH_MODE": "disabled"}):
+            sdk = driver.load("ray.job_submission")
+            for name in _CHATTY_LOGGERS:
+                logging.getLogger(name).setLevel(logging.WARNING)
+            headers, self.ray_version = self._handshake(token)
+            self._client = self._call(sdk.JobSubmissionClient, url, headers=headers)
+            self._state = driver.load("ray.util.state").StateApiClient(url, headers=dict(headers))
+
+    def start(self, job: str, command: str, runtime_env: Mapping[str, Any], **options: Any) -> None:
+        """Uploads the local files that `runtime_env` names, and submits the job."""
+        settings = {"submission_id": job, "entrypoint": command, "runtime_env": runtime_env, **options}
+        try:
+            self._call(self._client.submit_job, limit_s=_UPLOAD_TIMEOUT_S, **settings)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"Ray refuses the runtime_env: {error}") from None
+
+    def info(self, job: str) -> Any:
+        """The job's state, as Ray's `JobDetails`."""
+        return self._call(self._client.get_job_info, job)
+
+    def all(self) -> list[Any]:
+        """The `JobDetails` of every job that the cluster remembers."""
+        return list(self._call(self._client.list_jobs))
+
+    def live(self, kind: str, *states: str, **equal: str) -> list[Any]:
+        """The cluster's `actors` or `nodes` that are in one of `states`, and have those attributes."""
+        common, found = driver.load("ray.util.state.common"), []
+        for state in states:  # One at a time, since Ray filters by state before it cuts a long list.
+            filters = [(key, "=", value) for key, value in {"state": state, **equal}.items()]
+            options = common.ListApiOptions(limit=_MOST_LISTED, timeout=_REPLY_TIMEOUT_S, filters=filters)
+            found += self._call(self._state.list, common.StateResource(kind), options, False)
+        return found
+
+    def log(self, job: str) -> str:
+        """What the job has printed so far."""
+        return str(self._call(self._client.get_job_logs, job))
+
+    def stop(self, job: str) -> None:
+        """Has Ray signal the job, and returns at once."""
+        self._call(self._client.stop_job, job)
+
+    def wait(self, job: str, timeout_s: float) -> bool:
+        """Waits for the job to end, and returns whether it has."""
+        deadline = time.monotonic() + timeout_s
+        while not self.info(job).status.is_terminal():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_S)
+        return True
+
+    def output(self, job: str, timeout_s: float, fix: str) -> str:
+        """Waits for a short job, and returns what it printed. Ctrl-C stops it."""
+        try:
+            has_ended = self.wait(job, timeout_s)
+        except KeyboardInterrupt:
+            self.stop(job)
+            raise
+        if not has_ended:
+            message = self.info(job).message
+            self.stop(job)
+            raise TimeoutError(f"waited {timeout_s:g} s for the cluster to run a job ({message}); {fix}")
+        return self.log(job) or str(self.info(job).message)
+
+    def follow(self, job: str, write: Callable[[str], None], report: Callable[[str], None]) -> Any:
+        """Writes the job's log once, even across a broken connection. Returns its final `JobDetails`.
+
+        While the job is pending, `report` is told why now and then.
+        """
+        written = 0
+
+        async def relay() -> None:
+            nonlocal written
+            seen = 0  # Each connection starts at the log's first line.
+            async for text in self._client.tail_job_logs(job):
+                seen += len(text)
+                if seen > written:
+                    write(text[written - seen :])
+                    written = seen
+
+        async def watch() -> None:
+            task = asyncio.create_task(relay())
+            while not (await asyncio.wait([task], timeout=_QUIET_S))[0]:
+                info = self.info(job)  # This also notices a head that has frozen.
+                if info.status == "PENDING":
+                    report(f"the job is still pending. Ray says: {info.message}")
+                if info.status.is_terminal():
+                    await asyncio.wait([task], timeout=_LAST_LINES_S)
+                    return
+            task.result()
+
+        while True:
+            try:
+                asyncio.run(watch())
+            except ClusterError:
+                raise
+            except (RuntimeError, ConnectionResetError, aiohttp.ClientError):
+                time.sleep(1)
+            if (info := self.info(job)).status.is_terminal():
+                return info
+            time.sleep(_POLL_S)
+
+    def _handshake(self, token: dict[str, str]) -> tuple[dict[str, str], str]:
+        """The headers that the cluster accepts, and its version of Ray. It may want no token."""
+        for headers in (token, {}):
+            try:
+                reply = requests.get(f"{self.url}/api/version", headers=headers, timeout=_HANDSHAKE_TIMEOUT_S)
+                if reply.status_code not in (401, 403):
+                    reply.raise_for_status()
+                    return headers, reply.json()["ray_version"]
+            except (requests.ConnectionError, requests.Timeout):
+                raise self._no_answer() from None
+            except (KeyError, TypeError, requests.RequestException) as error:
+                raise ClusterError(
+                    f"{self.url} does not answer as Ray's Jobs API ({error}); {_FIX}"
+                ) from None
+        raise ClusterError(
+            f"the cluster at {self.url} wants a token, and this process has none or the wrong one; "
+            "set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head"
+        )
+
+    def _call(self, method: Any, *args: Any, limit_s: float = _REPLY_TIMEOUT_S, **kwargs: Any) -> Any:
+        try:
+            return driver.in_background(lambda: method(*args, **kwargs)).result(limit_s)
+        except (
+            ConnectionError,
+            TimeoutError,
+            requests.ConnectionError,
+            driver.load("ray.util.state.exception").ServerUnavailable,
+        ):
+            raise self._no_answer() from None
+        except (
+            RuntimeError,
+            requests.RequestException,
+            driver.load("ray.exceptions").RayError,
+            driver.load("ray.util.state.exception").RayStateApiException,
+        ) as error:
+            raise ClusterError(f"the cluster at {self.url} refused a request: {error}") from None
+
+    def _no_answer(self) -> ClusterError:
+        return ClusterError(
+            f"no Jobs API answers at {self.url}; {_FIX}. "
+            "It listens only on the head's loopback unless `ray start` had --dashboard-host"
+        )
+
+
+def _token_header() -> dict[str, str]:
+    """The user's token, from the places that Ray documents and in its order."""
+    if os.environ.get("RAY_AUTH_MODE") == "disabled":
+        return {}
+    token = os.environ.get("RAY_AUTH_TOKEN", "")
+    if not token:
+        named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+        path = Path(named or "~/.ray/auth_token").expanduser()
+        token = path.read_text() if named or path.exists() else ""
+    return {"Authorization": f"Bearer {token.strip()}"} if token.strip() else {}

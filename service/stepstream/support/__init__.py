@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of replay or Ray: arguments, units, waiting, locks, redaction."""

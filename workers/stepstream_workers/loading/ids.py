@@ -1,0 +1,332 @@
+"""Ids: the names by which a config points at code. Nothing here imports JAX, so a typo is refused at once."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import linecache
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from stepstream_workers.loading.job import JobError
+from stepstream_workers.suites import registries
+from stepstream_workers.suites.versions import check_version, package_name
+from stepstream_workers.suites.versions import install_command as install_command
+
+Function = Callable[..., Any]
+Kind = Literal["env", "policy", "function"]
+
+BUILTIN_ENVS = {
+    "cartpole-control": "stepstream_workers.envs.cartpole:make",
+    "pendulum-control": "stepstream_workers.envs.pendulum:make",
+    "catch-pixels": "stepstream_workers.envs.catch:make",
+}
+BUILTIN_POLICIES = ("random",)
+
+# A suite's name is also that of its extra. The function takes (name, **kwargs).
+SUITES = {
+    suite: f"stepstream_workers.suites.{suite}:make"
+    for suite in (
+        "ale",
+        "brax",
+        "craftax",
+        "gymnasium",
+        "gymnax",
+        "jaxmarl",
+        "jumanji",
+        "myriad",
+        "navix",
+        "pgx",
+        "playground",
+        "xminigrid",
+    )
+}
+HOST_SUITES = "ale", "gymnasium"
+"""Those whose environments run outside JAX."""
+
+_FORMS = "module:function or path/file.py:function"
+_registered: dict[str, Function] = {}
+_file_modules: dict[str, tuple[str, ModuleType]] = {}  # path -> (source, module)
+_loading = threading.RLock()
+
+
+@dataclass(frozen=True)
+class FileFunction:
+    """A function with its file's text, so that it runs the same where the file is missing or has changed."""
+
+    path: str
+    source: str = field(repr=False)
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.name}"
+
+
+Id = str | Function | FileFunction
+
+
+def register_env(name: str, factory: Function) -> None:
+    """Makes `name` an id in this process and in the runs it starts. Registering it again replaces it."""
+    if not isinstance(name, str) or not name or ":" in name or "/" in name:
+        raise JobError(f"cannot register {name!r}; a name is a string without ':' or '/'")
+    if name in BUILTIN_ENVS or name in BUILTIN_POLICIES:
+        raise JobError(f"cannot register {name!r}, which is built in; choose another name")
+    if not callable(factory):
+        raise JobError(f"cannot register {name!r}; pass a function that returns an environment")
+    _registered[name] = factory
+
+
+def registrations() -> list[Callable[[], None]]:
+    """A call for each environment that the user has registered in this process, here or with a suite.
+
+    Each can be pickled with cloudpickle, and registers its environment in the process that calls it, however
+    often. No suite is imported to find them.
+    """
+    own = [functools.partial(register_env, name, factory) for name, factory in _registered.items()]
+    return [*own, *registries.registrations()]
+
+
+def env_names() -> list[str]:
+    """The built-in and the registered names."""
+    return [*BUILTIN_ENVS, *_registered]
+
+
+def is_installed(suite: str) -> bool:
+    spec = importlib.util.find_spec(package_name(suite))
+    return spec is not None and spec.origin is not None  # a mere folder of that name has no origin
+
+
+def suite_ids(suite: str) -> list[str]:
+    """It imports the suite, which takes seconds."""
+    return [f"{suite}/{name}" for name in sorted(load(SUITES[suite].replace(":make", ":names"))())]
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of an error message: the known word most like `word`, or else some known words."""
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.5)
+    if close:
+        return f"did you mean {by_lower[close[0]]!r}?"
+    names = sorted(by_lower.values())
+    return f"known: {', '.join(names[:12]) or 'none'}{', ...' if len(names) > 12 else ''}"
+
+
+def describe(id: Id) -> str:
+    """An id as text, for messages."""
+    if isinstance(id, str | FileFunction):
+        return str(id)
+    return str(getattr(id, "__qualname__", None) or repr(id))
+
+
+def check_id(id: Id, kind: Kind, *, extras: bool = True) -> None:
+    """Raises JobError for an id that cannot work, without running any of its code.
+
+    A module is not looked for, since only the workers need it. `extras=False` does the same for a suite.
+    """
+    if callable(id) or isinstance(id, FileFunction):
+        return
+    noun = "environment" if kind == "env" else kind
+    if not isinstance(id, str) or not id:
+        raise JobError(f"{id!r} is no {noun} id; give a function, {_FORMS}")
+    if _names_function(id) or id.endswith(".py"):
+        where, _ = _split(id)
+        if where.endswith(".py"):
+            _existing_file(where)
+    elif kind == "env" and "/" in id:
+        suite, name = id.split("/", 1)
+        if suite not in SUITES:
+            meant = {"gym": "gymnasium", "atari": "ale"}.get(suite.lower(), suite)
+            raise JobError(f"unknown suite {suite!r} in {id!r}; {nearest(meant, SUITES)}")
+        if not name:
+            raise JobError(f"{id!r} names no environment; write {suite}/NAME")
+        if extras and not is_installed(suite):
+            raise JobError(
+                f"{id!r} needs {suite}, which is not installed; "
+                f"in stepstream's folder, run: {install_command(suite)}"
+            )
+        if extras:
+            check_version(suite)
+    elif kind == "function":
+        raise JobError(f"{id!r} names no function; write {_FORMS}")
+    else:
+        known = env_names() if kind == "env" else list(BUILTIN_POLICIES)
+        if id not in known:
+            forms = f"suite/name, {_FORMS}" if kind == "env" else _FORMS
+            is_gymnasiums = kind == "env" and re.search(r"-v\d+$", id)
+            hint = (
+                f"for Gymnasium's, write gymnasium/{id}; or {nearest(id, known)}"
+                if is_gymnasiums
+                else nearest(id, known)
+            )
+            raise JobError(f"unknown {noun} {id!r}; {hint} (An id may also be {forms}.)")
+
+
+def portable(id: Id) -> Id:
+    """What to send to a worker, which has neither this process's registry nor, perhaps, its files."""
+    if not isinstance(id, str):
+        return id
+    if id in _registered:
+        return _registered[id]
+    if _names_function(id):
+        where, name = _split(id)
+        if where.endswith(".py"):
+            path = _existing_file(where)
+            try:
+                return FileFunction(str(path), importlib.util.decode_source(path.read_bytes()), name)
+            except (OSError, SyntaxError, UnicodeDecodeError) as error:
+                raise JobError(f"cannot read {path} as Python source: {error}") from None
+    return id
+
+
+def load(id: Id) -> Function:
+    """The function that an id names. What the user's module raises on import passes through untouched."""
+    id = portable(id)
+    if isinstance(id, FileFunction):
+        return _function_in(_file_module(id), id.name, id.path)
+    if callable(id):
+        return id
+    if isinstance(id, str) and _names_function(id):
+        where, name = _split(id)
+        return _function_in(_import(where), name, f"the module {where}")
+    check_id(id, "env")
+    if id in BUILTIN_ENVS:
+        return load(BUILTIN_ENVS[id])
+    suite, name = id.split("/", 1)
+    return functools.partial(load(SUITES[suite]), name)
+
+
+def call(id: Id, *args: Any, kwargs: Mapping[str, Any] | None = None) -> Any:
+    """Calls what an id names. Arguments that its signature does not take are refused by name."""
+    function, kwargs = load(id), dict(kwargs or {})
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # some compiled functions have none
+        return function(*args, **kwargs)
+    parameters = list(signature.parameters.values())
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        check_kwargs(describe(id), kwargs, named)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise JobError(f"cannot call {describe(id)}{signature}: {error}") from None
+    return function(*args, **kwargs)
+
+
+def check_kwargs(owner: str, kwargs: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in kwargs:
+        if name not in known:
+            raise JobError(f"{owner} takes no argument {name!r}; {nearest(str(name), known)}")
+
+
+def _names_function(id: str) -> bool:
+    """Gymnasium's own ids may have a colon too, as in `gymnasium/package:Name-v0`."""
+    return ":" in id and (".py:" in id or not id.startswith("gymnasium/"))
+
+
+def _split(id: str) -> tuple[str, str]:
+    where, _, name = id.rpartition(":")
+    if not _is_dotted(name) or not (where.endswith(".py") or _is_dotted(where)):
+        raise JobError(f"the id {id!r} is malformed; write {_FORMS}")
+    return where, name
+
+
+def _is_dotted(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _existing_file(text: str) -> Path:
+    path = os.path.realpath(os.path.expanduser(text))
+    if not os.path.isfile(path):
+        others = [other.name for other in Path(path).parent.glob("*.py")]
+        hint = f"; {nearest(Path(path).name, others)}" if others else ""
+        raise JobError(f"there is no file {text!r} (looked for {path}){hint}")
+    return Path(path)
+
+
+def _function_in(module: ModuleType, name: str, where: str) -> Function:
+    found: Any = module
+    for part in name.split("."):
+        if not hasattr(found, part):
+            known = [key for key, value in vars(found).items() if callable(value) and key[0] != "_"]
+            raise JobError(f"{where} has no function {name!r}; {nearest(part, known)}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise JobError(f"{name!r} in {where} is a {type(found).__name__}; an id must name a function")
+    function: Function = found
+    return function
+
+
+def _import(name: str) -> ModuleType:
+    top = name.partition(".")[0]
+    if top not in sys.modules and importlib.util.find_spec(top) is None:
+        _make_importable(os.getcwd())  # as `python -m` does, but an installed command does not
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module exists, and one of its own imports failed
+        raise JobError(
+            f"there is no module {name!r}; install it, list it in runtime_env, or write path/file.py:function"
+        ) from None
+
+
+def _make_importable(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)  # last, so that a user's random.py hides nothing
+    importlib.invalidate_caches()
+
+
+def _file_module(file: FileFunction) -> ModuleType:
+    """One module for each file, however it is reached, so that its classes exist once."""
+    with _loading:
+        source, module = _file_modules.get(file.path, (None, None))
+        if module is not None and source == file.source:
+            return module
+        _make_importable(os.path.dirname(file.path))
+        name = _module_name(file.path)
+        imported_plainly = module is None and name in sys.modules
+        module = sys.modules[name] if imported_plainly else _execute(file, name)
+        _file_modules[file.path] = file.source, module
+        return module
+
+
+def _module_name(path: str) -> str:
+    """The name that a sibling would import the file by, unless that means another module."""
+    stem = Path(path).stem
+    if stem in sys.modules:
+        origin = getattr(sys.modules[stem], "__file__", None)
+    elif stem.isidentifier():
+        spec = importlib.util.find_spec(stem)
+        origin = path if spec is None else spec.origin
+    else:
+        origin = None
+    if origin and (origin == path or os.path.realpath(origin) == path):
+        return stem
+    return f"stepstream_file_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+
+
+def _execute(file: FileFunction, name: str) -> ModuleType:
+    # With no modification time, linecache never swaps these lines for those on the disk.
+    lines = [f"{line}\n" for line in file.source.split("\n")]
+    linecache.cache[file.path] = (len(file.source), None, lines, file.path)
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = file.path
+    try:
+        exec(compile(file.source, file.path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        sys.modules.pop(name, None)
+        raise
+    return module
