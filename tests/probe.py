@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stepstream_proto import tree
-from stepstream_proto.records import WORKER_SHIFT, Rollout, Sequence, Step, StepBatch, Transition
+from stepstream_proto.records import Rollout, Sequence, Step, StepBatch, Transition
+from stepstream_proto.step_ids import WORKER_SHIFT
 from stepstream_workers.keys import Purpose, spread, step_keys
 
 ENV, POLICY = (f"{Path(__file__).resolve()}:{name}" for name in ("make_env", "make_policy"))

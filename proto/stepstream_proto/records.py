@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepstream_proto import tree
-from stepstream_proto.attributes import WithAttributes
 from stepstream_proto.codec import Array
-from stepstream_proto.step_ids import WORKER_SHIFT as WORKER_SHIFT
 from stepstream_proto.step_ids import as_keys, step_id
 from stepstream_proto.tree import Tree
 
@@ -159,36 +157,34 @@ class Rollout(NamedTuple):
     first_state: Tree
 
 
-class _EpisodesFields(NamedTuple):
+class Episodes(NamedTuple):
+    """Finished episodes, one entry each."""
+
     returns: Array
+    """float32 `[episodes]`, or `[episodes, agents]`: the undiscounted sum of each one's rewards."""
     lengths: Array
+    """int32 `[episodes]`, in steps."""
     lanes: Array
-    """Counted over all workers."""
+    """int32 `[episodes]`: the lane of each, counted over all workers."""
     policy_versions: Array
-    """The version that took the episode's last action."""
+    """int32 `[episodes]`: the version of the weights that took each one's last action."""
     dropped: int = 0
-    """Episodes that finished too long before the call to be kept."""
-
-
-class Episodes(WithAttributes, _EpisodesFields):
-    """Finished episodes, one entry each. `info` has each one's last `info`, and is no field of the tuple."""
-
-    _attributes = ("info",)
+    """How many episodes finished too long before the call to be kept."""
     info: Tree = None
+    """Leaves `[episodes, ...]`: the environment's `info` at each one's last step."""
 
 
-class _EvaluationFields(NamedTuple):
+class Evaluation(NamedTuple):
+    """One episode from each evaluation lane, all under one version of the weights."""
+
     policy_version: int
-    """-1 for weights that were not published."""
+    """The version that was scored; -1 for weights that were not published."""
     returns: Array
+    """float32 `[lanes]`, or `[lanes, agents]`: the undiscounted sum of each episode's rewards."""
     lengths: Array
-
-
-class Evaluation(WithAttributes, _EvaluationFields):
-    """One episode from each evaluation lane, all under one policy version. `info` is as in Episodes."""
-
-    _attributes = ("info",)
+    """int32 `[lanes]`, in steps."""
     info: Tree = None
+    """Leaves `[lanes, ...]`: the environment's `info` at each episode's last step."""
 
     @property
     def mean_return(self) -> float:
@@ -201,7 +197,7 @@ class Evaluation(WithAttributes, _EvaluationFields):
         return tuple(self.returns.mean(axis=0).tolist()) if self.returns.ndim > 1 else ()
 
 
-for _record in (Step, Transition, StepBatch, Sequence, GoalBatch, Rollout):
+for _record in (Step, Transition, StepBatch, Sequence, GoalBatch, Rollout, Episodes, Evaluation):
     tree.known(_record)
 
 

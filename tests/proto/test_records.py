@@ -11,7 +11,7 @@ import probe
 from probe_chunks import Chunks
 from stepstream.replay.sampling.blocks import BlockType
 from stepstream_proto import codec, tree
-from stepstream_proto.records import Rollout, Step
+from stepstream_proto.records import Episodes, Evaluation, Rollout, Step
 from stepstream_proto.spaces import Box
 from stepstream_proto.spec import ArraySpec, Spec
 from stepstream_proto.stacks import step_batch
@@ -47,6 +47,19 @@ def test_a_step_may_have_a_reward_for_each_agent_but_ends_as_a_whole():
 def test_a_bad_flag_is_refused(flag):
     with pytest.raises(ValueError, match=r"is_truncated=.* 0 or 1 for each reward"):
         Step.new([0], [0], [0.0], [0], flag)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        Episodes(*np.ones((4, 2)), info={"won": np.array([1.0, 0.0])}),
+        Evaluation(3, *np.ones((2, 2)), info={"won": np.array([1.0, 0.0])}),
+    ],
+)
+def test_the_last_info_survives_tree_functions(record):
+    for copy in (jax.device_get(record), jax.tree.map(np.asarray, record), tree.map_leaves(np.copy, record)):
+        assert type(copy) is type(record)
+        assert copy.info["won"].tolist() == [1, 0]
 
 
 def test_records_trace_once_whether_or_not_an_episode_ended():

@@ -39,4 +39,4 @@ def evaluate(source: Source[Any], max_steps: int) -> Evaluation:
         running &= ~ended.any(axis=1)
         if not running.any():
             break
-    return Evaluation(source.policy_version, returns.astype(np.float32), lengths)._replace(info=info)
+    return Evaluation(source.policy_version, returns.astype(np.float32), lengths, info)

@@ -3,27 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 
-from stepstream_proto.attributes import WithAttributes
 from stepstream_workers.loading.job import JobError
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]  # obs, state, reward, done, info
 
 
-class _Fields(NamedTuple):
-    config: Any
-    params: Any
-    get_action_space: Callable[[Any], Any]
-    get_obs_shape: Callable[[Any], Any]
-    reset: Callable[[Any, Any, Any], tuple[Any, Any]]
-    step: Callable[[Any, Any, Any, Any, Any], StepResult]
-    sample_params_fn: Callable[..., Any] | None = None
-
-
-class Environment(WithAttributes, _Fields):
+class Environment(NamedTuple):
     """One environment, as pure functions. `step` never resets; the caller does.
 
     Attributes:
@@ -40,30 +29,20 @@ class Environment(WithAttributes, _Fields):
         optional_params: What replaces a `params` of None when `env.randomize` is set.
     """
 
-    _attributes = "render", "optional_info", "optional_params"
+    config: Any
+    params: Any
+    get_action_space: Callable[[Any], Any]
+    get_obs_shape: Callable[[Any], Any]
+    reset: Callable[[Any, Any, Any], tuple[Any, Any]]
+    step: Callable[[Any, Any, Any, Any, Any], StepResult]
+    sample_params_fn: Callable[..., Any] | None = None
     render: Callable[[Any, Any, Any], Any] | None = None
     optional_info: Container[str] = ()
     optional_params: Any = None
 
-    def __new__(
-        cls,
-        config: Any,
-        params: Any,
-        get_action_space: Callable[[Any], Any],
-        get_obs_shape: Callable[[Any], Any],
-        reset: Callable[[Any, Any, Any], tuple[Any, Any]],
-        step: Callable[[Any, Any, Any, Any, Any], StepResult],
-        sample_params_fn: Callable[..., Any] | None = None,
-        *,
-        render: Callable[[Any, Any, Any], Any] | None = None,
-        optional_info: Container[str] = (),
-    ) -> Self:
-        fields = config, params, get_action_space, get_obs_shape, reset, step, sample_params_fn
-        return cls._make(fields)._replace(render=render, optional_info=optional_info)
-
 
 _REQUIRED = Environment._fields[:6]
-_OPTIONAL = "sample_params_fn", *Environment._attributes
+_OPTIONAL = Environment._fields[6:]
 
 
 def as_environment(env: Any, origin: str = "the argument") -> Environment:
@@ -78,7 +57,7 @@ def as_environment(env: Any, origin: str = "the argument") -> Environment:
         )
     fields = {name: getattr(env, name) for name in _REQUIRED}
     optional = {name: getattr(env, name) for name in _OPTIONAL if hasattr(env, name)}
-    return Environment(**fields)._replace(**optional)
+    return Environment(**fields, **optional)
 
 
 def missing_fields(env: Any) -> list[str]:

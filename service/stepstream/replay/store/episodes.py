@@ -34,8 +34,8 @@ def join(parts: Iterable[Episodes], info: Tree = None, reward: ArraySpec = SCALA
     infos = (part.info for part in filled)
     no_returns = np.empty((0, *reward.shape), reward.dtype)
     columns = zip((no_returns, none, none, none), *(part[:4] for part in filled), strict=True)
-    joined = Episodes._make((*map(np.concatenate, columns), sum(part.dropped for part in parts)))
-    return joined._replace(info=tree.map_leaves(lambda *each: np.concatenate(each), no_info, *infos))
+    joined_info = tree.map_leaves(lambda *each: np.concatenate(each), no_info, *infos)
+    return Episodes._make((*map(np.concatenate, columns), sum(part.dropped for part in parts), joined_info))
 
 
 class EpisodeCursor(NamedTuple):
@@ -62,8 +62,8 @@ class _ChunkEpisodes(NamedTuple):
 
     def episodes(self, envs: int, info: tree.Structure) -> Episodes:
         lanes = (self.lanes + self.worker * envs).astype(np.int32)
-        found = Episodes(self.returns, self.lengths, lanes, np.full_like(lanes, self.policy_version))
-        return found._replace(info=info.unflatten(self.info))
+        versions = np.full_like(lanes, self.policy_version)
+        return Episodes(self.returns, self.lengths, lanes, versions, info=info.unflatten(self.info))
 
 
 class EpisodeLog:
