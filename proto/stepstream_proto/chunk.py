@@ -44,6 +44,7 @@ class Chunk:
 
     @property
     def n_ends(self) -> int:
+        """How many episodes ended in it."""
         return int(self.sections["ends_before"][-1])
 
     def encode(self) -> Array:
@@ -57,6 +58,7 @@ class Chunk:
 
     @staticmethod
     def from_fields(fields: Any, layout: Layout) -> Chunk:
+        """The chunk whose `vars` were unpacked as `fields`. Raises only DecodeError."""
         try:
             resume = fields["resume"] and ResumeState(*fields["resume"])
             chunk = Chunk(**fields | {"resume": resume})
@@ -78,7 +80,7 @@ class Chunk:
         return t, lane
 
     def _check_shapes(self, layout: Layout) -> None:
-        numbers: list[Any] = [self.worker, self.seq, self.policy_version]
+        numbers: list[object] = [self.worker, self.seq, self.policy_version]
         if self.resume is not None:
             numbers += self.resume[:3]
             if self.resume.data.dtype != np.uint8 or self.resume.data.ndim != 1:

@@ -29,6 +29,7 @@ def small_entries(info: Tree) -> Tree:
 
 
 def last_info_specs(spec: Spec) -> Tree:
+    """The specs of an episode's last `info`."""
     return _joined(small_entries(spec.info), spec.end_info)
 
 

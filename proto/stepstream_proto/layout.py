@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,8 +35,10 @@ _I32, _U32 = (ArraySpec((), np.dtype(name)) for name in ("int32", "uint32"))
 
 
 class StepFields(NamedTuple):
-    marks: Any
-    reward: Any
+    """The values of a step's record. The leaves are specs, columns or arrays, as their user needs."""
+
+    marks: Tree
+    reward: Tree
     frame: Tree
     act: Tree
     info: Tree
@@ -44,9 +46,11 @@ class StepFields(NamedTuple):
 
 
 class EndFields(NamedTuple):
-    episode_return: Any
-    length: Any
-    lane: Any
+    """The values of an ended episode's record, with leaves as in StepFields."""
+
+    episode_return: Tree
+    length: Tree
+    lane: Tree
     frame: Tree
     info: Tree = None
 
@@ -65,7 +69,7 @@ class Column:
     spec: ArraySpec
 
     def read(self, sections: Mapping[str, Array]) -> Array:
-        """A view, with the section's leading axes."""
+        """A view of its values, with the section's leading axes."""
         values = sections[self.section][..., self.offset : self.offset + self.spec.size]
         return values.view(self.spec.dtype).reshape(values.shape[:-1] + self.spec.shape)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
@@ -13,31 +14,42 @@ from stepstream_proto.tree import Tree
 
 
 class Step(NamedTuple):
-    """An action and what came of it, for a batch of environments."""
+    """An action and what came of it, for a batch of environments.
+
+    Every leaf begins with the batch's axes, written `...` here: `[unroll, envs]` in a StepBatch.
+    """
 
     act: Tree
+    """`[..., *action shape]`: the action."""
     obs: Tree
-    """The true result of the action, never a reset's observation."""
+    """`[..., *obs shape]`: the observation that the action led to, never a reset's."""
     reward: Array
-    """With a last axis of agents, if `spec.reward` has one. So have all other rewards and returns."""
+    """float32 `[...]`, or `[..., agents]` if `spec.reward` is a vector. So are all rewards and returns."""
     is_terminated: Array
+    """int8 `[...]`: 1 where the episode reached a terminal state."""
     is_truncated: Array
+    """int8 `[...]`: 1 where the episode was cut short, as by a time limit."""
     info: Tree
+    """Leaves `[..., *entry shape]`: the entries of the environment's `info` that `env.info` keeps."""
     init_obs: Tree
-    """The next episode's first observation. Valid where an episode ended, zero elsewhere."""
+    """Like `obs`: the next episode's first observation where an episode ended, and zero elsewhere."""
 
     @classmethod
     def new(
         cls,
-        obs: Any,
-        act: Any,
-        reward: Any,
-        is_terminated: Any,
-        is_truncated: Any,
-        info: Any = None,
-        init_obs: Any = None,
+        obs: Tree,
+        act: Tree,
+        reward: ArrayLike,
+        is_terminated: ArrayLike,
+        is_truncated: ArrayLike,
+        info: Tree = None,
+        init_obs: Tree = None,
     ) -> Step:
-        """Takes lists as well as arrays; `reward` becomes float32 and the flags int8."""
+        """A Step from lists or arrays. `reward` becomes float32, and the flags int8.
+
+        Raises:
+            ValueError: if a flag is not a 0 or 1 for each environment.
+        """
         rewards = np.asarray(reward, np.float32)
         flags = {"is_terminated": np.asarray(is_terminated), "is_truncated": np.asarray(is_truncated)}
         has_agents = rewards.ndim > 1 and flags["is_terminated"].ndim < rewards.ndim
@@ -54,51 +66,73 @@ class Step(NamedTuple):
         return done
 
     def any_done(self) -> bool:
+        """Whether any environment's episode ended."""
         return bool(self.is_done().any())
 
 
 class Transition(NamedTuple):
-    """A window of up to `n_step` steps, cut short at an episode's end."""
+    """A window of up to `n_step` steps of one lane, cut short at an episode's end.
+
+    Every leaf begins with the batch's axes, written `...` here: `[batch]` from `Run.sample`.
+
+    Example:
+        ```python
+        batch = run.sample(256)
+        target = batch.reward + batch.discount * value(batch.next_obs)
+        ```
+    """
 
     obs: Tree
+    """`[..., *obs shape]`: what the policy saw at the first step."""
     act: Tree
+    """`[..., *action shape]`: the first step's action."""
     reward: Array
-    """The discounted sum over the window."""
+    """float32 `[...]`, or `[..., agents]`: the discounted sum over the window."""
     next_obs: Tree
+    """Like `obs`: what the last step led to. At an episode's end it is the final observation."""
     is_terminated: Array
+    """bool `[...]`: whether the last step reached a terminal state."""
     is_truncated: Array
+    """bool `[...]`: whether the episode was cut short at the last step."""
     discount: Array
-    """`gamma ** steps`, or 0 after a termination: the target is `reward + discount * value(next_obs)`.
+    """float32 `[...]`: `gamma ** steps`, or 0 after a termination.
 
     It has no axis of agents, so with a reward for each, use `discount[..., None]`.
     """
     info: Tree
+    """Leaves `[..., *entry shape]`: the environment's `info` at the first step."""
     extras: Tree
+    """Leaves `[..., *entry shape]`: what the policy gave beside the first action."""
     policy_version: Array
+    """int32 `[...]`: the version of the weights that chose the first action."""
     key: Array
-    """Opaque `uint32[..., 2]`, for `update_priorities`."""
+    """uint32 `[..., 2]`: the first step's opaque id, for `update_priorities`."""
     weight: Array
-    """The importance weight, at most 1; all 1 without priorities."""
+    """float32 `[...]`: the importance weight, at most 1; all 1 without priorities."""
 
 
 class StepBatch(NamedTuple):
     """One chunk: `unroll` steps of each of a worker's lanes, under one policy version."""
 
     step: Step
-    """Axes `[unroll, envs]`."""
+    """The steps, with the axes `[unroll, envs]`."""
     first_obs: Tree
-    """`[envs]`: what the first action saw."""
+    """`[envs, *obs shape]`: what the first action saw."""
     extras: Tree
-    policy_version: Any
-    """One number; or `[envs]`, from a dataset whose lanes had different `policy.weights`."""
-    worker: Any
-    seq: Any
-    gamma: Any = np.float32(0.99)
+    """Leaves `[unroll, envs, ...]`: what the policy gave beside each action."""
+    policy_version: np.int32 | Array
+    """The weights' version; or `[envs]`, from a dataset whose lanes had different `policy.weights`."""
+    worker: np.int32 | Array
+    """The number of the worker that made it."""
+    seq: np.int32 | np.int64 | Array
+    """Its place among that worker's chunks, from 0. A gap means that a chunk was lost."""
+    gamma: np.float32 | Array = np.float32(0.99)
+    """The discount factor that `transitions` uses."""
     first_state: Tree = None
-    """`[envs]`: the policy's state before the first action. In queue mode only."""
+    """Leaves `[envs, ...]`: the policy's state before the first action. In queue mode only."""
 
     def transitions(self) -> Transition:
-        """One-step Transitions, `[unroll, envs]`."""
+        """The same steps as one-step Transitions, with the axes `[unroll, envs]`."""
         step = self.step
         unroll, envs = step.reward.shape[:2]
         restarted = np.nonzero(np.asarray(step.is_done())[:-1])
@@ -127,38 +161,49 @@ class StepBatch(NamedTuple):
 
 
 class Sequence(NamedTuple):
-    """Consecutive steps of one lane, running on across episode ends."""
+    """A batch of runs of consecutive steps, each from one lane, and running on across episode ends."""
 
     transitions: Transition
-    """One-step, `[batch, length]`."""
+    """One-step transitions, with the axes `[batch, length]`."""
     is_first: Array
-    """`[batch, length]`: whether the step is its episode's first."""
+    """bool `[batch, length]`: whether the step is its episode's first."""
     first_state: Tree
-    """`[batch]`: the policy's state before the first step."""
+    """Leaves `[batch, ...]`: the policy's state before the first step."""
     key: Array
+    """uint32 `[batch, 2]`: each sequence's opaque id, for `update_priorities`."""
     weight: Array
+    """float32 `[batch]`: the importance weight, at most 1; all 1 without priorities."""
 
 
 class GoalBatch(NamedTuple):
     """Transitions, each with an observation that its episode went on to reach."""
 
     transitions: Transition
+    """With the axis `[batch]`."""
     goal_obs: Tree
-    """The result of the step `offset` steps after the transition's first: a one-step `next_obs`."""
+    """`[batch, *obs shape]`: the result of the step that is `offset` steps after the transition's first."""
     offset: Array
-    """int32, from 0."""
+    """int32 `[batch]`, from 0, where the goal is a one-step `next_obs`."""
 
 
 class Rollout(NamedTuple):
     """The next chunk of every worker, side by side."""
 
     transitions: Transition
-    """One-step, `[unroll, workers * envs]`; column `i` is always lane `i`."""
+    """One-step transitions, with the axes `[unroll, workers * envs]`. Column `i` is always lane `i`."""
     first_state: Tree
+    """Leaves `[workers * envs, ...]`: the policy's state before the first step."""
 
 
 class Episodes(NamedTuple):
-    """Finished episodes, one entry each."""
+    """Finished episodes, one entry each.
+
+    Example:
+        ```python
+        episodes = run.episodes()
+        print(episodes.returns.mean(), episodes.info["success"].mean())
+        ```
+    """
 
     returns: Array
     """float32 `[episodes]`, or `[episodes, agents]`: the undiscounted sum of each one's rewards."""
@@ -188,7 +233,7 @@ class Evaluation(NamedTuple):
 
     @property
     def mean_return(self) -> float:
-        """Over all lanes, and over all agents."""
+        """The mean return over all lanes, and over all agents."""
         return float(self.returns.mean())
 
     @property
@@ -201,8 +246,8 @@ for _record in (Step, Transition, StepBatch, Sequence, GoalBatch, Rollout, Episo
     tree.known(_record)
 
 
-def _arrays(value: Any) -> Tree:
-    """Lists of numbers become arrays; dicts and named tuples keep their form."""
+def _arrays(value: Tree) -> Tree:
+    """The value with its lists of numbers as arrays. Dicts and named tuples keep their form."""
     if isinstance(value, dict):
         return {key: _arrays(item) for key, item in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):

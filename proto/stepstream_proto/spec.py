@@ -21,11 +21,13 @@ _TREES = ("frame", "act", "info", "extras", "policy_state", "end_info", "reward"
 
 @dataclass(frozen=True)
 class ArraySpec:
+    """The shape and dtype of an array."""
+
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
     @staticmethod
-    def of(array: Any) -> ArraySpec:
+    def of(array: Tree) -> ArraySpec:
         return ArraySpec(tuple(array.shape), np.dtype(array.dtype))
 
     @property
@@ -69,20 +71,30 @@ def stack_shape(shape: tuple[int, ...], n_frames: int, layout: str) -> tuple[int
 
 @dataclass(frozen=True)
 class Spec:
-    """Trees of ArraySpec for one step of one lane, and how steps are grouped."""
+    """The shapes and dtypes of one step of one lane, as trees of ArraySpec, and how steps are grouped."""
 
     frame: Tree
     """One observation before stacking."""
     act: Tree
+    """One action."""
     info: Tree
+    """The entries of the environment's `info` that are stored with each step."""
     extras: Tree
+    """What the policy gives beside an action."""
     policy_state: Tree
+    """What the policy carries from step to step."""
     action_space: Space
+    """The environment's action space."""
     envs: int
+    """Lanes in each worker."""
     unroll: int
+    """Steps of each lane in a chunk."""
     n_frames: int | None = None
+    """Frames in an observation, or None if they are not stacked."""
     padding: str = "zero"
+    """What a stack holds before an episode's first frame: `zero`, or `repeat` for that frame."""
     layout: str = "flat"
+    """How a stack's frames are arranged: `flat`, `stacked` or `channels`."""
     state_period: int | None = None
     """The policy's state is kept at every step whose index in its lane is a multiple of this."""
     end_info: Tree = None
@@ -97,7 +109,7 @@ class Spec:
         return structure.unflatten(self._stacked(path, leaf) for path, leaf in tree.items(self.frame))
 
     @property
-    def obs_shape(self) -> Any:
+    def obs_shape(self) -> Tree:
         """The observation's shape, or a tree of shapes."""
         return tree.map_leaves(lambda leaf: leaf.shape, self.obs)
 
@@ -118,6 +130,7 @@ class Spec:
 
     @property
     def chunk_steps(self) -> int:
+        """Steps in a chunk."""
         return self.envs * self.unroll
 
     def _stacked(self, path: Path, leaf: ArraySpec) -> ArraySpec:
@@ -139,6 +152,7 @@ class Spec:
 
     @staticmethod
     def from_data(data: dict[str, Any]) -> Spec:
+        """The Spec that `to_data` described."""
         fields = dict(data)
         for name in data.keys() & _TREES:
             leaves = (ArraySpec(tuple(shape), dtype_named(dtype)) for shape, dtype in data[name]["leaves"])

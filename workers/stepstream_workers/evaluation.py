@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 
 from stepstream_proto import tree
 from stepstream_proto.layout import ENDED
 from stepstream_proto.records import Evaluation
-
-if TYPE_CHECKING:
-    from stepstream_workers.source import Source
+from stepstream_proto.roles import ChunkSource, Pending
 
 
-def evaluate(source: Source[Any], max_steps: int) -> Evaluation:
-    """Each lane's first episode, cut at `max_steps`. Counting later ones would favour the short.
+def evaluate(source: ChunkSource[Pending], max_steps: int) -> Evaluation:
+    """The score of each lane's first episode, cut at `max_steps`. Later ones would favour the short.
 
     Every version meets the same random keys, so differences between versions are not luck of the draw.
     """
-    spec, columns = source.spec, source.layout.steps.columns
+    spec, columns = source.layout.spec, source.layout.steps.columns
     returns, lengths = np.zeros((spec.envs, *spec.reward.shape)), np.zeros(spec.envs, np.int32)
     info = tree.map_leaves(lambda leaf: np.zeros((spec.envs, *leaf.shape), leaf.dtype), spec.info)
     running = np.ones(spec.envs, bool)

@@ -11,6 +11,7 @@ from typing import Any
 from stepstream_proto import tree
 from stepstream_proto.last_info import small_entries
 from stepstream_proto.static import is_numeric
+from stepstream_proto.tree import Tree
 from stepstream_workers.loading.ids import nearest
 from stepstream_workers.loading.job import Job, JobError
 
@@ -46,9 +47,14 @@ def watching_offers() -> Iterator[Callable[[Any, Any], set[str]]]:
         _offers.reset(token)
 
 
-def split_info(info: Any, job: Job, optional: Container[str], replaced: Container[str]) -> tuple[Any, Any]:
-    """The entries for every step, and those for an episode's last, or None if there are none of these."""
-    stored: Any
+def split_info(
+    info: Tree, job: Job, optional: Container[str] = (), replaced: Container[str] = ()
+) -> tuple[Tree, Tree]:
+    """The entries for every step, and those for an episode's last, or None if there are none of these.
+
+    Every step gets the entries that `env.info` names, or without it all whose names are not `optional`.
+    """
+    stored: Tree
     if not isinstance(info, dict):
         if job.info:
             raise JobError(f"env.info names entries, but info is a {type(info).__name__}; make it a dict")
@@ -64,7 +70,7 @@ def split_info(info: Any, job: Job, optional: Container[str], replaced: Containe
     return stored, rest if job.keeps_end_info and tree.leaves(rest) else None
 
 
-def _named(info: dict[Any, Any], job: Job) -> set[Any]:
+def _named(info: dict[str, Tree], job: Job) -> set[str]:
     chosen = set()
     for pattern in job.info or ():
         found = [pattern] if pattern in info else [k for k in info if fnmatch.fnmatchcase(str(k), pattern)]
@@ -76,5 +82,5 @@ def _named(info: dict[Any, Any], job: Job) -> set[Any]:
     return chosen
 
 
-def _is_numbers(entry: Any) -> bool:
+def _is_numbers(entry: Tree) -> bool:
     return all(map(is_numeric, tree.leaves(entry)))

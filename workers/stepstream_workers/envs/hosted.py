@@ -6,29 +6,36 @@ factory needs. Its `step` is a HostEnv, the recipe from which a worker makes the
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
 
 import jax
 
+from stepstream_proto.tree import Tree
 from stepstream_workers.envs.environment import Environment, with_true_obs_shape
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import JobError
 
 if TYPE_CHECKING:
-    from stepstream_workers.host.sample import Sample
+    import gymnasium
 
+    from stepstream_workers.simulators.sample import Sample
+
+GymEnv: TypeAlias = "gymnasium.Env | gymnasium.vector.VectorEnv"
 SIZE = "num_envs"
 """A factory that has this parameter is told how many lanes to make."""
 _LIMIT = "max_episode_steps"
 
 
 class HostConfig(NamedTuple):
+    """A host environment's `config`."""
+
     max_steps: int | None = None
     """`env.max_episode_steps`. The environment may have a limit of its own."""
 
@@ -38,17 +45,22 @@ class HostEnv:
     """How to make a host environment, and how to read what it returns."""
 
     factory: ids.Id
-    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    wrappers: tuple[tuple[ids.Id, Mapping[str, Any]], ...] = ()
+    kwargs: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    wrappers: tuple[tuple[ids.Id, Mapping[str, object]], ...] = ()
     obs_to_array: ids.Id | None = None
     max_steps: int | None = None
     info: tuple[str, ...] | None = None
-    spare: list[Any] = dataclasses.field(default_factory=list, repr=False)
+    spare: list[GymEnv] = dataclasses.field(default_factory=list, repr=False)
     """What the factory has already returned, if anything: enough for taking the sample."""
 
     @property
     def name(self) -> str:
         return ids.describe(self.factory)
+
+    @property
+    def convert(self) -> Callable[[Tree], Tree] | None:
+        """`obs_to_array`, loaded."""
+        return None if self.obs_to_array is None else _function(self.obs_to_array)
 
     def takes(self, parameter: str) -> bool:
         """Whether the factory has that parameter, and the user has left it open."""
@@ -56,12 +68,12 @@ class HostEnv:
 
     def with_settings(
         self,
-        wrappers: Sequence[tuple[ids.Id, Mapping[str, Any]]],
+        wrappers: Sequence[tuple[ids.Id, Mapping[str, object]]],
         obs_to_array: ids.Id | None,
         max_steps: int | None,
         info: tuple[str, ...] | None,
     ) -> HostEnv:
-        """With a config's `env` settings. A registered limit is replaced, and any other only lowered."""
+        """A copy with a config's `env` settings. A registered limit is replaced, and any other only lowered."""
         kwargs = self.kwargs
         if max_steps is not None and self.takes(_LIMIT) and str(self.factory).startswith("gymnasium/"):
             kwargs = {**kwargs, _LIMIT: max_steps}
@@ -74,7 +86,7 @@ class HostEnv:
             info=info or self.info,
         )
 
-    def make(self, lanes: int) -> Any:
+    def make(self, lanes: int) -> GymEnv:
         """A new `gymnasium.Env`, or a `VectorEnv`, which has that many lanes if the factory can be told."""
         size = {SIZE: lanes} if self.takes(SIZE) else {}
         return self._wrapped(ids.call(self.factory, kwargs={**self.kwargs, **size}))
@@ -82,33 +94,39 @@ class HostEnv:
     @functools.cached_property
     def sample(self) -> Sample:
         """What a copy showed in its first steps. That copy is closed, so no lane bears a trace of it."""
-        from stepstream_workers.host.sample import take_sample
+        from stepstream_workers.simulators.sample import take_sample  # imports Gymnasium
 
         env = self._wrapped(self.spare.pop()) if self.spare else self.make(1)
-        try:
-            return take_sample(self, env)
-        finally:
-            env.close()
+        with contextlib.closing(env):
+            return take_sample(
+                env,
+                self.name,
+                self.convert,
+                self.info or (),
+                has_limit=self.max_steps is not None,
+                takes_size=self.takes(SIZE),
+            )
 
     def environment(self) -> Environment:
-        def reset(key: Any, params: Any, config: Any) -> tuple[Any, None]:
+        """The Environment that stands for it."""
+
+        def reset(key: jax.Array, params: None, config: HostConfig) -> tuple[Tree, None]:
             return jax.tree.map(jax.numpy.asarray, self.sample.frame), None
 
         config, spaces = HostConfig(self.max_steps), lambda config: self.sample.space
         return with_true_obs_shape(Environment(config, None, spaces, lambda config: None, reset, self))
 
-    def __call__(self, *_: Any) -> NoReturn:
+    def __call__(self, *_: object) -> NoReturn:
         raise JobError(
             f"{self.name} is a host environment, so it has no `step` for JAX to trace. Workers step it; to "
             "change it, use Gymnasium's wrappers, and to step it yourself, Gymnasium's own API"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | {"spare": []}
 
-    def _wrapped(self, env: Any) -> Any:
+    def _wrapped(self, env: GymEnv) -> GymEnv:
         for wrapper, kwargs in self.wrappers:
-            ids.check_id(wrapper, "function")
             _check_kind(wrapper, env)
             if not is_host(env := ids.call(wrapper, env, kwargs=kwargs)):
                 raise JobError(
@@ -118,29 +136,36 @@ class HostEnv:
         return env
 
 
-def is_host(env: Any) -> bool:
+def is_host(env: object) -> bool:
+    """Whether it is a `gymnasium.Env` or a `VectorEnv`."""
     gymnasium = sys.modules.get("gymnasium")
     return gymnasium is not None and isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv)
 
 
 def host_of(env: Environment) -> HostEnv | None:
+    """The recipe behind a host environment, or None for a JAX one."""
     return env.step if isinstance(env.step, HostEnv) else None
 
 
-def copies_of(env: Any) -> HostEnv:
+def copies_of(env: GymEnv) -> HostEnv:
     """The recipe for an object that is made already: each lane gets a deep copy."""
 
-    def factory() -> Any:
+    def factory() -> GymEnv:
         return copy.deepcopy(env)
 
     factory.__qualname__ = type(env.unwrapped).__name__
     return HostEnv(factory)
 
 
-def least_size(factory: ids.Id, kwargs: Mapping[str, Any]) -> dict[str, int]:
+def least_size(factory: ids.Id, kwargs: Mapping[str, object]) -> dict[str, int]:
     """The argument without which a factory of vector environments cannot be called."""
     size = _parameters(factory).get(SIZE)
     return {SIZE: 1} if size is not None and size.default is size.empty and SIZE not in kwargs else {}
+
+
+def _function(id: ids.Id) -> ids.Function:
+    ids.check_id(id, "function")
+    return ids.load(id)
 
 
 def _parameters(factory: ids.Id) -> Mapping[str, inspect.Parameter]:
@@ -151,8 +176,8 @@ def _parameters(factory: ids.Id) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _check_kind(wrapper: ids.Id, env: Any) -> None:
-    gymnasium, kind = sys.modules["gymnasium"], ids.load(wrapper)
+def _check_kind(wrapper: ids.Id, env: GymEnv) -> None:
+    gymnasium, kind = sys.modules["gymnasium"], _function(wrapper)
     is_vector = isinstance(env, gymnasium.vector.VectorEnv)
     if inspect.isclass(kind) and issubclass(kind, gymnasium.Env if is_vector else gymnasium.vector.VectorEnv):
         given, where = ("a VectorEnv", ".vector") if is_vector else ("a single Env", "")

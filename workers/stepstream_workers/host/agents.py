@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from stepstream_proto import tree
 from stepstream_proto.builder import Leaves
 from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Params
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.tree import Structure, Tree
 from stepstream_workers.compiler import gpu_options
@@ -33,18 +34,23 @@ class Seen(NamedTuple):
 
 
 class Acted(NamedTuple):
+    """What a policy chose for some lanes at one step."""
+
     action: Tree
     action_leaves: Leaves
     extras: Leaves
     state: Leaves
-    """Before it acted, if it was asked for."""
+    """The policy's state before it acted, if that was asked for."""
 
 
 class Agent(Protocol):
-    def start(self, weights: Any, t: int, key: Array, seen: Seen) -> None:
+    """A policy that acts for some lanes, in two halves so that other work can come between."""
+
+    def start(self, weights: Params, t: int, key: Array, seen: Seen) -> None:
         """Begins to choose the actions of the chunk's step `t`. It may return before they are chosen."""
 
-    def finish(self, with_state: bool) -> Acted: ...
+    def finish(self, with_state: bool) -> Acted:
+        """Waits for the actions."""
 
 
 class JaxAgent:
@@ -55,7 +61,12 @@ class JaxAgent:
     """
 
     def __init__(
-        self, rules: HostRules, program: Any, lanes: slice, first_lane: int, deal: Deal | None = None
+        self,
+        rules: HostRules,
+        program: jax.stages.Wrapped,
+        lanes: slice,
+        first_lane: int,
+        deal: Deal | None = None,
     ) -> None:
         self._dealt = None if deal is None else jax.device_put(deal.stacked())
         self._program, self._on_cpu = program, jax.default_backend() == "cpu"
@@ -66,9 +77,9 @@ class JaxAgent:
         self._carry = jax.device_put(_first_carry(rules, len(own)))
         rewards = np.zeros((len(own), *rules.spec.reward.shape), np.float32)
         self.blank = Seen(frames, rewards, np.ones(len(own), bool))
-        """Something to compile with."""
+        """A first step of zeros, to compile with."""
 
-    def start(self, weights: Any, t: int, key: Array, seen: Seen) -> None:
+    def start(self, weights: Params, t: int, key: Array, seen: Seen) -> None:
         weights = weights if self._dealt is None else self._dealt
         self._carry, self._chosen, self._state = self._program(weights, self._carry, self._lanes, key, *seen)
         if not self._on_cpu:
@@ -81,15 +92,23 @@ class JaxAgent:
         return Acted(self._build_action(iter(action)), action, extras, state)
 
 
-def acting_program(rules: HostRules, deal: Deal | None = None) -> Any:
+def acting_program(rules: HostRules, deal: Deal | None = None) -> jax.stages.Wrapped:
     """A JaxAgent's function. Trees cross into it as lists of leaves, which costs least."""
     stacker, frames = rules.stacker, tree.flatten(rules.spec.frame)[1]
     first = rules.first_state, zero_action(rules.space), np.float32(0)
     like = jax.eval_shape(functools.partial(_one_carry, rules))
     like_leaves, structure = jax.tree.flatten(like)
 
-    def act(weights: Any, carry: Any, lane: Any, key: Any, frame: Any, reward: Any, is_first: Any) -> Any:
-        def afresh(fresh: Any, kept: Any) -> Any:
+    def act(
+        weights: Params,
+        carry: Tree,
+        lane: jax.Array,
+        key: jax.Array,
+        frame: Tree,
+        reward: jax.Array,
+        is_first: jax.Array,
+    ) -> Tree:
+        def afresh(fresh: Tree, kept: Tree) -> Tree:
             return jax.tree.map(lambda a, b: jnp.where(is_first, a, b), fresh, kept)
 
         stack, state, action = jax.tree.unflatten(structure, map(from_raw, carry, like_leaves))
@@ -102,7 +121,7 @@ def acting_program(rules: HostRules, deal: Deal | None = None) -> Any:
         chosen = _raw_leaves(action), _raw_leaves(extras)
         return _raw_leaves((stack, cast(after, state), action)), chosen, kept
 
-    def act_all(weights: Any, carry: Any, lanes: Any, key: Any, *seen: Any) -> Any:
+    def act_all(weights: Params, carry: Tree, lanes: jax.Array, key: jax.Array, *seen: Tree) -> Tree:
         return vmap_lanes(act, deal)(weights, carry, lanes[1], spread(key, lanes[0], jnp), *seen)
 
     on_cpu = jax.default_backend() == "cpu"
@@ -126,7 +145,7 @@ class NumpyAgent:
         self._state, self._extras = tree.flatten(rules.spec.policy_state), tree.flatten(rules.spec.extras)
         self._n_state = len(self._state[0])
 
-    def start(self, weights: Any, t: int, key: Array, seen: Seen) -> None:
+    def start(self, weights: Params, t: int, key: Array, seen: Seen) -> None:
         # Copies throughout: the policy may write into what it is given, and into what it has returned.
         self._before = [
             np.array(leaf, first.dtype) for leaf, first in zip(self._carry, self._first, strict=True)
@@ -139,7 +158,7 @@ class NumpyAgent:
         values = self._observe(t), state, self._lanes.copy(), action, reward, seen.is_first.copy()
         rng = np.random.default_rng(key)
 
-        def act(weights: Any, obs: Tree, state: Tree, *context: Any) -> Any:
+        def act(weights: Params, obs: Tree, state: Tree, *context: Tree) -> Tree:
             return self._rules.act_on_host(weights, rng, obs, state, self._rules.context(*context))
 
         if not self._dealt:
@@ -177,16 +196,16 @@ class NumpyAgent:
         return leaves
 
 
-def _one_carry(rules: HostRules) -> Any:
+def _one_carry(rules: HostRules) -> Tree:
     frame = tree.map_leaves(lambda spec: jnp.asarray(np.zeros(spec.shape, spec.dtype)), rules.spec.frame)
     return rules.stacker and rules.stacker.start(frame), rules.first_state, zero_action(rules.space)
 
 
 def _first_carry(rules: HostRules, lanes: int) -> list[Array]:
-    """Zeros will do: the first step of an episode reads none of it."""
+    """A JaxAgent's carry before its first step. Zeros will do, since that step reads none of it."""
     shapes = jax.eval_shape(lambda: _raw_leaves(_one_carry(rules)))
     return [np.zeros((lanes, *leaf.shape), leaf.dtype) for leaf in shapes]
 
 
-def _raw_leaves(values: Any) -> list[Any]:
+def _raw_leaves(values: Tree) -> list[jax.Array]:
     return [raw(leaf) for leaf in jax.tree.leaves(values)]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-from typing import Any
+from collections.abc import Callable
 
-from stepstream_workers.envs.hosted import SIZE, HostEnv
-from stepstream_workers.host.fields import Fields
-from stepstream_workers.host.simulators import Several, Simulator, Singles
-from stepstream_workers.host.vectors import first_lane, simulator_for
+from stepstream_workers.envs.hosted import SIZE, GymEnv, HostEnv
 from stepstream_workers.loading.job import Job, JobError
+from stepstream_workers.simulators.fields import Fields
+from stepstream_workers.simulators.stepping import Several, Simulator, Singles
+from stepstream_workers.simulators.vectors import first_lane, simulator_for
 
 log = logging.getLogger("stepstream")
 
@@ -26,44 +26,39 @@ def check_lanes(host: HostEnv, job: Job) -> None:
 
 def make_groups(host: HostEnv, fields: Fields, lanes: int, n_groups: int) -> list[Simulator]:
     """That many simulators, or fewer, which have `lanes` between them."""
-    sample, made = host.sample, _Copies(host)
+    sample = host.sample
     if sample.why_one_lane and not host.takes(SIZE) and sample.size > 1:
         log.warning(
             "%s, so each lane takes a whole copy of %s, and %d times the work; give the factory a parameter "
             "%s, or return one gymnasium.Env",
             *(sample.why_one_lane, host.name, sample.size, SIZE),
         )
-    units = lanes // sample.lanes_at_a_time
-    shares = [units // n_groups + (group < units % n_groups) for group in range(n_groups)]
-    return [_simulator(made, fields, share * sample.lanes_at_a_time) for share in shares if share]
+    seen: dict[int, GymEnv] = {}
 
-
-class _Copies:
-    """Copies of an environment, which must be distinct objects."""
-
-    def __init__(self, host: HostEnv) -> None:
-        self.host, self._made = host, dict[int, Any]()
-
-    def make(self, lanes: int) -> Any:
-        env = self.host.make(lanes)
-        if id(env.unwrapped) in self._made:
+    def make(size: int) -> GymEnv:
+        env = host.make(size)
+        if id(env.unwrapped) in seen:
             raise JobError(
-                f"{self.host.name} returned the same object twice, but each lane needs its own; make the "
+                f"{host.name} returned the same object twice, but each lane needs its own; make the "
                 "environment inside the factory"
             )
-        self._made[id(env.unwrapped)] = env.unwrapped
+        seen[id(env.unwrapped)] = env.unwrapped
         return env
 
+    units = lanes // sample.lanes_at_a_time
+    shares = [units // n_groups + (group < units % n_groups) for group in range(n_groups)]
+    return [_simulator(host, make, fields, share * sample.lanes_at_a_time) for share in shares if share]
 
-def _simulator(copies: _Copies, fields: Fields, lanes: int) -> Simulator:
-    host, sample = copies.host, copies.host.sample
+
+def _simulator(host: HostEnv, make: Callable[[int], GymEnv], fields: Fields, lanes: int) -> Simulator:
+    sample = host.sample
     if not sample.is_vector or sample.why_one_lane:
-        envs = [copies.make(1) for _ in range(lanes)]
+        envs = [make(1) for _ in range(lanes)]
         return Singles(list(map(first_lane, envs)) if sample.is_vector else envs, fields)
     size = lanes if host.takes(SIZE) else sample.size
     parts = []
     for _ in range(lanes // size):
-        if (env := copies.make(size)).num_envs != size:
+        if (env := make(size)).num_envs != size:
             raise JobError(f"{host.name} made {env.num_envs} lanes where {size} were due; heed its {SIZE}")
         parts.append(simulator_for(env, fields))
     return parts[0] if len(parts) == 1 else Several(parts)

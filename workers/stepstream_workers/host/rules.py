@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 
 from stepstream_proto import tree
+from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Action, Extras, Observation, Params, PolicyState
 from stepstream_proto.spaces import ArraySpace, map_actions
 from stepstream_proto.spec import Spec, reward_spec
 from stepstream_proto.stacks import observations
+from stepstream_proto.tree import Tree
 from stepstream_workers.envs.environment import Environment, unpack
 from stepstream_workers.envs.hosted import host_of
-from stepstream_workers.host.fields import Fields
 from stepstream_workers.host.lanes import check_lanes
 from stepstream_workers.info import split_info
 from stepstream_workers.leaves import specs, strong, zero_action
-from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import Context, HostPolicy
 from stepstream_workers.rules import Rules, check_action, widened_state
+from stepstream_workers.simulators.fields import Fields
 
 
 class HostRules(Rules):
-    """`first_state` is one lane's policy state at an episode's start."""
+    """The Rules of a host environment. `first_state` is one lane's policy state at an episode's start."""
 
     def __init__(self, job: Job, env: Environment) -> None:
         host = host_of(env)
@@ -36,9 +37,7 @@ class HostRules(Rules):
         super().__init__(job, env)
         with as_job_error():
             reward = reward_spec(sample.reward_shape)
-        info, end_info = map(specs, split_info(sample.info, job, (), ()))
-        convert = None if host.obs_to_array is None else ids.load(host.obs_to_array)
-        self.fields = Fields(specs(sample.frame), sample.reward_shape, reward, info, end_info, convert)
+        info, end_info = map(specs, split_info(sample.info, job))
         self.spec = Spec(
             frame=specs(sample.frame),
             act=specs(zero_action(self.space)),
@@ -55,10 +54,13 @@ class HostRules(Rules):
             end_info=end_info,
             reward=reward,
         )
+        self.fields = Fields(self.spec, host.convert)
         is_numpy = isinstance(self.policy, HostPolicy)
         self.spec = self._try_out() if is_numpy else self._holding_numbers(self._trace)
 
-    def act_on_host(self, params: Any, rng: Any, obs: Any, state: Any, ctx: Context) -> tuple[Any, Any, Any]:
+    def act_on_host(
+        self, params: Params, rng: np.random.Generator, obs: Observation, state: PolicyState, ctx: Context
+    ) -> tuple[Action, PolicyState, Extras]:
         """A HostPolicy's actions, in the space's dtypes, its state and its extras, as NumPy arrays."""
         acted = self.policy.act(params, rng, obs, state, ctx)
         action, state, extras = unpack("policy.act", acted, "action, state, extras")
@@ -66,7 +68,7 @@ class HostRules(Rules):
             action = map_actions(functools.partial(self._in_space, len(ctx.lane)), self.space, action)
         return action, state, {} if extras is None else extras
 
-    def _in_space(self, lanes: int, space: ArraySpace, action: Any) -> Any:
+    def _in_space(self, lanes: int, space: ArraySpace, action: Action) -> Action:
         check_action(space, action := as_numpy(action, "the action"), (lanes,))
         if action.ndim > 1 and len(action) != lanes:
             raise JobError(
@@ -77,7 +79,9 @@ class HostRules(Rules):
     def _trace(self) -> Spec:
         """The spec, with what a JAX policy adds."""
 
-        def first_step(key: Any, weights: Any, frame: Any, state: Any, ctx: Context) -> Any:
+        def first_step(
+            key: jax.Array, weights: Params, frame: Observation, state: PolicyState, ctx: Context
+        ) -> tuple[PolicyState, Extras]:
             obs = self.observe(self.stacker and self.stacker.start(frame), frame)
             return self.act(weights, key, obs, state, self.context(ctx.lane, *ctx[2:5]))[1:]
 
@@ -96,10 +100,10 @@ class HostRules(Rules):
         if hasattr(self.policy.params, "state_dict"):
             raise JobError("a HostPolicy's params must be arrays, not a module; give its state_dict()")
 
-        def each_lane(values: Any) -> Any:
+        def each_lane(values: Tree) -> Tree:
             return tree.map_leaves(lambda leaf: np.repeat(leaf[None], lanes, axis=0), values)
 
-        def one_lane(name: str, values: Any) -> Any:
+        def one_lane(name: str, values: Tree) -> Tree:
             for path, leaf in tree.items(values := tree.map_leaves(lambda x: as_numpy(x, name), values)):
                 if leaf.shape[:1] != (lanes,):
                     raise JobError(
@@ -111,7 +115,7 @@ class HostRules(Rules):
         given = tree.map_leaves(lambda leaf: as_numpy(leaf, "the state"), self.policy.state)
         frames = tree.leaves(each_lane(self.host.sample.frame))
 
-        def call(state: Any) -> tuple[Any, Any]:
+        def call(state: PolicyState) -> tuple[PolicyState, Extras]:
             obs = observations(
                 spec, [np.stack([leaf] * spec.depth, 1) for leaf in frames], np.zeros(lanes, int)
             )
@@ -133,8 +137,8 @@ class HostRules(Rules):
         return dataclasses.replace(spec, extras=specs(extras), policy_state=specs(state))
 
 
-def as_numpy(value: Any, name: str) -> Any:
-    """What a HostPolicy returned, which may be a PyTorch tensor on any device."""
+def as_numpy(value: object, name: str) -> Array:
+    """An array of what a HostPolicy returned, which may be a PyTorch tensor on any device."""
     array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     if array.dtype.kind not in "biuf":
         raise JobError(

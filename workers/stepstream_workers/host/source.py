@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,16 +13,17 @@ import numpy as np
 from stepstream_proto.builder import ChunkBuilder
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.codec import Array, Buffer
+from stepstream_proto.pytrees import Params
 from stepstream_workers import device
 from stepstream_workers.deal import deal_of
 from stepstream_workers.envs.environment import Environment
 from stepstream_workers.host.agents import Agent, JaxAgent, NumpyAgent, Seen, acting_program
 from stepstream_workers.host.lanes import make_groups
 from stepstream_workers.host.rules import HostRules
-from stepstream_workers.host.simulators import Simulator
 from stepstream_workers.keys import Purpose, episode_seeds
 from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import HostPolicy
+from stepstream_workers.simulators.stepping import Simulator
 from stepstream_workers.source import Source
 
 _NO_STATE = np.empty(0, np.uint8)
@@ -68,7 +69,7 @@ class HostSource(Source[LazyChunk]):
         self._builder = ChunkBuilder(self.layout)
         self._groups: list[_Group] = []
         self._seen: list[Seen] = []
-        """For each group. Empty until the lanes have been reset."""
+        """What each group last saw. Empty until the lanes have been reset."""
         self._t = 0
         """The next step of the open chunk."""
 
@@ -77,7 +78,7 @@ class HostSource(Source[LazyChunk]):
         return 0
 
     def compile(self) -> None:
-        """Makes the environments, too."""
+        """Makes the environments, and compiles the policy."""
         if self._groups:
             return
         rules, start = self.rules, 0
@@ -115,7 +116,7 @@ class HostSource(Source[LazyChunk]):
         self._weights, self.policy_version = self._placed(self._weights_decoder.decode(encoded)), version
 
     def set_env_params(self, encoded: Buffer) -> None:
-        """A host environment has none, so the learner's side has refused any but None."""
+        """Does nothing: a host environment has no params, so the learner could publish only None."""
 
     def dispatch(self) -> LazyChunk:
         self.compile()
@@ -131,10 +132,10 @@ class HostSource(Source[LazyChunk]):
         while self._groups:
             self._groups.pop().simulator.close()
 
-    def _placed(self, weights: Any) -> Any:
+    def _placed(self, weights: Params) -> Params:
         return self.rules.with_static(weights) if self._is_numpy else jax.device_put(weights)
 
-    def _make_chunk(self, weights: Any, seq: int, version: int, streak: int) -> Chunk:
+    def _make_chunk(self, weights: Params, seq: int, version: int, streak: int) -> Chunk:
         self._advance(weights, seq, self.spec.unroll)
         sections, state, self._t = self._builder.finish(), _NO_STATE, 0
         if self.job.has_fixed_weights:
@@ -142,7 +143,7 @@ class HostSource(Source[LazyChunk]):
             state = self._builder.save_first_step()
         return Chunk(self.worker, seq, version, sections, ResumeState(seq + 1, version, streak, state))
 
-    def _advance(self, weights: Any, seq: int, stop: int) -> None:
+    def _advance(self, weights: Params, seq: int, stop: int) -> None:
         """Takes the open chunk's steps up to `stop`, in every lane."""
         keys = self._keys.get(self.worker, seq * self.spec.unroll, self.spec.unroll + 1)
         seeds = episode_seeds(keys[: stop + 1], self.spec.envs)
@@ -159,7 +160,7 @@ class HostSource(Source[LazyChunk]):
         rewards = np.zeros((len(seeds), *self.spec.reward.shape), np.float32)
         return Seen(frame, rewards, np.ones(len(seeds), bool))
 
-    def _turns(self, index: int, weights: Any, seq: int, keys: Array, seeds: Array) -> Iterator[None]:
+    def _turns(self, index: int, weights: Params, seq: int, keys: Array, seeds: Array) -> Iterator[None]:
         """One group's steps. It gives way to the other group whenever it has started work elsewhere."""
         (lanes, simulator, agent), builder = self._groups[index], self._builder
         limit, period, first_start = (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-from typing import Any
 
 import gymnasium
 
@@ -12,15 +11,15 @@ from stepstream_workers.loading.job import JobError
 
 
 def names() -> list[str]:
-    """Atari's are left to `ale/`."""
+    """The registered ids, less Atari's, which `ale/` lists."""
     return [
         name for name, spec in gymnasium.registry.items() if not str(spec.entry_point).startswith("ale_py")
     ]
 
 
 def make(
-    name: str, max_episode_steps: int | None = None, render_mode: str | None = None, **kwargs: Any
-) -> Any:
+    name: str, max_episode_steps: int | None = None, render_mode: str | None = None, **kwargs: object
+) -> gymnasium.Env:
     """`gymnasium.make`. As there, `package:Name-v0` imports the package first, which registers the name."""
     if render_mode is not None:
         kwargs["render_mode"] = render_mode

@@ -6,7 +6,7 @@ import collections
 import copy
 import secrets
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ _KEPT_BYTES = 64 << 20
 
 
 def join(parts: Iterable[Episodes], info: Tree = None, reward: ArraySpec = SCALAR_REWARD) -> Episodes:
-    """`info` and `reward` are the specs of the parts' values, which a part with no episode need not fit."""
+    """The parts' episodes as one record. `info` and `reward` are specs, which an empty part need not fit."""
     none, parts = np.empty(0, np.int32), list(parts)
     no_info = tree.map_leaves(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), info)
     filled = [part for part in parts if len(part.lanes)]
@@ -106,11 +106,12 @@ class EpisodeLog:
         """Leaves the worker's lanes out of the totals, until they finish another episode."""
         self.latest[worker][:], self.finished[worker][:], self.latest_info[worker][:] = 0, False, np.nan
 
-    def save(self) -> list[Any]:
+    def save(self) -> list[_ChunkEpisodes]:
         """The episodes that it keeps, as plain data."""
         return list(self._recent)
 
-    def restore(self, saved: Iterable[Any]) -> None:
+    def restore(self, saved: Iterable[Tree]) -> None:
+        """Takes back what `save` gave."""
         for fields in copy.deepcopy(saved):
             self._keep(_ChunkEpisodes(*fields))
 
@@ -150,7 +151,7 @@ class EpisodeLog:
         return total / self._layout.spec.reward.size, lanes
 
     def agent_totals(self) -> tuple[float, ...]:
-        """That sum for each agent. It is empty if rewards are scalars."""
+        """The sum of each lane's latest return, for each agent. It is empty if rewards are scalars."""
         if not self._layout.spec.agents:
             return ()
         return tuple(np.concatenate(list(self.latest.values())).sum(axis=0, dtype=np.float64).tolist())

@@ -10,8 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import gymnasium
 from gymnasium.vector import (
@@ -23,8 +22,9 @@ from gymnasium.vector import (
     VectorWrapper,
 )
 
-from stepstream_workers.host.fields import Fields
-from stepstream_workers.host.simulators import (
+from stepstream_proto.tree import Tree
+from stepstream_workers.simulators.fields import Fields
+from stepstream_workers.simulators.stepping import (
     FirstLane,
     Masked,
     SameStep,
@@ -57,7 +57,7 @@ def why_one_lane(env: VectorEnv, has_limit: bool) -> str | None:
 
 
 def simulator_for(env: VectorEnv, fields: Fields) -> Simulator:
-    """For one that `why_one_lane` has passed."""
+    """The simulator of a VectorEnv whose lanes can all be used."""
     mode = autoreset_mode(env)
     if type(env) is SyncVectorEnv:
         return Singles(env.envs, fields, owner=env)
@@ -68,7 +68,7 @@ def simulator_for(env: VectorEnv, fields: Fields) -> Simulator:
 
 
 def first_lane(env: VectorEnv) -> FirstLane:
-    """For one that it has not."""
+    """The single environment that stands for a VectorEnv of which only one lane can be used."""
     return FirstLane(_keeping_finals(env) if autoreset_mode(env) is AutoresetMode.SAME_STEP else env)
 
 
@@ -87,16 +87,18 @@ def _keeping_finals(env: VectorEnv) -> VectorEnv:
 class _KeepsFinal(gymnasium.Wrapper):  # type: ignore[misc]
     """Copies an episode's last values, which Gymnasium's vectors hold on to while they reset."""
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Tree) -> Tree:
         stepped = self.env.step(action)
         return copy.deepcopy(stepped) if stepped[2] or stepped[3] else stepped
 
 
-def _make_keeping_final(make: Callable[[], Any]) -> Any:
+def _make_keeping_final(make: Callable[[], gymnasium.Env]) -> gymnasium.Env:
     return _KeepsFinal(make())
 
 
-def _remade(env: AsyncVectorEnv, makers: Any, mode: AutoresetMode) -> AsyncVectorEnv:
+def _remade(
+    env: AsyncVectorEnv, makers: Sequence[Callable[[], gymnasium.Env]], mode: AutoresetMode
+) -> AsyncVectorEnv:
     log.warning(
         "an AsyncVectorEnv in %s mode is made again from its env_fns, so what set_attr or call has changed "
         "since is lost; in DISABLED mode it is used as it is",

@@ -10,8 +10,8 @@ import abc
 import operator
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
@@ -20,8 +20,10 @@ from stepstream_proto import tree
 from stepstream_proto.builder import Leaves, Results
 from stepstream_proto.codec import Array
 from stepstream_proto.tree import Tree
-from stepstream_workers.host.fields import Fields, lane_info, own_actions
 from stepstream_workers.loading.job import JobError
+from stepstream_workers.simulators.fields import Fields, lane_info, own_actions
+
+_NUMBERS = float, int, np.floating, np.integer
 
 
 class Simulator(abc.ABC):
@@ -37,17 +39,19 @@ class Simulator(abc.ABC):
 
     @abc.abstractmethod
     def begin(self, ended: Array, seeds: Array) -> Leaves:
-        """The same, for the lanes whose episodes ended with the last step."""
+        """Starts an episode in the lanes whose last step ended one, and returns their first frames."""
 
     @abc.abstractmethod
-    def send(self, actions: Tree) -> None: ...
+    def send(self, actions: Tree) -> None:
+        """Begins a step."""
 
     @abc.abstractmethod
     def receive(self, at_limit: Array | None) -> Results:
-        """`at_limit` marks the lanes that this step truncates, whatever the environment says."""
+        """The step's results. It truncates the lanes that `at_limit` marks, whatever they say."""
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Closes the environments."""
 
 
 class Singles(Simulator):
@@ -56,7 +60,7 @@ class Singles(Simulator):
     `owner` is kept alive: a vector that they were taken from, which might close them as it is collected.
     """
 
-    def __init__(self, envs: Sequence[Any], fields: Fields, owner: Any = None) -> None:
+    def __init__(self, envs: Sequence[gymnasium.Env], fields: Fields, owner: VectorEnv | None = None) -> None:
         self.lanes, self._envs, self._fields, self._owner = len(envs), envs, fields, owner
         self._steps, self._space = [env.step for env in envs], envs[0].action_space
         self._batched = batch_space(self._space, self.lanes)
@@ -73,25 +77,22 @@ class Singles(Simulator):
     def receive(self, at_limit: Array | None) -> Results:
         fields, results = self._fields, self._fields.results(self.lanes)
         frame, reward, terminated, truncated, *_ = results
-        plain, has_info, has_agents = frame[0], fields.has_info, fields.has_agents
+        plain, has_info, numbers = frame[0], fields.has_info, () if fields.has_agents else _NUMBERS
         form = fields.plain and (fields.plain.shape, fields.plain.dtype)
         limits = [False] * self.lanes if at_limit is None else at_limit.tolist()
-        terminated[:] = truncated[:] = False
         for lane, (step, action) in enumerate(zip(self._steps, self._actions, strict=True)):
             obs, earned, is_terminated, is_truncated, info = step(action)
             if type(obs) is np.ndarray and (obs.shape, obs.dtype) == form:
                 plain[lane] = obs
             else:
                 fields.put_frame(frame, lane, obs)
-            if has_agents:
-                fields.check_rewards(earned)
-            reward[lane] = earned
+            reward[lane] = earned if isinstance(earned, numbers) else fields.rewards(earned)
             if has_info:
                 fields.put_info(results, lane, info)
             if is_terminated or is_truncated or limits[lane]:
                 terminated[lane], truncated[lane] = is_terminated, is_truncated or limits[lane]
                 fields.put_end_info(results, lane, info)
-        return fields.shaped(results)
+        return results
 
     def close(self) -> None:
         for env in self._envs:
@@ -125,20 +126,18 @@ class Masked(Simulator):
         fields, results = self._fields, self._fields.results(self.lanes)
         stepped = self._halves[1]() if self.in_background else self._env.step(self._actions)
         obs, rewards, results.terminated[:], results.truncated[:], infos = stepped
-        if fields.has_agents:
-            fields.check_rewards(rewards, (self.lanes,))
-        results.reward[...] = rewards
+        results.reward[...] = fields.rewards(rewards, (self.lanes,))
         if at_limit is not None:
             results.truncated[at_limit] = True
         fields.put_frames(results.frame, self._env.observation_space, obs, None)
         fields.put_infos(results, infos)
         self._finish_ends(results, np.flatnonzero(results.terminated | results.truncated), infos)
-        return fields.shaped(results)
+        return results
 
     def close(self) -> None:
         self._env.close(**{"terminate": True} if isinstance(self._env.unwrapped, AsyncVectorEnv) else {})
 
-    def _finish_ends(self, results: Results, ended: Array, infos: Any) -> None:
+    def _finish_ends(self, results: Results, ended: Array, infos: Tree) -> None:
         for lane in ended.tolist():
             if "final_obs" in (info := lane_info(infos, lane)):
                 raise JobError(
@@ -147,7 +146,7 @@ class Masked(Simulator):
                 )
             self._fields.put_end_info(results, lane, info)
 
-    def _frames(self, obs: Any, lanes: Array | None) -> Leaves:
+    def _frames(self, obs: Tree, lanes: Array | None) -> Leaves:
         frame = self._fields.frames(self.lanes if lanes is None else len(lanes))
         self._fields.put_frames(frame, self._env.observation_space, obs, lanes)
         return frame
@@ -159,7 +158,7 @@ class SameStep(Masked):
     def begin(self, ended: Array, seeds: Array) -> Leaves:
         return self._first_frames
 
-    def _finish_ends(self, results: Results, ended: Array, infos: Any) -> None:
+    def _finish_ends(self, results: Results, ended: Array, infos: Tree) -> None:
         self._first_frames = [leaf[ended] for leaf in results.frame]
         for lane in ended.tolist():
             obs, info = final_values(infos, lane)
@@ -196,8 +195,7 @@ class Several(Simulator):
 
     def receive(self, at_limit: Array | None) -> Results:
         each = [part.receive(None if at_limit is None else at_limit[lanes]) for part, lanes in self._parts]
-        joined: Results = tree.map_leaves(lambda *leaves: np.concatenate(leaves), *each)
-        return Results._make(joined)
+        return Results._make(tree.map_leaves(lambda *leaves: np.concatenate(leaves), *each))
 
     def close(self) -> None:
         for part, _ in self._parts:
@@ -211,11 +209,11 @@ class FirstLane:
         self._env, self._mode = env, autoreset_mode(env)
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
 
-    def reset(self, *, seed: int) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int) -> tuple[Tree, dict[str, Tree]]:
         seeds = as_seed(self._env, np.full(self._env.num_envs, seed))
         return self._first(self._env.reset(seed=seeds)[0]), {}
 
-    def step(self, action: Any) -> tuple[Any, ...]:
+    def step(self, action: Tree) -> tuple[Tree, ...]:
         env, space = self._env, self.action_space
         actions = concatenate(space, [action] * env.num_envs, create_empty_array(space, env.num_envs))
         obs, reward, terminated, truncated, infos = env.step(actions)
@@ -229,37 +227,38 @@ class FirstLane:
     def close(self) -> None:
         self._env.close()
 
-    def _first(self, obs: Any) -> Any:
+    def _first(self, obs: Tree) -> Tree:
         return next(iter(iterate(self._env.observation_space, obs)))
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    """The attribute comes first: Gymnasium's vectors write theirs into metadata that others share."""
+    """How it resets. Its attribute comes first: Gymnasium's vectors share their metadata with others."""
     declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
     return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
 
 
-def runs_in_background(env: Any) -> bool:
-    """Under a wrapper, only `step` is known to pass through it."""
+def runs_in_background(env: object) -> bool:
+    """Whether its step can be begun now and finished later. Under a wrapper, only `step` is safe."""
     return type(env) is AsyncVectorEnv or is_atari(env)
 
 
 def has_sub_envs(env: VectorEnv) -> bool:
+    """Whether each lane is a `gymnasium.Env`, which takes its own seed."""
     return isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
 
 
-def is_atari(env: Any) -> bool:
+def is_atari(env: object) -> bool:
     return isinstance(env, getattr(sys.modules.get("ale_py"), "AtariVectorEnv", ()))
 
 
-def as_seed(env: VectorEnv, seeds: Array) -> Any:
+def as_seed(env: VectorEnv, seeds: Array) -> list[int] | Array | int:
     """A seed for each lane, as this VectorEnv takes them. One that has a single generator gets the first."""
     if has_sub_envs(env):
-        return seeds.tolist()
+        return list(seeds.tolist())
     return seeds if is_atari(env.unwrapped) else int(seeds[0])
 
 
-def final_values(infos: Any, lane: int) -> tuple[Any, dict[str, Any]]:
+def final_values(infos: Tree, lane: int) -> tuple[Tree, dict[str, Tree]]:
     """In SAME_STEP mode, the observation and `info` of the step that ended a lane's episode."""
     info = lane_info(infos, lane)
     final = info.pop("final_obs", None)

@@ -1,0 +1,9 @@
+"""Environments of Gymnasium's kind, stepped exactly. Nothing here knows of policies, or of JAX.
+
+    sample    what a copy of the environment shows of itself: its spaces, and what its steps hold
+    fields    from what an environment returns to a chunk's leaves
+    stepping  some lanes' environments behind one interface, whichever way they reset
+    vectors   which simulator suits a VectorEnv
+
+Importing any of these modules imports Gymnasium.
+"""
