@@ -120,11 +120,11 @@ class StepBatch(NamedTuple):
     """`[envs, *obs shape]`: what the first action saw."""
     extras: Tree
     """Leaves `[unroll, envs, ...]`: what the policy gave beside each action."""
-    policy_version: np.int32 | Array
+    policy_version: int | Array
     """The weights' version; or `[envs]`, from a dataset whose lanes had different `policy.weights`."""
-    worker: np.int32 | Array
+    worker: int
     """The number of the worker that made it."""
-    seq: np.int32 | np.int64 | Array
+    seq: int
     """Its place among that worker's chunks, from 0. A gap means that a chunk was lost."""
     gamma: np.float32 | Array = np.float32(0.99)
     """The discount factor that `transitions` uses."""

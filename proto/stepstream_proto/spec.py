@@ -24,7 +24,7 @@ class ArraySpec:
     """The shape and dtype of an array."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype[np.generic]
+    dtype: np.dtype[Any]
 
     @staticmethod
     def of(array: Tree) -> ArraySpec:

@@ -137,7 +137,7 @@ def test_catch_is_drawn_as_the_policy_sees_it():
 
 
 def test_adapt_keeps_what_an_object_of_the_protocol_has_and_names_the_suites_otherwise():
-    own = types.SimpleNamespace(**counter()._asdict(), render=print, optional_info={"score"})
+    own = types.SimpleNamespace(**counter()._asdict() | {"render": print, "optional_info": {"score"}})
     env = adapt(own, {"wind": 1.0})
     assert (env.render, env.optional_info, env.params) == (print, {"score"}, {"wind": 1.0})
     with pytest.raises(ValueError, match=r"a str without config.*one of: ale, brax"):

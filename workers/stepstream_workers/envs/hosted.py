@@ -73,7 +73,7 @@ class HostEnv:
         max_steps: int | None,
         info: tuple[str, ...] | None,
     ) -> HostEnv:
-        """A copy with a config's `env` settings. A registered limit is replaced, and any other only lowered."""
+        """A copy with a config's `env` settings. It replaces a registered limit, and only lowers another."""
         kwargs = self.kwargs
         if max_steps is not None and self.takes(_LIMIT) and str(self.factory).startswith("gymnasium/"):
             kwargs = {**kwargs, _LIMIT: max_steps}

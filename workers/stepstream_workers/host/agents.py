@@ -57,7 +57,7 @@ class JaxAgent:
     """A Policy, vmapped and jitted. Stacks and states stay on the device, so a step sends it one frame.
 
     `lanes` are counted within the worker, whose lane 0 is `first_lane` among all. With a `deal`, which
-    must be the program's, it acts with the weights of that.
+    must be the program's, it acts with the weights of that. Making it compiles the program.
     """
 
     def __init__(
@@ -66,7 +66,8 @@ class JaxAgent:
         program: jax.stages.Wrapped,
         lanes: slice,
         first_lane: int,
-        deal: Deal | None = None,
+        weights: Params,
+        deal: Deal | None,
     ) -> None:
         self._dealt = None if deal is None else jax.device_put(deal.stacked())
         self._program, self._on_cpu = program, jax.default_backend() == "cpu"
@@ -76,8 +77,7 @@ class JaxAgent:
         frames = [np.zeros((len(own), *s.shape), s.dtype) for s in tree.leaves(rules.spec.frame)]
         self._carry = jax.device_put(_first_carry(rules, len(own)))
         rewards = np.zeros((len(own), *rules.spec.reward.shape), np.float32)
-        self.blank = Seen(frames, rewards, np.ones(len(own), bool))
-        """A first step of zeros, to compile with."""
+        self.start(weights, 0, np.zeros(2, np.uint32), Seen(frames, rewards, np.ones(len(own), bool)))
 
     def start(self, weights: Params, t: int, key: Array, seen: Seen) -> None:
         weights = weights if self._dealt is None else self._dealt

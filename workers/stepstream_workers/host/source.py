@@ -67,6 +67,7 @@ class HostSource(Source[LazyChunk]):
         self._weights = self._placed(self.rules.weights)
         self.on_cpu = True  # whatever runs the policy, this thread makes the chunk
         self._builder = ChunkBuilder(self.layout)
+        self._programs = functools.cache(functools.partial(acting_program, self.rules))
         self._groups: list[_Group] = []
         self._seen: list[Seen] = []
         """What each group last saw. Empty until the lanes have been reset."""
@@ -86,20 +87,9 @@ class HostSource(Source[LazyChunk]):
             rules.host.sample.in_background or jax.default_backend() != "cpu" or device.own_threads() > 1
         )
         n_groups = 2 if overlaps and not self._is_numpy else 1
-        program = None if self._is_numpy else acting_program(rules)
         for simulator in make_groups(rules.host, rules.fields, self.job.envs, n_groups):
             lanes = slice(start, start := start + simulator.lanes)
-            agent: Agent
-            if self._is_numpy:
-                agent = NumpyAgent(
-                    rules, lambda t: self._builder.observations(t), self._first_lane, self.deal
-                )
-            else:
-                deal = deal_of(rules, self._first_lane + lanes.start, simulator.lanes)
-                own = program if deal is None else acting_program(rules, deal)
-                agent = jitted = JaxAgent(rules, own, lanes, self._first_lane, deal)
-                jitted.start(self._weights, 0, np.zeros(2, np.uint32), jitted.blank)
-            self._groups.append(_Group(lanes, simulator, agent))
+            self._groups.append(_Group(lanes, simulator, self._agent(lanes)))
 
     def start(self, seq: int = 0) -> None:
         self.compile()
@@ -131,6 +121,14 @@ class HostSource(Source[LazyChunk]):
     def close(self) -> None:
         while self._groups:
             self._groups.pop().simulator.close()
+
+    def _agent(self, lanes: slice) -> Agent:
+        if self._is_numpy:
+            return NumpyAgent(
+                self.rules, lambda t: self._builder.observations(t), self._first_lane, self.deal
+            )
+        deal = deal_of(self.rules, self._first_lane + lanes.start, lanes.stop - lanes.start)
+        return JaxAgent(self.rules, self._programs(deal), lanes, self._first_lane, self._weights, deal)
 
     def _placed(self, weights: Params) -> Params:
         return self.rules.with_static(weights) if self._is_numpy else jax.device_put(weights)

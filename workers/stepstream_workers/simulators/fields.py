@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import operator
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
@@ -63,7 +62,7 @@ class Fields:
     def rewards(self, given: ArrayLike, lanes: tuple[int, ...] = ()) -> Array:
         """One lane's reward, or that many lanes', in the stored shape. It is never broadcast."""
         array, shape = np.asarray(given), lanes + self._reward.shape
-        if array.size != math.prod(shape) or array.dtype.kind not in NUMERIC:
+        if array.squeeze().shape != tuple(n for n in shape if n != 1) or array.dtype.kind not in NUMERIC:
             raise _changed("the reward", (), given, self._reward)
         return array.reshape(shape)
 

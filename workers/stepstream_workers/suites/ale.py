@@ -18,7 +18,7 @@ from stepstream_workers.loading.ids import check_kwargs
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.arguments import check_name
 
-DEFAULTS: dict[str, Any] = {"repeat_action_probability": 0.25, "reward_clipping": False}
+DEFAULTS: dict[str, float] = {"repeat_action_probability": 0.25, "reward_clipping": False}
 """Where they are not ALE's own: sticky actions, as in Machado et al. (2018), and the game's true score."""
 _REFUSED = {
     "stack_num": "set frame_stack.n_frames, which stores each frame once",
@@ -35,7 +35,7 @@ def names() -> list[str]:
     ]
 
 
-def make(name: str, num_envs: int = 1, **kwargs: float) -> Atari:
+def make(name: str, num_envs: int = 1, **kwargs: Any) -> Atari:
     """That many lanes of a game. `kwargs` are those of ALE's `AtariVectorEnv`."""
     id = check_name("ale", name, names())
     for key in kwargs.keys() & _REFUSED:
@@ -51,8 +51,8 @@ def make(name: str, num_envs: int = 1, **kwargs: float) -> Atari:
         )
         if key != "thread_affinity_offset" and not least <= value <= most:
             raise JobError(f"{id}: {key}={value!r} is not from {least} to {most}")
-    settings = DEFAULTS | {"num_threads": min(num_envs, device.own_threads())} | kwargs
-    return Atari(name, num_envs, **settings)
+    kwargs = DEFAULTS | {"num_threads": min(num_envs, device.own_threads())} | kwargs
+    return Atari(name, num_envs, **kwargs)
 
 
 class Atari(AtariVectorEnv):  # type: ignore[misc]
