@@ -14,12 +14,13 @@ import os
 import re
 import secrets
 import select
+import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
-import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,19 @@ _START_TIMEOUT_S = 120
 _STOP_TIMEOUT_S = 30
 _POLL_S = 0.25
 _PR_SET_CHILD_SUBREAPER = 36
+_USUAL_ACTORS = 4
+"""The coordinator, a shard and two workers. Their processes start with Ray's own, before any is asked for."""
 _HEAD = f"import sys; sys.path[:] = sys.argv[3:]; import {__name__} as m; m.run_head(*sys.argv[1:3])"
+
+_IDLE_AGENT = '/bin/sh -c "read line" agent'
+"""The raylet insists on running its agents. This one costs nothing, and ends with the raylet's pipe."""
+_LEAN_RAYLET = [
+    f"--dashboard_agent_command={_IDLE_AGENT}",
+    f"--runtime_env_agent_command={_IDLE_AGENT}",
+    f"--num_prestart_python_workers={_USUAL_ACTORS}",
+    f"--maximum_startup_concurrency={max(_USUAL_ACTORS, os.cpu_count() or 1)}",
+]
+_AGENT_PORTS = "METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME"
 
 _TUNING = {
     "worker_niceness": 0,  # At Ray's own 15, any other busy process starves the workers.
@@ -55,6 +68,9 @@ _TUNING = {
     # Many actors on few cores start slowly.
     "worker_register_timeout_seconds": 600,
     "agent_register_timeout_ms": 120_000,
+    "enable_worker_prestart": 1,
+    "enable_pipe_based_agent_to_parent_health_check": 1,
+    "num_workers_soft_limit": _USUAL_ACTORS,
 }
 """Ray's settings, each passed as the variable RAY_<name> unless the user has set that."""
 
@@ -162,10 +178,11 @@ def run_head(folder: str, owner: str) -> None:
     if sys.platform == "linux":  # Adopt whatever loses its parent, so that none escapes the end.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
-        node = _start_node(folder)
+        agent = _RuntimeEnvAgent()
+        node = _start_node(folder, agent)
         print(node.gcs_address, file=reply)
         while os.getppid() == int(owner) and not node.dead_processes():
-            time.sleep(_POLL_S)
+            agent.start_if_called(_POLL_S)
             _reap_orphans()
     except Exception:
         traceback.print_exc()
@@ -176,14 +193,43 @@ def run_head(folder: str, owner: str) -> None:
         os._exit(0)  # Ray's destructors would wait for the processes that have gone.
 
 
-def _start_node(folder: str) -> Any:
-    # As in Ray's minimal install, the node's agent then serves no metrics and opens no port.
-    sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
+class _RuntimeEnvAgent:
+    """Ray's agent for runtime_envs, started when the raylet first calls its port. Most runs never do."""
+
+    def __init__(self) -> None:
+        self._listeners = [socket.create_server(("127.0.0.1", 0))]
+        self.port: int = self._listeners[0].getsockname()[1]
+        self.command: list[str] = []
+
+    def start_if_called(self, wait_s: float) -> None:
+        if select.select(self._listeners, [], [], wait_s)[0]:
+            self._listeners.pop().close()  # The raylet calls again until the agent listens here.
+            watched_parent = {"RAY_RAYLET_PID": str(os.getpid())}
+            self._process = subprocess.Popen(
+                self.command, stdin=subprocess.PIPE, env=os.environ | watched_parent
+            )
+
+
+def _start_node(folder: str, agent: _RuntimeEnvAgent) -> Any:
+    """Starts Ray's head and raylet without their two agents, which would double the time that Ray takes."""
+    services, raylet = driver.load("ray._private.services"), driver.load("ray._raylet")
+    start_process = services.start_ray_process
+
+    def start_without_agents(command: list[str], *args: object, **kwargs: object) -> object:
+        flags = dict(part.partition("=")[::2] for part in command)
+        if "--runtime_env_agent_command" in flags:
+            agent.command = shlex.split(flags["--runtime_env_agent_command"])
+            command = command + _LEAN_RAYLET  # Of a flag that is given twice, the last counts.
+        return start_process(command, *args, **kwargs)
 
     class NodeWithoutDashboard(driver.load("ray._private.node").Node):  # type: ignore[misc]
-        def start_api_server(self, **options: Any) -> None:
+        def start_api_server(self, **options: object) -> None:
             """Even with the dashboard and usage reports off, this would call the clouds' metadata hosts."""
+            for port in _AGENT_PORTS:
+                if name := getattr(raylet, port, None):  # Since Ray 2.54 the raylet waits for each.
+                    raylet.persist_port(self._session_dir, self._node_id, name, -1)
 
+    services.start_ray_process = start_without_agents  # Ray has no switch; this process runs nothing else.
     params = driver.load("ray._private.parameter").RayParams(
         node_ip_address="127.0.0.1",
         temp_dir=folder,
@@ -191,6 +237,7 @@ def _start_node(folder: str) -> Any:
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
+        runtime_env_agent_port=agent.port,
     )
     return NodeWithoutDashboard(params, head=True, shutdown_at_exit=False, spawn_reaper=True)
 
