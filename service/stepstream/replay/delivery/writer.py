@@ -82,6 +82,11 @@ class ReplayWriter:
     def lost(self) -> int:
         return self.credit.account.lost
 
+    @property
+    def delivered(self) -> int:
+        """The seq below which no later process of this worker will make a chunk again."""
+        return self.produced if self._ring else self.credit.next_seq
+
     def starts(self) -> Iterator[Start]:
         """A run of chunks that has no end. An empty one comes first if there is a gap to wait for."""
         joined = self._shard.resume(self._worker, self._shape)
