@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 CUDA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
 	awk -F, '$$1 + 0 >= 525 { n++; old += $$1 + 0 < 580 || $$2 + 0 < 7.5 } END { if (n) print old ? "cuda" : "cuda13" }')
 
-.PHONY: install test run lint bench gpu
+.PHONY: install test run lint docs bench gpu
 
 install: $(INSTALLED)
 
@@ -23,6 +23,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 bench: install $(addprefix $(INSTALLED)-,$(CUDA))
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,4 +1,4 @@
-"""Double DQN balances CartPole, from stacks of four frames that Ray workers stream into replay.
+"""Double DQN balances CartPole, from stacks of four frames that workers stream into replay.
 
 With --config it learns another task that has vector observations and discrete actions, in JAX or not.
 """
@@ -96,6 +96,7 @@ def train(run, score_every):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", choices=["ray", "inline"], help="inline runs in this process alone")
     parser.add_argument("--config", default=CONFIG, metavar="FILE", help="a service in place of CartPole's")
     parser.add_argument("--record", metavar="DIR", help="also write every step to this dataset")
     parser.add_argument("--target", type=float, default=475, help="the greedy return to reach")
@@ -107,12 +108,13 @@ def main():
     if args.score_every < 1 or args.score_every % UPDATES_PER_PUBLISH:
         parser.error(f"--score-every {args.score_every} must be a positive multiple of {UPDATES_PER_PUBLISH}")
 
-    print("starting Ray, and compiling the workers")
+    overrides = {"seed": args.seed, "policy": make_policy, "record": args.record}
+    if args.backend:
+        overrides["backend"] = args.backend
+    print("starting and compiling the workers")
     print("updates,steps,return", file=args.csv)
     with (
-        stepstream.start(
-            args.config, {"seed": args.seed, "policy": make_policy, "record": args.record}
-        ) as run,
+        stepstream.start(args.config, overrides) as run,
         tqdm(total=args.updates, unit=" updates", disable=None) as bar,
     ):
         for updates, score in train(run, args.score_every):

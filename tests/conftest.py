@@ -41,3 +41,11 @@ def cluster():
 
     with open_cluster() as opened:
         yield opened
+
+
+@pytest.fixture(scope="class", params=["inline", "ray"])
+def backend(request):
+    """The config's `backend`, for a test that must hold on both."""
+    if request.param == "ray":
+        request.getfixturevalue("cluster")
+    return request.param

@@ -1,42 +1,38 @@
-"""A learner's handle on a service."""
+"""A learner's handle on a service: it checks arguments and shapes records, and a Backend does the rest."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import functools
-import logging
 import os
-import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from numpy.typing import ArrayLike
 
 from stepstream.checkpoints.folder import Checkpoints
-from stepstream.client.chunks import Follower, QueueReader
-from stepstream.client.devices import copier
+from stepstream.client.backend import Backend
+from stepstream.client.chunks import Follower
+from stepstream.client.devices import Device, copier
 from stepstream.client.prefetch import Stream
-from stepstream.client.session import Session
 from stepstream.client.timeouts import TimeoutExplainer
 from stepstream.config import Config
-from stepstream.config.checks import check_scale
 from stepstream.control.messages import ENV, POLICY
-from stepstream.control.plan import Plan
 from stepstream.control.service_file import LearnerState
 from stepstream.control.shard.buffer_server import BufferClient
-from stepstream.control.shard.shard_server import QueueClient, ShardClient
-from stepstream.errors import ServiceError, ServiceStopped
+from stepstream.errors import ServiceStopped
 from stepstream.replay.store import episodes
 from stepstream.stats import Stats
 from stepstream.support.arguments import fraction, whole
 from stepstream.support.waiting import Deadline, check_timeout
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.last_info import last_info_specs
-from stepstream_proto.layout import Layout
 from stepstream_proto.like import as_like, observations_like
 from stepstream_proto.params import decode_params, decode_state, encode_state
+from stepstream_proto.pytrees import EnvParams, Observation, Params
 from stepstream_proto.records import Episodes, Evaluation, GoalBatch, Rollout, Sequence, StepBatch, Transition
 from stepstream_proto.spec import Spec
 from stepstream_proto.stacks import step_batch
@@ -45,57 +41,49 @@ from stepstream_proto.tree import Tree
 
 if TYPE_CHECKING:
     from stepstream.client.batches import Batches
-    from stepstream.client.rollouts import Rollouts
-    from stepstream.control.supervisor.supervisor import Supervisor
 
 T = TypeVar("T")
 DATA_TIMEOUT_S = 300.0
 CALL_TIMEOUT_S = 120.0
-_BUILD_AHEAD_BYTES = 256 << 10
-"""A smaller rollout takes less time to build than a thread takes to ask for it."""
-
-log = logging.getLogger("stepstream")
 
 
 class Run:
-    """Made by `stepstream.start` or `stepstream.connect`. Close it, or use it in a `with`.
+    """A learner's handle on a service, from `start` or `connect`. Close it, or use it in a `with`.
 
     Every wait takes a `timeout` in seconds (None for no limit) and then raises TimeoutError. An iterator's
     applies to each item, and the iterator can be used again afterwards. Once the service has ended, calls
     raise the error that ended it, or ServiceStopped.
+
+    ```python
+    with stepstream.start(config) as run:
+        for batch in run.batches(256):
+            params = update(params, batch)
+            run.publish(params)
+    ```
     """
 
-    def __init__(
-        self,
-        session: Session,
-        plan: Plan,
-        config: Config,
-        spec: Spec,
-        address: str,
-        opened: contextlib.ExitStack,
-        supervisor: Supervisor | None = None,
-    ) -> None:
-        """`opened` closes the session, the cluster and, in the process that started it, the supervisor."""
-        self.name, self.config, self.spec, self.address = plan.name, config, spec, address
-        self._session, self._opened, self._supervisor = session, opened, supervisor
-        self._peers = [session.peer(plan.shard_name(i)) for i in range(plan.shards)]
-        self._layout, self._most_workers = Layout(spec), plan.workers
-        self._explainer = TimeoutExplainer(config, session.check, lambda: session.stats(Deadline(3, "")))
+    def __init__(self, backend: Backend) -> None:
+        self.name: str = backend.plan.name
+        """The config's `name`, or one that was made up."""
+        self.config: Config = backend.config
+        """The service's settings, with every default filled in."""
+        self.spec: Spec = backend.layout.spec
+        """The shapes and dtypes of its steps."""
+        self.address: str = backend.address
+        """Its Ray cluster, or "inline"."""
+        self._backend = backend
+        self._explainer = TimeoutExplainer(self.config, backend.check, backend.stats)
         self._lock, self._pid, self._closed = threading.Lock(), os.getpid(), False
-        self._resumed, self._has_other_ranks = plan.resumed, False
-        self._batches: Batches | None = None
-        self._queue: QueueReader | None = None
-        self._rollouts: weakref.WeakSet[Rollouts] = weakref.WeakSet()
-        self._episode_cursors, self._evaluation_cursor = [episodes.EpisodeCursor()] * plan.shards, ("", 0)
-        atexit.register(self._close_at_exit)
+        self._episode_cursors = [episodes.EpisodeCursor()] * backend.plan.shards
+        atexit.register(self._abandon)
 
     # Buffer mode
 
     def sample(
-        self, batch_size: int, timeout: float | None = DATA_TIMEOUT_S, *, like: Tree = None
+        self, batch_size: int, timeout: float | None = DATA_TIMEOUT_S, *, like: Observation = None
     ) -> Transition:
-        """One batch, drawn now. It reflects every earlier `update_priorities` of this Run."""
-        batch: Transition = next(self._stream("sample", batch_size, timeout, 0, None, like))
+        """One batch from a buffer, drawn now. It reflects every earlier `update_priorities` of this Run."""
+        batch: Transition = next(self._buffer("sample").stream("sample", batch_size, timeout, 0, None, like))
         return batch
 
     def batches(
@@ -104,19 +92,27 @@ class Run:
         timeout: float | None = DATA_TIMEOUT_S,
         *,
         prefetch: int | None = None,
-        device: Any = None,
-        like: Tree = None,
+        device: Device = None,
+        like: Observation = None,
     ) -> Iterator[Transition]:
-        """Endless batches, drawn ahead of need.
+        """Endless batches from a buffer, drawn ahead of need.
+
+        A batch is writable, and never changes under you. Batches that were drawn together share one
+        allocation (up to 4 MB; 64 MB for large batches and from other nodes), so copy any that you keep for
+        long. Threads may share the iterator: each batch goes to one of them, and they are served in turn.
 
         Args:
-            prefetch: the most batches that may have been drawn before the one in hand was asked for, and so
-                how many updates a batch's priorities can be behind. By default: about 40 ms of the learner's
-                appetite, and at most 8 MB (128 MB from other nodes).
+            batch_size: The rows in each.
+            timeout: For each batch.
+            prefetch: The most batches that may have been drawn before the one in hand was asked for, and so
+                how many updates a batch's priorities can be behind. By default, on Ray: about 40 ms of the
+                learner's appetite, and at most 8 MB (128 MB from other nodes). Inline: what one chunk
+                allows, and with priorities none.
             device: True, a JAX device or a sharding, to have them copied there ahead of need too.
-            like: an observation, to have the records' in its classes. All calls for data take it.
+            like: One observation, whose values do not matter, to have the records' in its classes. All
+                calls for data take it.
         """
-        return self._stream("batches", batch_size, timeout, prefetch, device, like)
+        return self._buffer("batches").stream("batches", batch_size, timeout, prefetch, device, like)
 
     def sequences(
         self,
@@ -124,11 +120,11 @@ class Run:
         timeout: float | None = DATA_TIMEOUT_S,
         *,
         prefetch: int | None = None,
-        device: Any = None,
-        like: Tree = None,
+        device: Device = None,
+        like: Observation = None,
     ) -> Iterator[Sequence]:
-        """Like `batches`, with the sequences that `replay.sequence` describes."""
-        return self._stream("sequences", batch_size, timeout, prefetch, device, like)
+        """Endless batches of the sequences that `replay.sequence` describes, with `batches`' arguments."""
+        return self._buffer("sequences").stream("sequences", batch_size, timeout, prefetch, device, like)
 
     def goal_batches(
         self,
@@ -137,44 +133,53 @@ class Run:
         *,
         timeout: float | None = DATA_TIMEOUT_S,
         prefetch: int | None = None,
-        device: Any = None,
-        like: Tree = None,
+        device: Device = None,
+        like: Observation = None,
     ) -> Iterator[GoalBatch]:
-        """Like `batches`, with a goal for each row from the same episode's future.
+        """Endless batches with a goal for each row, from its episode's future. Arguments are as in `batches`.
 
         An offset's chance is in proportion to `gamma ** offset`, up to the episode's end or its newest stored
         step, so `gamma=1` is uniform. The transitions' own discount is still `replay.gamma`.
         """
-        gamma = fraction("gamma", gamma)
-        return self._stream("goal_batches", batch_size, timeout, prefetch, device, like, gamma)
+        decay, batches = fraction("gamma", gamma), self._buffer("goal_batches")
+        return batches.stream("goal_batches", batch_size, timeout, prefetch, device, like, decay)
 
-    def update_priorities(self, keys: Any, priorities: Any) -> None:
-        """Sets `abs(priorities)`, without waiting. Keys whose steps are gone are ignored, and counted."""
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
+        """Gives sampled rows the priorities `abs(priorities)`, without waiting.
+
+        Keys whose steps are gone are ignored, and counted. A NaN or an infinity refuses the whole call. Other
+        learners' updates arrive with their next draw, or within a quarter of a second.
+
+        Args:
+            keys: A batch's `key`, as it came.
+            priorities: One number for each key.
+        """
         if self.config.replay.sampler != "prioritized":
             raise ValueError("update_priorities needs replay.sampler=prioritized")
-        self._session.check()
-        (self._batches or self._open_batches()).sampler.update(keys, priorities)
+        self._backend.batches().update_priorities(keys, priorities)
 
     # Whole chunks
 
-    def steps(self, timeout: float | None = DATA_TIMEOUT_S, *, like: Tree = None) -> Iterator[StepBatch]:
-        """Chunks, in each worker's order.
+    def steps(
+        self, timeout: float | None = DATA_TIMEOUT_S, *, like: Observation = None
+    ) -> Iterator[StepBatch]:
+        """Endless whole chunks, in each worker's order.
 
         From a queue, each comes once; it is acknowledged when you ask for the next, or close. From a buffer,
         this follows the live stream without slowing it, and a gap in `seq` shows what it missed.
         """
-        convert = observations_like(like, self.spec)
+        backend, convert = self._backend, observations_like(like, self.spec)
 
         def build(chunk: Chunk) -> StepBatch:
-            batch: StepBatch = convert(step_batch(chunk, self._layout, self.config.replay.gamma))
+            batch: StepBatch = convert(step_batch(chunk, backend.layout, self.config.replay.gamma))
             return batch
 
         if self.config.replay.mode == "queue":
-            queue = self._open_queue()
+            queue = backend.queue()
             return self._each(
                 timeout, "a chunk", lambda deadline: queue.next(lambda got: build(got[0]), deadline)
             )
-        follower = Follower([*map(BufferClient, self._peers)], self._most_workers, self._layout)
+        follower = Follower([*map(BufferClient, backend.shards)], backend.plan.workers, backend.layout)
         return self._each(timeout, "a chunk", lambda deadline: build(follower.next(deadline)))
 
     def rollouts(
@@ -182,145 +187,143 @@ class Run:
         timeout: float | None = DATA_TIMEOUT_S,
         *,
         shard: tuple[int, int] | None = None,
-        device: Any = None,
-        like: Tree = None,
+        device: Device = None,
+        like: Observation = None,
     ) -> Iterator[Rollout]:
-        """The next chunk of every worker, side by side. Acknowledged like `steps`.
+        """Endless rollouts from a queue: the next chunk of every worker, side by side.
 
-        Their shape is fixed, so from this call on the service refuses to `scale`.
+        They are acknowledged like `steps`. Their shape is fixed, so from this call on the service refuses to
+        `scale`. On Ray, large ones are built and copied ahead of need, except in lock-step.
 
         Args:
+            timeout: For each rollout.
             shard: `(rank, world)`, for one of `world` learners that train one model. It always gets the
-                `rank`-th block of workers, so `world` must divide their count.
+                `rank`-th block of workers, so `world` must divide their count. A rank that leaves publishing
+                to another gets data at most `max_policy_lag` versions old if they meet in a barrier after
+                each publish, and otherwise one more. Lock-step needs no barrier.
             device: True, a JAX device or a sharding, to have them copied there.
+            like: As in `batches`.
         """
-        from stepstream.client.rollouts import RolloutBuilder, Rollouts  # loads Numba
+        from stepstream.client.rollouts import RolloutBuilder  # loads Numba
 
         if self.config.replay.mode != "queue":
             raise ValueError("rollouts needs replay.mode=queue; from a buffer, use batches or steps")
         check_timeout(timeout)
-        count = self._session.fix_workers(Deadline(CALL_TIMEOUT_S, "the supervisor"))
-        workers = _workers_of(shard, count)
-        builder = RolloutBuilder(self._layout, self.config.replay.gamma, workers)
+        workers = _workers_of(shard, self._backend.fix_workers(Deadline(CALL_TIMEOUT_S, "the supervisor")))
+        builder = RolloutBuilder(self._backend.layout, self.config.replay.gamma, workers)
         to_device, convert = copier(device), observations_like(like, self.spec)
-        ahead = self.config.workers.max_policy_lag != 0 and builder.nbytes >= _BUILD_AHEAD_BYTES
-        rollouts = Rollouts(
-            self._open_queue(), workers, lambda chunks: convert(to_device(builder.build(chunks))), ahead
+        rollouts = self._backend.rollouts(
+            workers, lambda chunks: convert(to_device(builder.build(chunks))), builder.nbytes
         )
-        self._rollouts.add(rollouts)
-        has_other_ranks = len(workers) < count
-        self._has_other_ranks |= has_other_ranks
-
-        def take(deadline: Deadline) -> Rollout:
-            if has_other_ranks and self.config.workers.max_policy_lag:
-                self._session.ask_policy_version(deadline)  # which another rank may have published
-            return rollouts.next(deadline)
-
-        return self._each(timeout, "a chunk from every worker", take, rollouts.stop)
+        return self._each(timeout, "a chunk from every worker", rollouts.next, rollouts.stop)
 
     # Weights
 
-    def publish(self, params: Tree, timeout: float | None = CALL_TIMEOUT_S) -> int:
-        """Workers take these up at their next chunk. Returns the version: 1, 2, ...
+    def publish(self, params: Params, timeout: float | None = CALL_TIMEOUT_S) -> int:
+        """Gives the workers new weights, which they take up at their next chunk.
 
         Leaves may be NumPy, JAX or PyTorch arrays. The tree, shapes, dtypes and static fields must be those
         of the policy's own weights.
-        """
-        return self._session.publish(POLICY, params, Deadline(timeout, "the coordinator"))
 
-    def params(self, timeout: float | None = CALL_TIMEOUT_S, *, like: Tree = None) -> Tree:
-        """The current weights: NumPy arrays, or in the classes of `like`, with leaves matched by path."""
-        found = decode_params(self._session.fetch(POLICY, Deadline(timeout, "the coordinator")))
+        Returns:
+            The new version: 1, 2, ...
+        """
+        return self._backend.publish(POLICY, params, Deadline(timeout, "the coordinator"))
+
+    def params(self, timeout: float | None = CALL_TIMEOUT_S, *, like: Params = None) -> Params:
+        """The current weights: NumPy arrays, or in the classes of `like`.
+
+        Leaves are matched by path, and each is of the kind that `like` has there. Another path, shape or
+        dtype is refused, but where `like` has None or an empty container, that part comes as it is.
+        """
+        found = decode_params(self._backend.fetch(POLICY, Deadline(timeout, "the coordinator")))
         return as_like(found, like, "the weights")
 
-    def publish_env_params(self, params: Tree, timeout: float | None = CALL_TIMEOUT_S) -> int:
-        """Like `publish`, for the environment's parameters: a curriculum, with no recompile."""
-        return self._session.publish(ENV, params, Deadline(timeout, "the coordinator"))
+    def publish_env_params(self, params: EnvParams, timeout: float | None = CALL_TIMEOUT_S) -> int:
+        """Gives the workers new environment parameters, as `publish` does weights. Nothing compiles again."""
+        return self._backend.publish(ENV, params, Deadline(timeout, "the coordinator"))
 
-    def env_params(self, timeout: float | None = CALL_TIMEOUT_S, *, like: Tree = None) -> Tree:
-        """Like `params`, for the environment's."""
-        found = decode_params(self._session.fetch(ENV, Deadline(timeout, "the coordinator")))
-        return as_like(found, like, "the environment's parameters", self._session.moved_env_params)
+    def env_params(self, timeout: float | None = CALL_TIMEOUT_S, *, like: EnvParams = None) -> EnvParams:
+        """The current environment parameters, as `params` gives the weights."""
+        found = decode_params(self._backend.fetch(ENV, Deadline(timeout, "the coordinator")))
+        return as_like(found, like, "the environment's parameters", self._backend.moved_env_params)
 
     # Reports
 
     def episodes(self, timeout: float | None = CALL_TIMEOUT_S) -> Episodes:
-        """Episodes finished since this Run's last call. The latest are kept; `dropped` counts the rest."""
+        """The episodes that have finished since this Run's last call.
+
+        Each shard keeps about the latest 260,000, and `dropped` counts the rest.
+        """
         deadline = Deadline(timeout, "a shard")
-        pairs = zip(self._peers, self._episode_cursors, strict=True)
-        calls = [ShardClient(peer, deadline).episodes.send(cursor) for peer, cursor in pairs]
+        pairs = zip(self._backend.shards, self._episode_cursors, strict=True)
+        calls = [BufferClient(peer, deadline).episodes.send(cursor) for peer, cursor in pairs]
         answers = [wait() for wait in calls]
         self._episode_cursors = [cursor for cursor, _ in answers]
         return episodes.join((found for _, found in answers), last_info_specs(self.spec), self.spec.reward)
 
-    def evaluate(self, timeout: float | None = DATA_TIMEOUT_S, *, params: Tree = None) -> Evaluation:
-        """Waits for an evaluation worker's score of the current weights and environment parameters.
+    def evaluate(self, timeout: float | None = DATA_TIMEOUT_S, *, params: Params = None) -> Evaluation:
+        """An evaluation worker's score of the current weights and environment parameters.
 
-        With `params`, it scores those weights instead, and publishes nothing.
+        A score is the first episode of each of `eval.envs` lanes, and every version meets the same random
+        keys. With `params`, it scores those weights instead, as version -1, and publishes nothing.
         """
         if not self.config.eval.workers:
             raise ValueError("evaluate needs eval.workers to be at least 1")
-        return self._session.evaluate(params, Deadline(timeout, "an evaluation worker's score"))
+        return self._backend.evaluate(params, Deadline(timeout, "an evaluation worker's score"))
 
     def evaluations(self, timeout: float | None = CALL_TIMEOUT_S) -> list[Evaluation]:
         """What the evaluation workers have scored since this Run's last call, oldest first."""
         if not self.config.eval.workers:
             raise ValueError("evaluations needs eval.workers to be at least 1")
-        deadline = Deadline(timeout, "the coordinator")
-        epoch, count, found = self._session.coordinator.until(deadline).evaluations(*self._evaluation_cursor)
-        self._evaluation_cursor = epoch, count
-        return list(found)
+        return self._backend.evaluations(Deadline(timeout, "the coordinator"))
 
     def stats(self, timeout: float | None = CALL_TIMEOUT_S) -> Stats:
-        deadline = Deadline(timeout, "the coordinator and the supervisor to report")
-        self._send_feedback()
-        stats = self._session.stats(deadline)
-        return self._batches.with_own_counts(stats) if self._batches else stats
+        """The service's totals, and the state of its workers and shards, as of now."""
+        return self._backend.stats(Deadline(timeout, "the coordinator and the supervisor to report"))
 
     # The service
 
     def scale(self, workers: int, timeout: float | None = 600) -> None:
-        """Adds or retires workers, up to `workers.max_count`, and returns once the service runs that many.
+        """Adds or retires workers on Ray, up to `workers.max_count`, and returns once that many run.
 
         The highest-numbered go first. One that comes back carries on its lanes. After a timeout the service
         still aims for that many.
         """
-        check_scale(self.config, workers := whole("workers", workers, 1))
-        self._session.scale(workers, Deadline(timeout, "the supervisor"))
+        self._backend.scale(whole("workers", workers, 1), Deadline(timeout, "the supervisor"))
 
     def checkpoint(self, timeout: float | None = 600, *, extra: Tree = None) -> Path:
-        """Saves the whole service now, and returns the checkpoint's folder. Sampling goes on meanwhile.
+        """Saves the whole service now, and returns the checkpoint's folder.
 
-        `extra` is the learner's own state, which `restored` gives back. It is saved in the same atomic
-        checkpoint, and the chunk or rollout in hand counts as used.
+        On Ray, sampling goes on meanwhile. It waits up to 20 s for an actor that is restarting, and then
+        raises ServiceError; the service runs on.
+
+        Args:
+            timeout: For the whole save.
+            extra: The learner's own state, which `restored` gives back: any pytree of arrays, tensors, typed
+                keys, Python numbers and text. It is saved in the same atomic checkpoint, and the chunk or
+                rollout in hand counts as used. Functions and static fields are not stored:
+                `restored(like=)` supplies them. A rank of `rollouts(shard=)` cannot save one.
         """
         if self.config.checkpoint.dir is None:
             raise ValueError("checkpoint needs checkpoint.dir in the service's config")
         deadline = Deadline(timeout, "a checkpoint")
         heads = [cursor.heads for cursor in self._episode_cursors]
-        state: LearnerState | None = (
-            None if extra is None else {"state": encode_state(extra), "episode_heads": heads}
-        )
-        if state is not None and self._has_other_ranks:
-            raise ValueError(
-                "extra cannot be saved by a learner that takes rollouts(shard=...), as the other ranks' "
-                "rollouts would not count as used"
-            )
-        self._send_feedback()
-        with contextlib.nullcontext() if state is None or not self._queue else self._queue.paused(deadline):
-            return Path(self._session.checkpoint(deadline, state))
+        state = None if extra is None else LearnerState(state=encode_state(extra), episode_heads=heads)
+        return Path(self._backend.checkpoint(state, deadline))
 
     def restored(self, like: Tree = None) -> Tree:
         """The newest `extra` that was saved, in the classes of `like`, or None if there is none.
 
         `episodes` then carries on from where it was at that checkpoint. Once this has returned None, a resume
         comes back to where this service began, and passes over later checkpoints until one has an `extra`.
+        A learner that attaches to a running service gets the newest too, but the service does not go back.
         """
         if self.config.checkpoint.dir is None:
             return None
-        store = Checkpoints(self.config.checkpoint.dir)
-        if (saved := store.learner_file(self._resumed.passed_over)) is None:
-            store.note_learner_began(self._resumed.number)
+        store, resumed = Checkpoints(self.config.checkpoint.dir), self._backend.plan.resumed
+        if (saved := store.learner_file(resumed.passed_over)) is None:
+            store.note_learner_began(resumed.number)
             return None
         state, static = decode_state(saved["state"])
         check_static(like, static, "like= and the saved state")
@@ -329,43 +332,26 @@ class Run:
         return as_like(state, like, "the saved state")
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Waits for the service to be stopped, and returns whether it was. Raises if it failed."""
+        """Waits for a service on Ray to be stopped, and returns whether it was. Raises if it failed."""
         check_timeout(timeout)
-        if not (self._supervisor or self._session).ended.wait(timeout):
+        if not self._backend.wait(timeout):
             return False
         with contextlib.suppress(ServiceStopped):
-            self._session.check()
+            self._backend.check()
         return True
 
     def close(self, *, acknowledge: bool = True) -> None:
         """Ends the service if this Run started it, and otherwise only leaves. Safe to repeat.
 
-        With `acknowledge=False`, as when a `with` block raises, the queued chunk in hand goes out again.
+        With `acknowledge=False` the queued chunk in hand goes out again. So it does when a `with` block
+        raises, and when Python exits with the Run still open.
         """
         with self._lock:
             if self._closed or self._pid != os.getpid():
                 return
             self._closed = True
-        atexit.unregister(self._close_at_exit)
-        try:
-            self._session.stop_threads()
-            for rollouts in list(self._rollouts):
-                rollouts.stop()
-            if self._queue is not None:
-                with _if_possible():
-                    self._queue.leave(acknowledge=acknowledge)
-            if self._batches is not None:
-                with _if_possible():
-                    self._batches.close()
-            if self._supervisor is None or self.config.checkpoint.dir is not None:
-                with _if_possible():
-                    self._session.hand_over()
-        finally:
-            self._batches = None
-            self._session.close()
-            for rollouts in list(self._rollouts):  # which that has interrupted
-                rollouts.join()
-            self._opened.close()
+        atexit.unregister(self._abandon)
+        self._backend.close(acknowledge=acknowledge)
 
     def __enter__(self) -> Self:
         return self
@@ -376,29 +362,13 @@ class Run:
     def __repr__(self) -> str:
         return f"<stepstream.Run {self.name!r} at {self.address}{', closed' if self._closed else ''}>"
 
-    def _close_at_exit(self) -> None:
-        self.close(acknowledge=not hasattr(sys, "last_value"))
+    def _abandon(self) -> None:
+        self.close(acknowledge=False)
 
-    def _stream(self, method: str, *arguments: Any) -> Iterator[Any]:
+    def _buffer(self, method: str) -> Batches:
         if self.config.replay.mode != "buffer":
             raise ValueError(f"{method} needs replay.mode=buffer; from a queue, use steps or rollouts")
-        return self._open_batches().stream(method, *arguments)
-
-    def _open_batches(self) -> Batches:
-        from stepstream.client.batches import Batches  # loads Numba, which a queue never needs
-
-        with self._lock:
-            self._session.check()
-            if self._batches is None:
-                shards = [*map(BufferClient, self._peers)]
-                self._batches = Batches(self.config, self._layout, shards, self._session, self._explainer)
-            return self._batches
-
-    def _send_feedback(self) -> None:
-        """Has the shards count what this learner sampled, and take its priorities, if they answer."""
-        if self._batches is not None:
-            with contextlib.suppress(TimeoutError):
-                self._batches.sampler.refresh(Deadline(3, "a shard"))
+        return self._backend.batches()
 
     def _each(
         self,
@@ -410,28 +380,6 @@ class Run:
         check_timeout(timeout)
         waiting = functools.partial(self._explainer.waiting, timeout, what)
         return Stream(lambda deadline: iter((get(deadline),)), waiting, on_close)
-
-    def _open_queue(self) -> QueueReader:
-        with self._lock:
-            self._session.check()
-            if self._queue is None:
-                shards, session = [*map(QueueClient, self._peers)], self._session
-                self._queue = QueueReader(shards, self._layout, lambda: session.policy_version, session.node)
-                period_s = min(1.0, self.config.replay.lease_s / 6)
-                for shard in range(len(shards)):
-                    self._session.every(period_s, functools.partial(self._queue.keep_alive, shard))
-            return self._queue
-
-
-@contextlib.contextmanager
-def _if_possible() -> Iterator[None]:
-    """One of the things that a Run tells the service as it closes. If it fails, the others still go."""
-    try:
-        yield
-    except TimeoutError as error:
-        log.warning("%s", error)
-    except (ServiceError, ValueError):
-        pass  # the service has ended, so there is nobody to tell
 
 
 def _workers_of(shard: tuple[int, int] | None, count: int) -> range:

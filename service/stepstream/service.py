@@ -1,43 +1,30 @@
-"""Starting a service, and finding one that runs."""
+"""Starting a service on either backend, and finding one that runs."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import importlib
 import logging
-import os
 import secrets
-import sys
-import time
-from types import TracebackType
 from typing import TYPE_CHECKING
 
 from stepstream.checkpoints.folder import BEGAN_FILE, FRESH, Checkpoints, Resumed
-from stepstream.client.session import Session
+from stepstream.client.backend import Backend
 from stepstream.config import Config, ConfigSource, Overrides, load_config
-from stepstream.control.plan import SEPARATOR, Plan
-from stepstream.errors import ConfigError, ServiceError, ServiceStopped
-from stepstream.rpc.calls import Unavailable
+from stepstream.control.plan import Plan
+from stepstream.errors import ConfigError
 from stepstream.run import Run
-from stepstream.runtime.jobs import job_of
-from stepstream.runtime.ray import Cluster, find_cluster, open_cluster, registry
-from stepstream.runtime.ray.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE
-from stepstream.runtime.ray.launch import launch
-from stepstream.runtime.ray.peer import RayPeer, find_actor, running_services, this_node_id
+from stepstream.runtime.jobs import job_of, refuse_address
 from stepstream.support.redaction import storable
-from stepstream.support.waiting import Deadline, Expired, check_timeout
 from stepstream_proto.spec import Spec
 from stepstream_workers.loading.job import Job
 from stepstream_workers.loading.provenance import code_files, jax_settings_text
-from stepstream_workers.tracebacks import user_traceback
 
 if TYPE_CHECKING:
     from stepstream.datasets.write.assignments import RecordingSetup
 
-_STOP_S = 660
-"""Longer than a last checkpoint may take."""
+_inline_names: set[str] = set()
+"""Of the services that run in this process."""
 
 log = logging.getLogger("stepstream")
 
@@ -51,16 +38,23 @@ def start(
 ) -> Run:
     """Starts a service, and returns once every worker is ready. It ends with the Run, or this process.
 
+    The config's `backend` says where it runs: as actors on Ray, or `inline`, in this process alone.
+
+    ```python
+    with stepstream.start({"env": "cartpole-control", "backend": "inline"}) as run:
+        batch = run.sample(256)
+    ```
+
     Args:
-        config: a YAML or JSON file, a dict or a Config.
-        overrides: settings that win over `config`, as nested dicts or dotted keys.
-        address: a Ray cluster. Without it: a live `ray.init`, else RAY_ADDRESS, else an embedded Ray.
-        resume: carry on from the newest sound checkpoint in `checkpoint.dir`, if there is one. Where
+        config: A YAML or JSON file, a dict or a Config.
+        overrides: Settings that win over `config`, as nested dicts or dotted keys.
+        address: A Ray cluster. Without it: a live `ray.init`, else RAY_ADDRESS, else an embedded Ray.
+        resume: Carry on from the newest sound checkpoint in `checkpoint.dir`, if there is one. Where
             a learner has saved its state, it is the newest that has that. It also adds to a recording.
 
     Raises:
-        ConfigError: for a wrong setting.
-        ServiceError: with the traceback, if the environment or policy raises.
+        ConfigError: For a wrong setting.
+        ServiceError: With the traceback, if the environment or policy raises.
     """
     settings = load_config(config, overrides)
     if isinstance(files := settings.policy.weights, tuple):
@@ -68,122 +62,66 @@ def start(
             f"policy.weights has {len(files)} files, but a service acts with one policy, which its learner "
             "publishes; give one file, or use collect"
         )
+    refuse_address(settings, address)
     _check_offline(settings)
     name = settings.name or f"run-{secrets.token_hex(4)}"
     settings = settings.model_copy(update={"name": name})
     job = job_of(settings)
-    with contextlib.ExitStack() as opened:
-        held = opened.enter_context(contextlib.ExitStack())
+    with contextlib.ExitStack() as held:
         resumed = _prepare_checkpoints(settings, resume, held)
-        plan = Plan.of(settings, resumed=resumed)._replace(
-            code_files=code_files(job), jax_settings=jax_settings_text(job)
-        )
+        plan = Plan.of(settings, resumed=resumed)
+        plan = plan._replace(code_files=code_files(job), jax_settings=jax_settings_text(job))
         job = dataclasses.replace(job, workers=plan.workers, keeps_end_info=resumed.keeps_end_info)
         record = _prepare_recording(settings, job, resume, resumed, held)
-        cluster = opened.enter_context(open_cluster(address, lambda: _preload(settings)))
-        supervisor = launch(cluster, settings, plan, job, held, record=record)
-        opened.callback(supervisor.stop)
-        session = Session(name, this_node_id(), RayPeer, lambda _: supervisor.check())
-        opened.callback(session.close)
-        try:
-            _, spec = session.open(
-                Deadline(settings.cluster.start_timeout_s, f"the service {name!r} to start")
-            )
-        except ServiceError as error:  # Its message has the frames that matter; these are only of the wait.
-            raise error.with_traceback(None) from None
-        _check_offline(settings, spec)
-        return Run(session, supervisor.plan, settings, spec, cluster.address, opened.pop_all(), supervisor)
+        backend: Backend
+        if settings.backend == "inline":
+            from stepstream.runtime.inline.backend import InlineBackend  # loads JAX
+
+            if name in _inline_names:
+                raise ConfigError(f"name={name} is in use in this process; choose another, or close that Run")
+            _inline_names.add(name)
+            held.callback(_inline_names.discard, name)
+            backend = InlineBackend(settings, plan, job, record, held.pop_all())
+        else:
+            from stepstream.runtime.ray import services
+
+            backend = services.start(settings, plan, job, record, held.pop_all(), address)
+        run = held.enter_context(Run(backend))
+        _check_offline(settings, run.spec)
+        held.pop_all()
+    return run
 
 
 def connect(name: str | None = None, address: str | None = None, timeout: float | None = 60) -> Run:
-    """Attaches to the service `name`, waiting for it to be ready. Closing the Run leaves the service running.
+    """Attaches to a service on Ray, waiting for it to be ready. Closing the Run leaves the service running.
 
-    Without `address` it looks on this machine. A learner that `stepstream serve` or `submit` runs needs
-    neither: they set STEPSTREAM_NAME and STEPSTREAM_ADDRESS. Neither this nor the Run imports JAX.
+    A learner that `stepstream serve` or `submit` runs needs no arguments: they set STEPSTREAM_NAME and
+    STEPSTREAM_ADDRESS. Neither this nor the Run imports JAX.
+
+    Args:
+        name: The `name` in the service's config.
+        address: Its Ray cluster. Without it, the service is looked for on this machine.
+        timeout: The seconds to wait for it, or None for no limit.
     """
-    own = os.environ.get(NAME_VARIABLE)
-    if (name := own if name is None else name) is None:
-        raise ValueError(
-            "connect needs the `name` in the service's config, unless the service runs this learner, "
-            "as in `stepstream serve CONFIG -- python train.py`"
-        )
-    if name == own:
-        address = address or os.environ.get(ADDRESS_VARIABLE)
-        _tell_a_stop_from_a_crash()
-    deadline = Deadline(timeout, f"the service {name!r} to start")
-    with contextlib.ExitStack() as opened:
-        cluster, session = _attach(name, address, timeout, opened)
-        plan, spec = session.open(deadline)
-        return Run(session, plan, Config.from_dict(plan.config_data), spec, cluster.address, opened.pop_all())
+    _refuse_inline("connect", name)
+    from stepstream.runtime.ray import services
+
+    return Run(services.connect(name, address, timeout))
 
 
 def stop(name: str, address: str | None = None, timeout: float | None = 60) -> None:
-    """Stops the service `name`, and returns once it has gone. `timeout` is for finding it."""
-    with contextlib.ExitStack() as opened:
-        cluster, session = _attach(name, address, timeout, opened)
-        deadline = Deadline(_STOP_S, f"the process that started {name!r} to end it")
-        with contextlib.suppress(ServiceStopped):
-            while cluster.alive():
-                with contextlib.suppress(Unavailable, Expired):
-                    session.coordinator.once(Deadline(0, "")).stop()
-                deadline.check()
-                time.sleep(0.1)
+    """Stops the service `name` on Ray, and returns once it has gone. `timeout` is for finding it."""
+    _refuse_inline("stop", name)
+    from stepstream.runtime.ray import services
+
+    services.stop(name, address, timeout)
 
 
-@functools.cache
-def _tell_a_stop_from_a_crash() -> None:
-    """Gives an uncaught ServiceStopped an exit code of its own, for the `serve` that runs this learner."""
-    show = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-        if isinstance(error, ServiceStopped):
-            print(user_traceback(error), file=sys.stderr)
-            sys.exit(STOPPED_CODE)
-        show(kind, error, frames)
-
-    sys.excepthook = hook
-
-
-def _attach(
-    name: str, address: str | None, timeout: float | None, opened: contextlib.ExitStack
-) -> tuple[Cluster, Session]:
-    """A session with the service `name`, which may still be starting."""
-    if not isinstance(name, str) or not name or SEPARATOR in name:
-        raise ValueError(f"name={name!r} is not a service's name; give the `name` in its config")
-    check_timeout(timeout)
-    deadline = Deadline(timeout, "")
-    cluster = opened.enter_context(find_cluster(name, address, timeout))
-    may_move = not address and not cluster.embedded
-    while (handle := find_actor(name)) is None:
-        if deadline.left <= 0:
-            running = ", ".join(map(repr, running_services())) or "none"
-            raise TimeoutError(
-                f"waited {timeout:g} s for a service named {name!r}; "
-                f"the cluster at {cluster.address} runs {running}"
-            )
-        time.sleep(0.1)
-        if may_move and registry.find(name):  # it has come up in an embedded Ray instead
-            cluster.close()
-            cluster, may_move = opened.enter_context(find_cluster(name, None, deadline.slice())), False
-
-    def check_service(silent_s: float) -> None:
-        if silent_s and cluster.is_lost(silent_s):
-            raise ServiceStopped(f"the service {name!r} has stopped: its Ray has gone")
-
-    session = Session(
-        name,
-        this_node_id(),
-        lambda actor, guard: RayPeer(actor, guard, handle if actor == name else None),
-        check_service,
-    )
-    opened.callback(session.close)
-    return cluster, session
-
-
-def _preload(config: Config) -> None:
-    """Imports Numba while a core is idle, rather than at the first batch."""
-    if config.replay.mode == "buffer":
-        importlib.import_module("stepstream.client.batches")
+def _refuse_inline(call: str, name: str | None) -> None:
+    if isinstance(name, str) and name in _inline_names:
+        raise ConfigError(
+            f"{call} needs backend=ray, but {name!r} has backend=inline; use the Run that start returned"
+        )
 
 
 def _check_offline(config: Config, spec: Spec | None = None) -> None:

@@ -8,10 +8,19 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import probe
 
 TESTS = Path(__file__).resolve().parents[1]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+slow_on_ray = pytest.mark.parametrize("backend", ["inline", slow("ray")], indirect=True)
+"""For a test of both backends, whose run on Ray `make test` leaves out."""
 
 
 def config(**sections):

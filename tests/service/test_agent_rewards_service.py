@@ -1,17 +1,17 @@
-"""A reward for each agent, on real Ray."""
+"""A reward for each agent, on both backends."""
 
 import numpy as np
 import pytest
-from service_rig import wait_until
+from service_rig import slow_on_ray, wait_until
 
 import probe
 import stepstream
 
-pytestmark = pytest.mark.slow
 
-
-def test_batches_episodes_statistics_and_scores(cluster):
+@slow_on_ray
+def test_batches_episodes_statistics_and_scores(backend):
     config = probe.config(
+        backend=backend,
         env={"kwargs": {"agents": 2}},
         workers={"max_policy_lag": 1},
         replay={"shards": 2, "sampler": "prioritized", "n_step": 3},
@@ -19,7 +19,7 @@ def test_batches_episodes_statistics_and_scores(cluster):
     )
     with stepstream.start(config) as run:
         oracle = probe.Oracle.of(run.config)
-        wait_until(lambda: run.stats().steps_stored == 128)
+        wait_until(lambda: run.sample(32) and run.stats().steps_stored == 128)
         oracle.check(batch := run.sample(500))
         with pytest.raises(ValueError, match="one number for each key"):
             run.update_priorities(batch.key, batch.reward)

@@ -1,4 +1,4 @@
-"""A buffer on real Ray: through shared memory, and through calls as between nodes."""
+"""A buffer on both backends; on Ray through shared memory, and through calls as between nodes."""
 
 import collections
 import itertools
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from service_rig import config, is_balanced, kill, wait_until
+from service_rig import config, is_balanced, kill, slow, slow_on_ray, wait_until
 
 import probe
 import stepstream
@@ -39,6 +39,8 @@ def wait_until_held(run):
         full = stats.steps_stored == len(stats.workers) * CHUNKS_A_VERSION * CHUNK * (
             stats.policy_version + 1
         )
+        if not full and run.config.backend == "inline":  # whose workers step only for a learner
+            run.sample(CHUNK)
         return held and full and stats
 
     return wait_until(is_still)
@@ -55,7 +57,7 @@ class TestUniform:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def run(cls, cluster):
+    def run(cls, backend):
         workers = {"count": 3, "max_policy_lag": CHUNKS_A_VERSION - 1}
         replay = {
             "capacity": 3 * 6 * CHUNK,
@@ -63,7 +65,9 @@ class TestUniform:
             "n_step": 3,
             "sequence": {"length": 11, "period": 8},
         }
-        with stepstream.start(config(workers=workers, replay=replay, eval={"workers": 1, "envs": 4})) as run:
+        with stepstream.start(
+            config(backend=backend, workers=workers, replay=replay, eval={"workers": 1, "envs": 4})
+        ) as run:
             yield run
 
     def test_samples_batches_and_sequences_are_exact_over_wraps(self, run):
@@ -165,7 +169,6 @@ class TestUniform:
             (lambda: run.publish({"version": np.zeros(2, np.int32)}), r"version: got int32\[2\]"),
             (lambda: run.publish({"version": np.float32(1)}), "version: got float32"),
             (lambda: run.publish({"other": np.int32(1)}), "version: got nothing"),
-            (lambda: stepstream.start(config(name=run.name)), "in use"),
         ]:
             with pytest.raises(ValueError, match=message):
                 call()
@@ -177,20 +180,31 @@ class TestUniform:
         assert run.publish_env_params(run.env_params()) == 1
         assert run.evaluate().policy_version == run.evaluations()[-1].policy_version
 
+    def test_a_name_in_use_is_refused(self, run):
+        with pytest.raises(ValueError, match="in use"):
+            stepstream.start(config(backend=run.config.backend, name=run.name))
+
     def test_only_workers_load_jax(self, run):
+        if run.config.backend == "inline":
+            pytest.skip("it has one process")
         stats = run.stats()
         pids = [stats.coordinator_pid, *(actor.pid for actor in (*stats.shards, *stats.workers))]
         assert ["jaxlib" in Path(f"/proc/{pid}/maps").read_text() for pid in pids] == [False] * 3 + [True] * 3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("shared_memory", [True, False])
-def test_priorities_hold_over_all_shards_with_global_weights(cluster, shared_memory):
+@pytest.mark.parametrize(
+    ("backend", "shared_memory"),
+    [("inline", True), slow("ray", True), slow("ray", False)],
+    indirect=["backend"],
+)
+def test_priorities_hold_over_all_shards_with_global_weights(backend, shared_memory):
     replay = {"capacity": 2 * CHUNKS_A_VERSION * CHUNK, "shards": 2, "sampler": "prioritized", "alpha": 0.5}
     schedule = {"beta": 0.2, "beta_final": 0.8, "beta_steps": 20_000, "shared_memory": shared_memory}
-    with stepstream.start(config(workers={"max_policy_lag": 3}, replay=replay | schedule)) as run:
+    with stepstream.start(
+        config(backend=backend, workers={"max_policy_lag": 3}, replay=replay | schedule)
+    ) as run:
         oracle = probe.Oracle.of(run.config)
-        wait_until_held(run)
+        sampled = wait_until_held(run).steps_sampled
         worker, lane, t = np.broadcast_arrays(*np.ix_(range(2), range(4), range(32)))
         keys, priorities = oracle.key(worker, lane, t), (1.0 + t) * (1 + 24 * worker)
         run.update_priorities(keys, -priorities)
@@ -204,7 +218,7 @@ def test_priorities_hold_over_all_shards_with_global_weights(cluster, shared_mem
         counts = np.zeros(priorities.shape)
         np.add.at(counts, oracle.locate(batch.key), 1)
         assert chi_square_z(counts.ravel(), priorities.ravel() ** 0.5) < 6
-        for drawn, beta in ((early, 0.2 + 0.6 * 100 / 20_000), (batch, 0.8)):
+        for drawn, beta in ((early, 0.2 + 0.6 * (sampled + 100) / 20_000), (batch, 0.8)):
             np.testing.assert_allclose(
                 drawn.weight, priorities[oracle.locate(drawn.key)] ** (-0.5 * beta), rtol=1e-4
             )
@@ -212,6 +226,8 @@ def test_priorities_hold_over_all_shards_with_global_weights(cluster, shared_mem
         publish_next(run)
         run.update_priorities(keys, priorities)
         assert run.stats().stale_priority_updates == priorities.size
+        if backend == "inline":
+            return
 
         kill(run.stats().shards[1].pid)  # its worker is held by the lag, and must make up for the loss
         wait_until(lambda: run.stats().steps_lost == 2 * CHUNKS_A_VERSION * CHUNK)
@@ -221,10 +237,10 @@ def test_priorities_hold_over_all_shards_with_global_weights(cluster, shared_mem
         )
 
 
-@pytest.mark.slow
-def test_a_shard_with_low_priorities_still_gets_its_share_of_inserts(cluster):
+@slow_on_ray
+def test_a_shard_with_low_priorities_still_gets_its_share_of_inserts(backend):
     replay = {"capacity": 16 * CHUNK, "shards": 2, "sampler": "prioritized", "samples_per_insert": 4}
-    with stepstream.start(config(replay=replay)) as run:
+    with stepstream.start(config(backend=backend, replay=replay)) as run:
         oracle = probe.Oracle.of(run.config)
         for batch in itertools.islice(run.batches(128), 200):
             run.update_priorities(batch.key, np.where(oracle.locate(batch.key)[0] == 0, 1, 1e-6))
@@ -242,10 +258,10 @@ def test_cpu_workers_that_nothing_holds_back_give_way_to_learners_and_shards(clu
         assert psutil.Process(stats.shards[0].pid).nice() == os.nice(0)
 
 
-@pytest.mark.slow
-def test_the_limiter_holds_its_ratio_through_a_shards_death_which_is_counted(cluster):
+@slow_on_ray
+def test_the_limiter_holds_its_ratio_through_a_shards_death_which_is_counted(backend):
     replay = {"capacity": 16 * CHUNK, "samples_per_insert": 4, "min_size": 4 * CHUNK}
-    with stepstream.start(config(replay=replay)) as run:
+    with stepstream.start(config(backend=backend, replay=replay)) as run:
         oracle, batches = probe.Oracle.of(run.config), run.batches(100)
         for batch in itertools.islice(batches, 300):
             oracle.check(batch)
@@ -254,11 +270,12 @@ def test_the_limiter_holds_its_ratio_through_a_shards_death_which_is_counted(clu
         assert 300 * 100 / before.steps_stored == pytest.approx(4, rel=0.05)
         wait_until(lambda: run.stats().bottleneck == "limiter")
 
-        kill(before.shards[0].pid)
-        for batch in itertools.islice(batches, 30):
-            oracle.check(batch)
-        after = wait_until(lambda: (stats := run.stats()).steps_lost >= before.steps_stored and stats)
-        assert is_balanced(after) and after.shards[0].restarts == 1
-        assert after.steps_sampled > before.steps_sampled
+        if backend == "ray":
+            kill(before.shards[0].pid)
+            for batch in itertools.islice(batches, 30):
+                oracle.check(batch)
+            after = wait_until(lambda: (stats := run.stats()).steps_lost >= before.steps_stored and stats)
+            assert is_balanced(after) and after.shards[0].restarts == 1
+            assert after.steps_sampled > before.steps_sampled
     with pytest.raises(stepstream.ServiceStopped, match="closed"):
         collections.deque(batches, 0)

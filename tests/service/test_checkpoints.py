@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from service_rig import config, is_balanced, kill, output_of, python, wait_until
+from service_rig import config, is_balanced, kill, output_of, python, slow_on_ray, wait_until
 
 import probe
 import stepstream
@@ -148,8 +148,8 @@ def test_fuzzed_files_give_only_clean_errors_under_a_memory_cap(tmp_path):
     assert int(output_of(python("-c", FUZZ, FIXTURE / "shard-0.bin", tmp_path / "fuzzed", SETTINGS))) > 500
 
 
-@pytest.mark.slow
-def test_a_service_resumes_with_its_rows_priorities_weights_and_episodes(cluster, store):
+@slow_on_ray
+def test_a_service_resumes_with_its_rows_priorities_weights_and_episodes(backend, store):
     """From the stored fixture, and then a killed shard from a new checkpoint."""
 
     def rows():
@@ -157,14 +157,16 @@ def test_a_service_resumes_with_its_rows_priorities_weights_and_episodes(cluster
         oracle.check(batch)
         return dict(zip(map(tuple, batch.key.tolist()), batch.weight.tolist(), strict=True))
 
-    overrides = {"checkpoint.dir": store.folder, "runtime_env": {"env_vars": {"KEY": "hunter2"}}}
+    overrides = {"backend": backend, "checkpoint.dir": store.folder}
+    if backend == "ray":
+        overrides["runtime_env"] = {"env_vars": {"KEY": "hunter2"}}
     with stepstream.start(SETTINGS, overrides, resume=True) as run:
         oracle = probe.Oracle.of(run.config)
         assert run.params() == probe.weights(1)
         assert run.stats().steps_stored == 256
         assert len(set(rows().values())) > 1
         assert run.publish(probe.weights(2)) == 2
-        wait_until(lambda: run.stats().steps_stored == 384)  # the oracle knows of no cut in the episodes
+        wait_until(lambda: rows() and run.stats().steps_stored == 384)  # the oracle knows of no cut
         keys = np.array(list(rows()), np.uint32)
         run.update_priorities(keys, 1 + keys[:, 0] % 3)
         before = rows()
@@ -172,8 +174,10 @@ def test_a_service_resumes_with_its_rows_priorities_weights_and_episodes(cluster
         assert store.numbers() == [3, 2]
         assert b"hunter2" not in (store.path(3) / SERVICE_FILE).read_bytes()
 
-        kill(run.stats().shards[0].pid)
-        stats = wait_until(lambda: (stats := run.stats()).shards[0].restarts and stats)
+        if backend == "ray":
+            kill(run.stats().shards[0].pid)
+            wait_until(lambda: run.stats().shards[0].restarts)
+        stats = run.stats()
         assert is_balanced(stats) and (stats.steps_stored, stats.steps_lost, stats.checkpoints) == (384, 0, 3)
         assert rows() == before
     assert store.finished() == [4, 3]
@@ -197,14 +201,16 @@ def test_kills_during_saves_leave_a_checkpoint_that_restores_the_same_twice(clus
                 assert batch.seq == seq
 
 
-@pytest.mark.slow
-def test_a_resume_warns_of_other_text_in_a_file_but_not_of_another_folder(cluster, tmp_path, caplog):
+@slow_on_ray
+def test_a_resume_warns_of_other_text_in_a_file_but_not_of_another_folder(backend, tmp_path, caplog):
     def warnings_from(folder, text):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "env.py").write_text(f"from probe import make_env\n{text}")
         env = {"id": f"{tmp_path / folder}/env.py:make_env"}
         caplog.clear()
-        with stepstream.start(config(env=env, checkpoint={"dir": str(tmp_path / "saved")}), resume=True):
+        with stepstream.start(
+            config(backend=backend, env=env, checkpoint={"dir": str(tmp_path / "saved")}), resume=True
+        ):
             return [message for message in caplog.messages if "steps came from" in message]
 
     assert warnings_from("first", "") == warnings_from("moved", "") == []

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from service_rig import config, kill, output_of, python, wait_until
+from service_rig import config, kill, output_of, python, slow_on_ray, wait_until
 
 import probe
 import stepstream
 
 HERE = Path(__file__).parent
-pytestmark = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_a_one_file_script_runs_as_written():
     assert output_of(python(HERE / "one_file.py")).endswith("it ran as written\n")
 
@@ -26,6 +26,7 @@ def undisturbed(tmp_path_factory):
     return output_of(learner).splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["publish-first", "save-first"])
 def test_ppo_that_is_killed_and_interrupted_at_random_ends_with_the_same_weights(
     undisturbed, tmp_path, order
@@ -47,12 +48,19 @@ def test_ppo_that_is_killed_and_interrupted_at_random_ends_with_the_same_weights
     assert int(first.split()[1]) >= 21 and last == undisturbed
 
 
-def test_a_learners_state_outlasts_later_checkpoints_and_a_dead_coordinator(cluster, tmp_path, caplog):
-    settings = config(workers={"count": 1}, checkpoint={"dir": str(tmp_path), "keep": 1}, eval={"workers": 1})
+@slow_on_ray
+def test_a_learners_state_outlasts_later_checkpoints_and_a_dead_coordinator(backend, tmp_path, caplog):
+    settings = config(
+        backend=backend,
+        workers={"count": 1},
+        checkpoint={"dir": str(tmp_path), "keep": 1},
+        eval={"workers": 1},
+    )
     with stepstream.start(settings, resume=True) as run:
         assert run.restored() is None
         run.publish(probe.weights(1))
-        kill(run.stats().coordinator_pid)
+        if backend == "ray":
+            kill(run.stats().coordinator_pid)
         saved = run.checkpoint(extra={"updates": 2**40, "moments": np.arange(3.0)})
         assert run.restored()["updates"] == 2**40
         assert (run.evaluate(params=probe.weights(9)).info["action"] == 9).all()
@@ -62,25 +70,39 @@ def test_a_learners_state_outlasts_later_checkpoints_and_a_dead_coordinator(clus
         run.publish(probe.weights(2))
     assert stepstream.load_params(saved) == probe.weights(1)
     assert stepstream.load_params(tmp_path) == probe.weights(2)
-    with stepstream.start(settings, resume=True) as run, stepstream.connect(run.name) as other:
+    with stepstream.start(settings, resume=True) as run:
+        other = stepstream.connect(run.name) if backend == "ray" else run
         assert run.params() == probe.weights(1) and "saved without the learner's state" in caplog.text
         for state in run.restored(), other.restored():
             assert (state["updates"], state["moments"].tolist()) == (2**40, [0, 1, 2])
         probe.Oracle.of(run.config).check(run.sample(64))
+        other.close()
 
 
-def test_the_first_nan_gives_one_warning_when_serving_and_when_collecting(cluster, tmp_path, caplog):
+@slow_on_ray
+def test_the_first_nan_gives_one_warning_when_serving_and_when_collecting(backend, tmp_path, caplog):
     def warnings(text):
         return [record.getMessage() for record in caplog.records if text in record.getMessage()]
 
     def nan_policy(env, key):
         return stepstream.Policy(lambda w, key, obs, state, ctx: (w["torque"], state, {}), {"torque": 0.0})
 
-    settings = {"env": "pendulum-control", "policy": nan_policy, "workers": {"envs": 2, "unroll": 4}}
+    settings = {
+        "backend": backend,
+        "env": "pendulum-control",
+        "policy": nan_policy,
+        "workers": {"envs": 2, "unroll": 4},
+    }
     with stepstream.start(settings, {"replay.capacity": 64}) as run:
         for _ in range(2):
             run.publish({"torque": np.nan})
-        wait_until(lambda: warnings("is NaN") and all(w.policy_version == 2 for w in run.stats().workers))
+        wait_until(
+            lambda: (
+                run.sample(16)
+                and warnings("is NaN")
+                and all(w.policy_version == 2 for w in run.stats().workers)
+            )
+        )
     assert warnings("have a NaN") == [
         "the published weights have a NaN at torque, in version 1; later NaNs get no warning"
     ]

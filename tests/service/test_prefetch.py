@@ -92,6 +92,14 @@ def test_an_error_in_the_thread_reaches_the_learner():
         next(stream_of(lambda first, count, deadline: 1 / 0, 2))
 
 
+def test_a_stream_carries_on_after_one_failed_draw():
+    stream = stream_of(lambda first, count, deadline: iter([6 // (first - 1)]), 1)
+    assert next(stream) == -6
+    with pytest.raises(ZeroDivisionError):
+        next(stream)
+    assert [next(stream), next(stream)] == [6, 3]
+
+
 def test_a_closed_stream_is_at_its_end():
     stream = stream_of(lambda first, count, deadline: iter(range(count)), 2)
     stream.close()

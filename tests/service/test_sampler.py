@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -39,7 +38,7 @@ class FilledShard:
         return lambda: self.log.append("awaited") or answer
 
 
-def _no_stats():
+def _no_stats(deadline):
     raise TimeoutError  # asked for if the kernels take long to compile
 
 
@@ -53,9 +52,8 @@ class Buffer:
         self.shards = [FilledShard(ShardSettings.of(self.config, i), self.chunks, self.log) for i in range(2)]
 
     def learner(self):
-        session = SimpleNamespace(node="here", check=lambda: None, every=lambda seconds, task: None)
-        explainer = TimeoutExplainer(self.config, session.check, _no_stats)
-        return Batches(self.config, self.chunks.layout, [*map(BufferClient, self.shards)], session, explainer)
+        explainer = TimeoutExplainer(self.config, lambda: None, _no_stats)
+        return Batches(self.config, self.chunks.layout, [*map(BufferClient, self.shards)], "here", explainer)
 
     def keys(self, learner=None, prefetch=None):
         batches = list(itertools.islice((learner or self.learner()).stream("batches", 8, 60, prefetch), 40))

@@ -4,13 +4,13 @@ import collections
 import re
 
 import pytest
-from service_rig import config
+from service_rig import config, slow, slow_on_ray
 
 import probe
 import stepstream
 
 
-def test_an_error_in_a_notebooks_policy_arrives_with_its_traceback(cluster):
+def test_an_error_in_a_notebooks_policy_arrives_with_its_traceback(backend):
     def make_policy(env, key):
         def my_broken_act(params, key, obs, state, ctx):
             return {}["no such key"]
@@ -20,30 +20,37 @@ def test_an_error_in_a_notebooks_policy_arrives_with_its_traceback(cluster):
     with pytest.raises(
         stepstream.ServiceError, match=r"(?s)my_broken_act.*KeyError: 'no such key'"
     ) as caught:
-        stepstream.start(config(policy={"id": make_policy}, workers={"count": 1}))
+        stepstream.start(config(backend=backend, policy={"id": make_policy}, workers={"count": 1}))
     assert re.findall(r'File "(.*)"', str(caught.value)) == [__file__]
 
 
-@pytest.mark.slow
-def test_whole_tracebacks_can_be_asked_for_after_the_cluster_has_started(cluster, monkeypatch):
+@slow_on_ray
+def test_whole_tracebacks_can_be_asked_for_after_the_cluster_has_started(backend, monkeypatch):
     monkeypatch.setenv("JAX_TRACEBACK_FILTERING", "off")
     with pytest.raises(
         stepstream.ServiceError, match=r"(?s)stepstream_workers.*jax/_src.*<lambda>.*ZeroDivision"
     ):
         policy = {"id": lambda env, key: stepstream.Policy(lambda *_: 1 / 0)}
-        stepstream.start(config(policy=policy, workers={"count": 1}))
+        stepstream.start(config(backend=backend, policy=policy, workers={"count": 1}))
 
 
-@pytest.mark.slow
-def test_a_capacity_beyond_memory_gets_a_short_message(cluster):
+@slow_on_ray
+def test_a_capacity_beyond_memory_gets_a_short_message(backend):
     with pytest.raises(stepstream.ConfigError, match=r"^replay.capacity=\S+ needs \S+ GiB") as caught:
-        stepstream.start({"workers.count": 1, "replay.capacity": "1e12"})
+        stepstream.start({"backend": backend, "workers.count": 1, "replay.capacity": "1e12"})
     assert "Traceback" not in str(caught.value)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("how", "message"), [("raise", "the simulator gave up"), ("exit", "died 2 times")])
-def test_a_worker_that_keeps_crashing_stops_the_service_with_its_error(cluster, how, message):
+@pytest.mark.parametrize(
+    ("backend", "how", "message"),
+    [
+        ("inline", "raise", "the simulator gave up"),
+        slow("ray", "raise", "the simulator gave up"),
+        slow("ray", "exit", "died 2 times"),
+    ],
+    indirect=["backend"],
+)
+def test_a_worker_that_keeps_crashing_stops_the_service_with_its_error(backend, how, message):
     def make_policy(env, key):
         import os
 
@@ -62,7 +69,7 @@ def test_a_worker_that_keeps_crashing_stops_the_service_with_its_error(cluster, 
         return stepstream.Policy(act, {"version": 0})
 
     workers = {"count": 1, "max_restarts": 1 if how == "exit" else 3}
-    with stepstream.start(config(policy={"id": make_policy}, workers=workers)) as run:
+    with stepstream.start(config(backend=backend, policy={"id": make_policy}, workers=workers)) as run:
         run.publish(probe.weights(1))
         with pytest.raises(stepstream.ServiceError, match=message):
             collections.deque(run.batches(8), 0)

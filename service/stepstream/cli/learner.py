@@ -110,7 +110,7 @@ def run_learner(run: Run, command: Sequence[str], seconds: float | None, show: C
 
 def _is_stopping(run: Run) -> bool:
     """Whether a stop was asked for. A learner may hear of it, and exit, during the last checkpoint."""
-    return run.wait(0) or (run._supervisor is not None and run._supervisor.is_stopping)
+    return run.wait(0) or run._backend.is_stopping
 
 
 def _send(processes: Sequence[psutil.Process], sign: int) -> None:

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from stepstream.client.devices import copier
+from numpy.typing import ArrayLike
+
+from stepstream.client.devices import Device, copier
 from stepstream.client.prefetch import Fetcher, OnDemand, Stream
 from stepstream.client.prioritized import PrioritizedSampler
 from stepstream.client.sampler import Sampler
-from stepstream.client.session import Session
 from stepstream.client.timeouts import TimeoutExplainer
 from stepstream.config import Config
 from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.replay.sampling.blocks import Record
 from stepstream.replay.sampling.draws import RowKind
+from stepstream.replay.store.ring import Ring
 from stepstream.stats import Stats
 from stepstream.support.arguments import whole
 from stepstream.support.node_memory import memory_limit
@@ -33,27 +36,30 @@ _FEWEST_BATCHES = 4
 """Batches that are too large for the cache anyway share a block's fixed cost, which grows with the shards."""
 _LARGEST_BYTES = 64 << 20
 """A block of this size is worth a call to each shard through Ray."""
-_REPORT_S = 0.25
 _SAMPLERS = {"uniform": Sampler, "prioritized": PrioritizedSampler}
 
 
 class Batches:
-    """A learner's streams from a buffer, which share one Sampler."""
+    """A learner's streams from a buffer, which share one Sampler.
+
+    `rings` are the shards' own, if they are in this process. Nothing is then drawn on another thread, or by
+    the clock, so the batches depend on the seed alone.
+    """
 
     def __init__(
         self,
         config: Config,
         layout: Layout,
         shards: Sequence[BufferClient],
-        session: Session,
+        node: str,
         explainer: TimeoutExplainer,
+        rings: Sequence[Ring] = (),
     ) -> None:
-        self._config, self._session, self._explainer = config, session, explainer
+        self._config, self._explainer, self._is_inline = config, explainer, bool(rings)
         self._spec = layout.spec
-        self.sampler = _SAMPLERS[config.replay.sampler](config, layout, shards, session.node)
-        self._fetchers: weakref.WeakSet[Fetcher[Any]] = weakref.WeakSet()
+        self.sampler = _SAMPLERS[config.replay.sampler](config, layout, shards, node, rings)
+        self._fetchers: weakref.WeakSet[Fetcher[Record]] = weakref.WeakSet()
         self._streams = itertools.count()
-        session.every(_REPORT_S, self.sampler.refresh)
 
     def stream(
         self,
@@ -61,10 +67,10 @@ class Batches:
         batch_size: int,
         timeout: float | None,
         prefetch: int | None,
-        device: Any = None,
+        device: Device = None,
         like: Tree = None,
-        goal_gamma: float | None = None,
-    ) -> Iterator[Any]:
+        goal_decay: float | None = None,
+    ) -> Iterator[Record]:
         """Endless batches, for the method of Run that is named."""
         size = whole("batch_size", batch_size, 1)
         kind = RowKind.SEQUENCE if method == "sequences" else RowKind.TRANSITION
@@ -74,26 +80,38 @@ class Batches:
         if n_bytes > _CACHED_BYTES and n_bytes > memory_limit() // 4:
             raise ValueError(f"batch_size={size:_} makes batches of {n_bytes / 2**30:,.1f} GiB; lower it")
         allowed = sys.maxsize if prefetch is None else whole("prefetch", prefetch, 0)
+        if prefetch is None and self._is_inline and self._config.replay.sampler == "prioritized":
+            allowed = 0  # with no other thread to draw them, early batches would only have older priorities
 
         to_device = None if device is None or device is False else copier(device)
         convert = None if like is None else observations_like(like, self._spec)
         stream = next(self._streams)
 
-        def fetch(first: int, count: int, deadline: Deadline) -> Iterator[Any]:
-            self._session.check()
+        def fetch(first: int, count: int, deadline: Deadline) -> Iterator[Record]:
+            self._explainer.check()
             randoms = self.sampler.randoms(stream, first * size, count * size, deadline)
-            batches = self.sampler.block(randoms, kind, deadline, size, goal_gamma).batches(size)
+            batches = self.sampler.block(randoms, kind, deadline, size, goal_decay).batches(size)
             batches = batches if to_device is None else iter(to_device(list(batches)))
             return batches if convert is None else map(convert, batches)
 
         waiting = functools.partial(self._explainer.waiting, timeout, "a batch")
-        if not allowed:
-            return Stream(OnDemand(fetch), waiting)
+        if self._is_inline or not allowed:
+            return Stream(OnDemand(fetch, min(allowed + 1, self._block_size(size, kind))), waiting)
         # Under a limiter, a later block must not take the steps that an earlier one is waiting for.
         threads = 1 if self._config.replay.samples_per_insert else 2
-        fetcher = Fetcher(fetch, lambda: min(allowed, self._most_ahead(size, kind)), threads)
+        fetcher = Fetcher(fetch, lambda: min(allowed, 2 * self._block_size(size, kind)), threads)
         self._fetchers.add(fetcher)
         return Stream(fetcher.take, waiting, fetcher.stop)
+
+    def update_priorities(self, keys: ArrayLike, priorities: ArrayLike) -> None:
+        self.sampler.update(keys, priorities)
+        if self._is_inline:  # at once, or when they took effect would depend on calls such as `stats`
+            self.report()
+
+    def report(self) -> None:
+        """Has the shards count what this learner sampled, and take its priorities, if they answer."""
+        with contextlib.suppress(TimeoutError):
+            self.sampler.refresh(Deadline(3, "a shard"))
 
     def with_own_counts(self, stats: Stats) -> Stats:
         """With the priority updates that only this learner knows to have had no effect."""
@@ -116,12 +134,12 @@ class Batches:
         if method != "sequences" and replay.sequence and replay.sampler == "prioritized":
             raise ValueError(f"{method} cannot be used: with replay.sequence, priorities belong to sequences")
 
-    def _most_ahead(self, size: int, kind: RowKind) -> int:
-        """How many batches may be drawn ahead: two blocks' worth."""
+    def _block_size(self, size: int, kind: RowKind) -> int:
+        """The most batches that are drawn together."""
         rows = self.sampler.block_types[kind]
         in_block = _LARGEST_BYTES // (size * rows.row_bytes)
         if not self.sampler.is_remote:
             in_block = min(in_block, max(_FEWEST_BATCHES, _CACHED_BYTES // (size * rows.row_bytes)))
         if ratio := self._config.replay.samples_per_insert:  # no more than one insert allows
             in_block = min(in_block, int(ratio * self._config.chunk_steps) // (size * (rows.length or 1)))
-        return 2 * max(1, in_block)
+        return max(1, in_block)

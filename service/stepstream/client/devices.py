@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 from stepstream_proto.tree import Tree
 
+if TYPE_CHECKING:
+    import jax
+
+Device: TypeAlias = "bool | jax.Device | jax.sharding.Sharding | None"
+"""Where records go: True is JAX's default device, and None leaves them as NumPy arrays."""
 PINNED_BYTES = 256 << 10
 """A smaller array goes straight to the device: its copy takes less time than a second call."""
 
 
-def copier(device: Any, *, pinned: bool | None = None) -> Callable[[Tree], Tree]:
+def copier(device: Device, *, pinned: bool | None = None) -> Callable[[Tree], Tree]:
     """A function that puts a tree of NumPy arrays on `device`: a JAX device or sharding, True or None.
 
     With `pinned`, large arrays leave from pinned host memory, which a GPU reads by itself at the link's
@@ -33,7 +38,7 @@ def copier(device: Any, *, pinned: bool | None = None) -> Callable[[Tree], Tree]
         return lambda records: jax.device_put(records, target)
     host = sharding.with_memory_kind("pinned_host")
 
-    def stage(leaf: Any) -> Any:
+    def stage(leaf: object) -> object:
         return jax.device_put(leaf, host) if getattr(leaf, "nbytes", 0) >= PINNED_BYTES else leaf
 
     return lambda records: jax.device_put(jax.tree.map(stage, records), sharding)

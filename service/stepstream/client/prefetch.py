@@ -36,14 +36,15 @@ class _UntilStopped(Deadline):
 
 
 class OnDemand(Generic[T]):
-    """Draws each batch when it is asked for."""
+    """Draws a block when the last is used up. Blocks double in size, up to `most` batches."""
 
-    def __init__(self, fetch: Fetch[T]) -> None:
-        self._fetch, self._next = fetch, 0
+    def __init__(self, fetch: Fetch[T], most: int = 1) -> None:
+        self._fetch, self._most, self._next = fetch, most, 0
 
     def __call__(self, deadline: Deadline) -> Iterator[T]:
-        batches = self._fetch(self._next, 1, deadline)
-        self._next += 1
+        count = min(self._most, self._next + 1)
+        batches = self._fetch(self._next, count, deadline)
+        self._next += count
         return batches
 
 
@@ -80,10 +81,9 @@ class Fetcher(Generic[T]):
                 deadline.check()
             with suppress(TimeoutError):
                 block.exception(0.1)
-        batches = block.result()
-        self._blocks.popleft()
+        self._blocks.popleft()  # also if it failed, so that the next call gets the next block
         self._taken = time.monotonic(), count
-        return batches
+        return block.result()
 
     def stop(self) -> None:
         self._stopped.set()

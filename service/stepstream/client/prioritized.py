@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stepstream.client.remote_buffer import RemoteBuffer
 from stepstream.client.sampler import Sampler
@@ -15,6 +15,7 @@ from stepstream.control.shard.buffer_server import BufferClient
 from stepstream.replay.sampling.blocks import Block
 from stepstream.replay.sampling.draws import Drawn, Request
 from stepstream.replay.sampling.priorities import importance_weights
+from stepstream.replay.store.ring import Ring
 from stepstream.support.waiting import ANSWER_S, Deadline, holding
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
@@ -24,11 +25,18 @@ from stepstream_proto.step_ids import worker_of
 class PrioritizedSampler(Sampler):
     """One learner's draws by priority. Only a shard can pick its rows, and updates go with the calls."""
 
-    def __init__(self, config: Config, layout: Layout, shards: Sequence[BufferClient], node: str) -> None:
-        super().__init__(config, layout, shards, node)
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        shards: Sequence[BufferClient],
+        node: str,
+        rings: Sequence[Ring] = (),
+    ) -> None:
+        super().__init__(config, layout, shards, node, rings)
         self._asking = threading.Lock()  # calls take turns, so that updates keep their order
 
-    def update(self, keys: Any, priorities: Any) -> None:
+    def update(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         ids, priorities = _checked(keys, priorities)
         if self.offline is not None:
             self.offline.update(ids[is_offline := ids < 0], priorities[is_offline])
@@ -79,11 +87,13 @@ class PrioritizedSampler(Sampler):
         return replay.beta + done * (replay.beta_final - replay.beta)
 
 
-def _checked(keys: Any, priorities: Any) -> tuple[Array, Array]:
+def _on_host(values: ArrayLike) -> Array:
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+
+
+def _checked(keys: ArrayLike, priorities: ArrayLike) -> tuple[Array, Array]:
     """Flat copies: int64 step ids, and float64 priorities."""
-    keys, priorities = (
-        np.asarray(x.detach().cpu() if hasattr(x, "detach") else x) for x in (keys, priorities)
-    )
+    keys, priorities = _on_host(keys), _on_host(priorities)
     if keys.dtype != np.uint32 or keys.shape[-1:] != (2,):
         raise ValueError(
             f"keys are {keys.dtype}{list(keys.shape)}; pass a batch's `key` as it came, uint32[..., 2]"

@@ -32,9 +32,17 @@ class RemoteBuffer:
 
     On the shard's node it maps the ring, and copies rows straight from there. Each call is started by one
     method and waited for by the function that this returns, so that all shards can be asked at once.
+    `ring` is the shard's own, if that is in this process.
     """
 
-    def __init__(self, shard: BufferClient, settings: ShardSettings, layout: Layout, node: str) -> None:
+    def __init__(
+        self,
+        shard: BufferClient,
+        settings: ShardSettings,
+        layout: Layout,
+        node: str,
+        ring: Ring | None = None,
+    ) -> None:
         self._shard, self._settings, self._layout, self._node = shard, settings, layout, node
         self.index, self._owed = settings.index, 0.0
         self.status: ShardStatus | None = None
@@ -45,7 +53,7 @@ class RemoteBuffer:
         self.dropped_updates = self.n_updates = self.unreported = 0
         self._unconfirmed_updates = 0
         """Those sent since it last answered. A frozen shard applies them if it thaws, and not if it dies."""
-        self._mapped: tuple[RingHandle | None, dict[RowKind, Reader]] = None, {}
+        self._mapped: tuple[RingHandle | None, dict[RowKind, Reader]] = None, self._readers(ring)
         self._lock = threading.Lock()  # never held across a call
         self._updates: collections.deque[tuple[Array, Array]] = collections.deque()
 
@@ -150,11 +158,12 @@ class RemoteBuffer:
     def _see(self, status: ShardStatus) -> None:
         with self._lock:
             if status.ring != self._mapped[0]:
-                self._mapped = status.ring, self._map(status)
+                ring = Ring.attach(status.ring, self._layout, self._node, writable=False)
+                self._mapped = status.ring, self._readers(ring)
             self.status, self.heard_at, self.unanswered_since = status, time.monotonic(), math.inf
             self._running = status.running
 
-    def _map(self, status: ShardStatus) -> dict[RowKind, Reader]:
-        """A reader for each kind of row, unless its ring is out of reach."""
-        ring, settings = Ring.attach(status.ring, self._layout, self._node, writable=False), self._settings
+    def _readers(self, ring: Ring | None) -> dict[RowKind, Reader]:
+        """A reader for each kind of row, unless the ring is out of reach."""
+        settings = self._settings
         return {kind: reader_of(ring, settings, kind) for kind in settings.row_kinds} if ring else {}

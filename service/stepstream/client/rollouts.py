@@ -67,6 +67,7 @@ class Rollouts:
     """One iterator's rollouts. With `ahead`, a thread builds the next while the learner uses the last.
 
     That thread only looks at the next chunks, and leases none, so it changes nothing about who gets what.
+    `before` is called each time that the learner asks.
     """
 
     def __init__(
@@ -75,8 +76,10 @@ class Rollouts:
         workers: Sequence[int],
         build: Callable[[Sequence[Chunk]], Rollout],
         ahead: bool,
+        before: Callable[[Deadline], None] | None = None,
     ) -> None:
         self._queue, self._workers, self._build = queue, tuple(workers), build
+        self._before = before
         self._building, self._is_due, self._is_closed = threading.Lock(), threading.Event(), False
         self._built: tuple[list[tuple[int, int]], Rollout] | None = None
         self._thread = threading.Thread(target=self._build_ahead, name="stepstream-prefetch", daemon=True)
@@ -84,6 +87,8 @@ class Rollouts:
             self._thread.start()
 
     def next(self, deadline: Deadline) -> Rollout:
+        if self._before is not None:
+            self._before(deadline)
         self._is_due.clear()
         rollout = self._queue.next(self._take, deadline, workers=self._workers)
         self._is_due.set()

@@ -6,9 +6,10 @@ import logging
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stepstream.client.remote_buffer import RemoteBuffer
 from stepstream.config import Config
@@ -16,7 +17,9 @@ from stepstream.control.shard.buffer_server import BufferClient
 from stepstream.control.supervisor.watchdog import SILENT_S
 from stepstream.replay.sampling.blocks import Block, BlockType, GoalDraw
 from stepstream.replay.sampling.draws import Drawn, Request, RowKind
+from stepstream.replay.sampling.reader import redrawn
 from stepstream.replay.settings import ShardSettings
+from stepstream.replay.store.ring import Ring
 from stepstream.rpc.calls import Unavailable
 from stepstream.support.waiting import ANSWER_S, RETRY_S, Deadline, holding
 from stepstream_proto.codec import Array
@@ -37,10 +40,18 @@ class Sampler:
     A row is decided by two random numbers: the first picks its shard, and the second its window there.
     """
 
-    def __init__(self, config: Config, layout: Layout, shards: Sequence[BufferClient], node: str) -> None:
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        shards: Sequence[BufferClient],
+        node: str,
+        rings: Sequence[Ring] = (),
+    ) -> None:
         self._replay, self._seed, self._first_shard = config.replay, config.seed, shards[0]
         self._shards = [
-            RemoteBuffer(shard, ShardSettings.of(config, i), layout, node) for i, shard in enumerate(shards)
+            RemoteBuffer(shard, ShardSettings.of(config, i), layout, node, rings[i] if rings else None)
+            for i, shard in enumerate(shards)
         ]
         settings = ShardSettings.of(config, 0)
         self.block_types = {
@@ -77,10 +88,10 @@ class Sampler:
         kind: RowKind,
         deadline: Deadline,
         size: int = 1,
-        goal_gamma: float | None = None,
+        goal_decay: float | None = None,
     ) -> Block:
-        """A row for each pair of `randoms`, in batches of `size`, and with `goal_gamma` a goal for each."""
-        block = self.block_types[kind].block_for(len(randoms), GoalDraw.of(goal_gamma, randoms[:, 1]))
+        """A row for each pair of `randoms`, in batches of `size`, and with `goal_decay` a goal for each."""
+        block = self.block_types[kind].block_for(len(randoms), GoalDraw.of(goal_decay, randoms[:, 1]))
         live = np.arange(block.n)
         if self.offline is not None:
             is_offline = np.tile(self.offline.places(size), block.n // size)
@@ -102,9 +113,9 @@ class Sampler:
             if len(unfilled) == len(places):
                 time.sleep(0.001)
             deadline.check(ANSWER_S)
-            places, randoms = unfilled, np.random.default_rng().random((len(unfilled), 2))
+            places, randoms = unfilled, redrawn(randoms, (len(unfilled), 2))
 
-    def update(self, keys: Any, priorities: Any) -> None:
+    def update(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         raise ValueError("update_priorities needs replay.sampler=prioritized")
 
     def refresh(self, deadline: Deadline) -> None:

@@ -31,12 +31,12 @@ class _ExplainedDeadline(Deadline):
 class TimeoutExplainer:
     """A maker of deadlines whose errors say why. `check` raises if the service has ended."""
 
-    def __init__(self, config: Config, check: Callable[[], None], stats: Callable[[], Stats]) -> None:
-        self._config, self._check, self._stats = config, check, stats
+    def __init__(self, config: Config, check: Callable[[], None], stats: Callable[[Deadline], Stats]) -> None:
+        self._config, self.check, self._stats = config, check, stats
 
     @contextlib.contextmanager
     def waiting(self, timeout: float | None, what: str) -> Iterator[Deadline]:
-        self._check()
+        self.check()
         try:
             yield _ExplainedDeadline(timeout, what, self._reason)
         except Expired as error:
@@ -44,7 +44,7 @@ class TimeoutExplainer:
 
     def _reason(self) -> str:
         try:
-            return explain(self._config, self._stats())
+            return explain(self._config, self._stats(Deadline(3, "")))
         except TimeoutError:
             return (
                 "the service is slow to say why: it is busy, as while it compiles, or is restarting an actor"

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from stepstream.config import Config
 from stepstream.control.plan import Plan
 from stepstream.replay.delivery.ledger import Ledger
-from stepstream.stats import Stats
+from stepstream.stats import CAUSES, DISK, Stats
+from stepstream_workers.loop import Phase
+
+Seconds = Mapping[Phase, float]
 
 
 def stats_of(config: Config, plan: Plan, ledgers: Sequence[Ledger], wanted: int) -> Stats:
@@ -46,6 +49,19 @@ def stats_of(config: Config, plan: Plan, ledgers: Sequence[Ledger], wanted: int)
         coordinator_pid=0,
         workers_wanted=wanted,
     )
+
+
+def time_shares(config: Config, spans: Iterable[tuple[Seconds, Seconds]]) -> dict[str, float]:
+    """What the workers' time went on, by cause, between a first and a last reading of each one's clock."""
+    holder = "limiter" if config.replay.samples_per_insert else "learner"
+    causes: dict[Phase, str] = {"compute": "workers", "send": "transport", "held": holder}
+    causes |= {"record": DISK} if config.record.dir else {}
+    seconds = dict.fromkeys((*CAUSES, *causes.values()), 0.0)
+    for first, last in spans:
+        for phase, cause in causes.items():
+            seconds[cause] += last[phase] - first[phase]
+    total = sum(seconds.values()) or 1.0
+    return {cause: spent / total for cause, spent in seconds.items()}
 
 
 def _mean_info(ledgers: Sequence[Ledger]) -> dict[str, float]:

@@ -53,6 +53,12 @@ def job_of(config: Config, *, repeatable: bool = False) -> Job:
     )
 
 
+def refuse_address(config: Config, address: str | None) -> None:
+    """Raises ConfigError if a cluster is named for a config that would not use it."""
+    if address and config.backend == "inline":
+        raise ConfigError(f"address={address} names a Ray cluster, but backend=inline uses none; drop either")
+
+
 def worker_variables(config: Config) -> dict[str, str]:
     return dict(config.runtime_env.get("env_vars") or {})
 

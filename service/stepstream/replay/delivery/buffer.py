@@ -24,7 +24,7 @@ from stepstream_proto.step_ids import first_prefill_seq
 class BufferShard(Shard):
     """A shard that learners sample from. When it dies, all that it took since its last checkpoint is lost."""
 
-    def __init__(self, settings: ShardSettings, node: str = "", sharing: int = 1) -> None:
+    def __init__(self, settings: ShardSettings, node: str | None = "", sharing: int = 1) -> None:
         super().__init__(settings, node, sharing)
         ratio = settings.samples_per_insert
         self.limiter = Limiter(ratio, settings.chunk_steps, len(self.accounts)) if ratio else None
@@ -132,7 +132,7 @@ class BufferShard(Shard):
     def size(self) -> int:
         return self.table.held * self.settings.chunk_steps if self.table else 0
 
-    def _limit(self, worker: int) -> int:
+    def limit(self, worker: int) -> int:
         if self.limiter is None:
             return sys.maxsize
         return self.next_seqs[worker] + max(self.limiter.chunks_allowed(), self._is_filling())

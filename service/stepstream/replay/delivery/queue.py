@@ -22,7 +22,7 @@ _DEPARTED_KEPT = 64
 class QueueShard(Shard):
     """A shard whose chunks are leased to learners, and kept until they are acknowledged."""
 
-    def __init__(self, settings: ShardSettings, node: str = "", sharing: int = 1) -> None:
+    def __init__(self, settings: ShardSettings, node: str | None = "", sharing: int = 1) -> None:
         super().__init__(settings, node, sharing)
         self.leases = Leases(settings.slots, settings.lease_s)
         self.first_seqs = dict.fromkeys(settings.slots, 0)
@@ -126,11 +126,11 @@ class QueueShard(Shard):
 
     @property
     def size(self) -> int:
-        stored = {worker: self._stored(worker) for worker in self.accounts}
+        stored = {worker: self.stored(worker) for worker in self.accounts}
         done = sum(seq in seqs for worker, seqs in stored.items() for seq in self.leases.acked[worker])
         return (sum(map(len, stored.values())) - done) * self.settings.chunk_steps
 
-    def _limit(self, worker: int) -> int:
+    def limit(self, worker: int) -> int:
         # Only by a floor that a restarted shard could work out again, from the ledger and the learners.
         return self._room(worker) if self.is_recorded else 0
 
@@ -159,7 +159,7 @@ class QueueShard(Shard):
         return Joined(credit, self.table.ring.handle, is_paced=True, keeps_chunks=True)
 
     def _unacked(self, worker: int) -> tuple[Array, ...]:
-        return tuple(self._encoded((worker, seq)) for seq in self._stored(worker))
+        return tuple(self._encoded((worker, seq)) for seq in self.stored(worker))
 
     def account(self, worker: int) -> Account:
         leases = self.leases
@@ -169,7 +169,7 @@ class QueueShard(Shard):
 
     def _next_free(self, ask: Ask) -> list[ChunkId]:
         self.absorb_all()
-        return self.leases.next_free({worker: self._stored(worker) for worker in self.accounts}, ask.workers)
+        return self.leases.next_free({worker: self.stored(worker) for worker in self.accounts}, ask.workers)
 
     def _offer(self, answer: Leased, chunks: list[ChunkId], ask: Ask) -> Leased:
         if self.table is None or not chunks:
@@ -183,7 +183,8 @@ class QueueShard(Shard):
             offers.append(Offer(worker, seq, ring.find(worker, seq), encoded))
         return answer._replace(chunks=tuple(offers))
 
-    def _stored(self, worker: int) -> range:
+    def stored(self, worker: int) -> range:
+        """The seqs in the worker's ring, from the oldest that is not acknowledged."""
         return range(max(self.first_seqs[worker], self.leases.floors[worker]), self.next_seqs[worker])
 
     def _settle(self) -> None:

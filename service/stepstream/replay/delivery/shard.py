@@ -34,10 +34,11 @@ log = logging.getLogger("stepstream")
 class Shard(abc.ABC):
     """What a buffer's shard and a queue's have in common: taking chunks, giving credit, counting losses.
 
-    `node` is where it runs, and `sharing` how many shards share that node's memory.
+    `node` is where it runs, or None if no other process may map its ring. `sharing` is how many shards share
+    that node's memory.
     """
 
-    def __init__(self, settings: ShardSettings, node: str = "", sharing: int = 1) -> None:
+    def __init__(self, settings: ShardSettings, node: str | None = "", sharing: int = 1) -> None:
         self.settings, self.epoch = settings, secrets.token_hex(6)
         self.accounts = {worker: Account() for worker in settings.slots}
         self.next_seqs = dict.fromkeys(settings.slots, 0)
@@ -144,7 +145,7 @@ class Shard(abc.ABC):
             self._set_aside(worker)
         head, unacked = self.next_seqs[worker], self._unacked(worker)
         credit = Credit(self.epoch, 0, head, head, self.account(worker))
-        return Position(credit, head - len(unacked), unacked, self._state(worker))
+        return Position(credit, head - len(unacked), unacked, self.state(worker))
 
     def stand_in(self, worker: int, position: Position) -> None:
         """Takes back a worker that an earlier process had parked, unless it has resumed since."""
@@ -175,7 +176,7 @@ class Shard(abc.ABC):
         self._check(worker, incarnation)
         if self.recorded.accounts[worker].incarnation < incarnation:
             return None
-        return self._joined(worker)._replace(state=self._state(worker), unacked=self._unacked(worker))
+        return self._joined(worker)._replace(state=self.state(worker), unacked=self._unacked(worker))
 
     def rejoin(self, worker: int, shape: Shape, position: Position) -> Joined:
         """Takes back a worker that has outlived the shard's last process."""
@@ -210,14 +211,19 @@ class Shard(abc.ABC):
             if chunk.worker != worker or chunk.seq > due:
                 raise ValueError(f"chunk {chunk.worker, chunk.seq} came where {worker, due} was due")
             if chunk.seq == due:
-                self.table.ring.write(chunk)
-                self._absorb(worker)
+                self.store(chunk)
         if produced == self.next_seqs[worker] + 1 and not self.table.shape.state_bytes:
             self._leave_gap(worker)
             if self._reservers[worker].renew(account, time.monotonic()):
                 self.ask_for_record()
         account.produced = max(account.produced, produced)
         return self.credit(worker, incarnation)
+
+    def store(self, chunk: Chunk) -> None:
+        """Takes the chunk that is due from its worker."""
+        assert self.table is not None
+        self.table.ring.write(chunk)
+        self._absorb(chunk.worker)
 
     def confirm(self, worker: int, last: Credit) -> bool:
         """Notes the newest credit that the worker has seen. Returns whether learners may care."""
@@ -226,7 +232,7 @@ class Shard(abc.ABC):
 
     def credit(self, worker: int, incarnation: int) -> Credit:
         account, next_seq = self._check(worker, incarnation), self.next_seqs[worker]
-        allowed = min(self._limit(worker), self.recorded.accounts[worker].reserved)
+        allowed = min(self.limit(worker), self.recorded.accounts[worker].reserved)
         account.granted = max(account.granted, allowed)
         return Credit(self.epoch, next(self._credit_serials), next_seq, next_seq, self.account(worker))
 
@@ -273,7 +279,7 @@ class Shard(abc.ABC):
         """Steps that learners can still be given."""
 
     @abc.abstractmethod
-    def _limit(self, worker: int) -> int:
+    def limit(self, worker: int) -> int:
         """The first seq that the worker may not start yet, for a full queue or the rate limiter."""
 
     @abc.abstractmethod
@@ -318,7 +324,7 @@ class Shard(abc.ABC):
             self.ask_for_record()
         return chunks
 
-    def _state(self, worker: int) -> ResumeState | None:
+    def state(self, worker: int) -> ResumeState | None:
         """What the worker's next chunk starts from, if that is known."""
         state = self.table and self.table.ring.state(worker)
         return state if state and state.seq == self.next_seqs[worker] else None

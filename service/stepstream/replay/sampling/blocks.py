@@ -6,10 +6,11 @@ import collections
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from stepstream_proto import tree
 from stepstream_proto.codec import Array, aligned, empty_bytes
@@ -19,9 +20,11 @@ from stepstream_proto.spec import ArraySpec, Spec
 _SPARE, _POOLED_BYTES = 3, (1 << 20, 128 << 20)
 _LARGE_FRAME_BYTES = 256
 """A frame of this size is worth packing, on its way to another node."""
+Record: TypeAlias = Any
+"""A Transition, a Sequence or a GoalBatch, as its BlockType says, of arrays, specs or offsets."""
 
 
-def _spec(dtype: Any, *shape: int) -> ArraySpec:
+def _spec(dtype: DTypeLike, *shape: int) -> ArraySpec:
     return ArraySpec(shape, np.dtype(dtype))
 
 
@@ -78,7 +81,7 @@ class BlockType:
         obs = structure.unflatten(stacks)
         number, flag, key = _spec(np.float32), _spec(bool), _spec(np.uint32, 2)
         outcome = spec.act, spec.reward, obs, flag, flag, number  # from `act` to `discount`
-        row: Any = Transition._make((obs, *outcome, spec.info, spec.extras, _spec(np.int32), key, number))
+        row: Record = Transition._make((obs, *outcome, spec.info, spec.extras, _spec(np.int32), key, number))
         if length is not None:
             steps = tree.map_leaves(lambda leaf: _spec(leaf.dtype, length, *leaf.shape), (row, flag))
             row = Sequence._make((*steps, spec.policy_state, key, number))
@@ -107,7 +110,7 @@ class BlockType:
         stacks = self._stacks() if self._spec.layout == "channels" else []
         return [(i, frame, depth) for at, frame, depth in stacks for i in at if depth > 1 and frame.size]
 
-    def steps_of(self, record: Any) -> Any:
+    def steps_of(self, record: Record) -> Record:
         """The Transition in a record of this type."""
         return record.transitions if self.length or self.has_goals else record
 
@@ -138,7 +141,7 @@ class BlockType:
         block.goals = goals
         return block
 
-    def record(self, leaves: Any) -> Any:
+    def record(self, leaves: Iterable[object]) -> Record:
         return self._build(iter(leaves))
 
 
@@ -160,7 +163,7 @@ class Block:
             interleave(self.leaves[leaf], frame, depth)
         return self
 
-    def batches(self, size: int) -> Iterator[Any]:
+    def batches(self, size: int) -> Iterator[Record]:
         """Records of `size` rows each, as views. `size` divides the block."""
         cut = (leaf.reshape(self.n // size, size, *leaf.shape[1:]) for leaf in self.leaves)
         return map(self.kind.record, zip(*cut, strict=True))

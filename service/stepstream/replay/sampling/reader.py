@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,8 +20,6 @@ from stepstream_proto.windows import WindowRule
 
 _ATTEMPTS = 8
 _CACHED_TABLES = 64
-_rng = np.random.default_rng()
-"""For rows that were overwritten while they were read, which no seed could repeat."""
 
 
 class Slots(Protocol):
@@ -177,7 +175,7 @@ class Reader:
             (*self._locate(column), column.spec.nbytes, obs, next_obs, depth, *self._locate(end), size, goal)
             for column, end, obs, next_obs, goal, depth, size in zip(*frame_parts, *sizes, strict=True)
         ]
-        extras: Any = (out.extras, out.policy_version, out.key) if self._runs else out.extras
+        extras: object = (out.extras, out.policy_version, out.key) if self._runs else out.extras
         other_parts = map(tree.leaves, ((steps.act, steps.info, steps.extras), (out.act, out.info, extras)))
         others = [
             (*self._locate(column), column.spec.nbytes, to) for column, to in zip(*other_parts, strict=True)
@@ -199,8 +197,13 @@ def fill(
         selection = select(randoms)
         if not len(selection.rows) or not len(places := read(places, selection)):
             break
-        randoms = _rng.random(len(places))
+        randoms = redrawn(randoms, (len(places),))
     return places
+
+
+def redrawn(randoms: Array, shape: tuple[int, ...]) -> Array:
+    """New numbers in [0, 1) for rows that could not be filled. They follow from the last ones."""
+    return np.random.default_rng(int(randoms.flat[0] * 2**53)).random(shape)
 
 
 def _as_if_writable(table: Array) -> Array:

@@ -1,0 +1,153 @@
+"""A learner's ends of inline shards. Where a shard's server would wait, these have its workers step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar, cast
+
+from stepstream.client.chunks import RingChunk
+from stepstream.replay.delivery.buffer import BufferShard
+from stepstream.replay.delivery.queue import QueueShard
+from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
+from stepstream.replay.store.episodes import EpisodeCursor
+from stepstream.runtime.inline.service import InlineService
+from stepstream.runtime.inline.workers import InlineWorker, Uninterrupted
+from stepstream.support.waiting import Deadline
+from stepstream_proto.chunk import Chunk
+from stepstream_proto.codec import Array
+from stepstream_proto.records import Episodes, Rollout
+
+T = TypeVar("T")
+
+
+class ShardPeer:
+    """The Peer of an inline shard. It answers a learner's calls of `BufferServer`, at once.
+
+    `is_limited`: the user set `replay.samples_per_insert`, so that `follow` may not run ahead of sampling.
+    """
+
+    def __init__(self, service: InlineService, index: int, *, is_limited: bool) -> None:
+        self._service, self._is_limited = service, is_limited
+        self._shard = cast(BufferShard, service.shards[index])  # a queue's is asked only for its episodes
+        self._workers = service.workers[index :: len(service.shards)]
+        self._deadline = Deadline(None, "")
+
+    def send(
+        self, method: str, args: Sequence[object], kwargs: Mapping[str, object], deadline: Deadline | None
+    ) -> Callable[[], object]:
+        with self._service.changed:
+            self._service.check()
+            self._deadline = deadline or self._deadline
+            answer = getattr(self, method)(*args, **kwargs)
+        return lambda: answer
+
+    def resolve(self, data: T) -> T:
+        return data
+
+    def episodes(self, cursor: EpisodeCursor) -> tuple[EpisodeCursor, Episodes]:
+        return self._shard.episodes(cursor)
+
+    def enrol(self) -> tuple[int, int]:
+        return self._shard.enrol()
+
+    def next_insert(self, wait_s: float) -> None:
+        """Any shard's will do, since the learner waits for their sum."""
+        if not self._service.step_one(self._service.workers):
+            self._service.wait_for_learner(self._deadline)
+
+    def charge(self, steps: int, wait_s: float) -> tuple[bool, ShardStatus]:
+        """Workers that the policy lag holds back hold up no sampling, as on Ray."""
+        if self._shard.settings.max_policy_lag == 0:
+            self._service.catch_up()
+        while not self._shard.charge(steps) and self._service.step_one(self._workers):
+            self._deadline.check(wait_s)
+        return True, self._shard.status()
+
+    def draw(self, request: Request | None, feedback: Feedback) -> Drawn:
+        if feedback.ids is None:
+            self._shard.hear(feedback)
+        else:
+            with Uninterrupted():
+                self._shard.hear(feedback)
+        return self._shard.draw(request)
+
+    def follow(self, cursors: dict[int, int], wait_s: float) -> Array | None:
+        """A follower asks every shard with no wait first, so a worker steps only once none had anything."""
+        service = self._service
+        if self._shard.follow(cursors) is None and (wait_s or len(service.shards) == 1):
+            allowed = [worker for worker in service.workers if not self._is_limited or _has_credit(worker)]
+            if not (allowed and service.step_one(allowed)):
+                service.wait_for_learner(self._deadline)
+        return self._shard.follow(cursors)
+
+
+def _has_credit(worker: InlineWorker) -> bool:
+    return worker.shard.limit(worker.number) > worker.shard.next_seqs[worker.number]
+
+
+class InlineQueue:
+    """The Queue of an inline service. It has one learner, so nothing is leased."""
+
+    def __init__(self, service: InlineService) -> None:
+        self._service = service
+        self._shards = cast(list[QueueShard], service.shards)
+        self._handed: list[Chunk] = []
+
+    def next(
+        self, build: Callable[[list[Chunk]], T], deadline: Deadline, *, workers: Sequence[int] | None = None
+    ) -> T:
+        service = self._service
+        with service.changed:
+            self.acknowledge()
+            while not (chunks := self._any() if workers is None else self._of_each(workers)):
+                service.wait_for_learner(deadline)
+                deadline.check()
+                self.acknowledge()  # what another thread took meanwhile
+            built = build(chunks)
+            self._handed = chunks
+            return built
+
+    def acknowledge(self) -> None:
+        for chunk in self._handed:
+            self._shard_of(chunk.worker).leases.restore(chunk.worker, 0, [chunk.seq])
+        self._handed = []
+
+    def _any(self) -> list[Chunk]:
+        """The oldest stored chunk, which is made now if there is none."""
+        while not (held := [(seqs[0], w) for s in self._shards for w in s.accounts if (seqs := s.stored(w))]):
+            if not self._service.step_one(self._service.workers):
+                return []
+        return [self._oldest(min(held)[1])]
+
+    def _of_each(self, workers: Sequence[int]) -> list[Chunk]:
+        for worker in workers:
+            if not (
+                self._shard_of(worker).stored(worker) or self._service.step(self._service.workers[worker])
+            ):
+                return []
+        return [*map(self._oldest, workers)]
+
+    def _oldest(self, worker: int) -> Chunk:
+        shard = self._shard_of(worker)
+        assert shard.table is not None
+        ring = shard.table.ring
+        view = ring.view(slot := ring.find(worker, shard.stored(worker)[0]))
+        return RingChunk(worker, view.seq, view.policy_version, view.sections, ring=ring, slot=slot)
+
+    def _shard_of(self, worker: int) -> QueueShard:
+        return self._shards[worker % len(self._shards)]
+
+
+class InlineRollouts:
+    """The RolloutReader of an inline service. It builds nothing ahead of need."""
+
+    def __init__(
+        self, queue: InlineQueue, workers: range, build: Callable[[Sequence[Chunk]], Rollout]
+    ) -> None:
+        self._queue, self._workers, self._build = queue, workers, build
+
+    def next(self, deadline: Deadline) -> Rollout:
+        return self._queue.next(self._build, deadline, workers=self._workers)
+
+    def stop(self) -> None:
+        pass

@@ -1,0 +1,189 @@
+"""An inline service: its workers, shards, weights and scores, and the rules for when each worker steps."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import functools
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from stepstream.checkpoints.folder import Checkpoints, write_file
+from stepstream.config import Config
+from stepstream.control.coordinator.weights import WeightStore
+from stepstream.control.messages import ENV, POLICY
+from stepstream.control.plan import Plan
+from stepstream.control.producer import EvalSettings, Producer
+from stepstream.control.service_file import LearnerState, finish_checkpoint, resumed_channels
+from stepstream.control.shard.opening import restored
+from stepstream.errors import ClusterError, ServiceError
+from stepstream.replay.delivery.buffer import BufferShard
+from stepstream.replay.delivery.queue import QueueShard
+from stepstream.replay.delivery.shard import Shard
+from stepstream.replay.delivery.snapshot import snapshot
+from stepstream.replay.settings import ShardSettings
+from stepstream.runtime.inline.workers import InlineWorker, device_kind, failure, warn_of_nan
+from stepstream.support.waiting import Deadline, Expired
+from stepstream_proto.codec import Array
+from stepstream_proto.records import Evaluation
+from stepstream_workers.loading.job import Job
+from stepstream_workers.loop import Clock
+
+if TYPE_CHECKING:
+    from stepstream.datasets.write.assignments import RecordingSetup
+
+_KEPT_SCORES = 4096
+
+log = logging.getLogger("stepstream")
+
+
+class InlineService:
+    """All that a service holds. Hold `changed` to use it; `opened` closes it.
+
+    In a buffer, `config` has a `replay.samples_per_insert`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        job: Job,
+        record: RecordingSetup | None,
+        opened: contextlib.ExitStack,
+    ) -> None:
+        self._config, self._plan, self._destination = config, plan, record and record.destination
+        self.changed, self._pid = threading.Condition(), os.getpid()
+        self.error: Exception | None = None
+        """What the service has ended with."""
+        self.device, self.clock, self._has_met_nan = device_kind(config), Clock(), False
+        self.weights = WeightStore()
+        self.weights.keep(resumed_channels(plan))
+        self.newest_checkpoint = plan.resumed.number
+        self.stored_at = self.saved_at = self._tried_at = time.monotonic()
+        self.scores: collections.deque[Evaluation] = collections.deque(maxlen=_KEPT_SCORES)
+        """Those that the learner has not taken yet."""
+        self._scored: tuple[dict[str, int], Evaluation] | None = None
+        self._eval = EvalSettings.of(config.eval)
+
+        kind = BufferShard if config.replay.mode == "buffer" else QueueShard
+        self.shards: list[Shard] = []
+        for index in range(plan.shards):  # with no node to share it with, a ring's memory is private
+            settings = ShardSettings.of(config, index, plan.slots)
+            self.shards.append(restored(plan, functools.partial(kind, settings, None, plan.shards)))
+
+        def build(job: Job, number: int) -> Producer:
+            producer = Producer(job, number, self.weights)
+            opened.callback(producer.source.close)
+            return producer
+
+        self.workers: list[InlineWorker] = []
+        for number in range(config.workers.count):
+            with self._running(number):
+                producer, shard = build(job, number), self.shard_of(number)
+                self.workers.append(InlineWorker(producer, shard, record, self.device, self.clock, opened))
+        self.workers[0].producer.describe()
+        if plan.evaluators:
+            with self._running(plan.workers):
+                self._evaluator = build(self._eval.job(job), plan.workers)
+                self._evaluator.source.compile()
+        for shard in self.shards:
+            shard.set_running(len(self.workers))
+        for number in range(len(self.workers), plan.workers):  # the checkpoint's service had more
+            self.shard_of(number).park(number)
+        self.clock.enter("held")
+
+    def check(self) -> None:
+        if os.getpid() != self._pid:
+            raise ClusterError("a Run cannot be used after a fork; spawn the process, and start one there")
+        if self.error is not None:
+            raise copy.copy(self.error)
+
+    def shard_of(self, worker: int) -> Shard:
+        return self.shards[worker % len(self.shards)]
+
+    def step(self, worker: InlineWorker) -> bool:
+        """Has the worker make a chunk, and returns whether the policy lag let it."""
+        self.save_if_due()
+        with self._running(worker.number):
+            has_stepped = worker.step()
+        self._has_met_nan = self._has_met_nan or warn_of_nan(worker.producer)
+        if has_stepped:
+            self.stored_at = time.monotonic()
+        return has_stepped
+
+    def step_one(self, workers: Sequence[InlineWorker]) -> bool:
+        """Has the next in turn of these workers, that may, make a chunk. Returns whether one did."""
+        turn = sum(worker.shard.next_seqs[worker.number] for worker in workers) % len(workers)
+        return any(map(self.step, [*workers[turn:], *workers[:turn]]))
+
+    def catch_up(self) -> None:
+        """Does what workers on Ray would have done by now, under weights that are about to be replaced.
+
+        In lock-step, that is each one's next chunk. Only so are the two backends' steps the same.
+        """
+        if self._config.workers.max_policy_lag == 0:
+            for worker in self.workers:
+                if not (isinstance(worker.shard, QueueShard) and worker.shard.stored(worker.number)):
+                    self.step(worker)
+        last = self._scored[1].policy_version if self._scored else -1
+        if self._plan.evaluators and self._eval.is_due(self.weights.version(POLICY), last):
+            self.score()
+
+    def wait_for_learner(self, deadline: Deadline) -> None:
+        """Waits a moment, since no worker may step until the learner does something on another thread."""
+        if threading.active_count() == 1:
+            raise Expired(f"nothing can bring {deadline.what}")
+        self.changed.wait(deadline.slice())
+        self.check()
+
+    def score(self, unpublished: Array | None = None) -> Evaluation:
+        """The score of the current weights, which is taken once, or of `unpublished` ones."""
+        evaluator = self._evaluator
+        with self._running(self._plan.workers):
+            evaluator.refresh()
+            if unpublished is not None:
+                return evaluator.score(self._eval.max_steps, unpublished)
+            if self._scored is None or self._scored[0] != evaluator.applied:
+                self._scored = evaluator.applied, evaluator.score(self._eval.max_steps)
+                self.scores.append(copy.deepcopy(self._scored[1]))
+        return copy.deepcopy(self._scored[1])
+
+    def save(self, state: LearnerState | None = None) -> str:
+        """Saves a checkpoint, and returns its folder. Raises only ServiceError."""
+        store, plan = Checkpoints(self._plan.checkpoint_dir or ""), self._plan
+        self._tried_at = time.monotonic()
+        try:
+            number = max([self.newest_checkpoint, *store.numbers()]) + 1
+            try:
+                for index, shard in enumerate(self.shards):
+                    write_file(store.shard_file(number, index), snapshot(shard))
+                finish_checkpoint(plan, number, {c: self.weights.blobs[c] for c in (POLICY, ENV)}, state)
+            finally:
+                store.prune(self._config.checkpoint.keep, plan.resumed.passed_over)
+        except OSError as error:
+            raise ServiceError(f"cannot save a checkpoint in {store.folder}: {error}") from None
+        self.newest_checkpoint = number
+        self.saved_at = self._tried_at = time.monotonic()
+        return str(store.path(number))
+
+    def save_if_due(self) -> None:
+        every_s = self._config.checkpoint.every_s
+        if self._plan.checkpoint_dir and time.monotonic() - self._tried_at > every_s:
+            try:
+                self.save()
+            except ServiceError as error:
+                log.warning("%s; trying again in %g s", error, every_s)
+
+    @contextlib.contextmanager
+    def _running(self, worker: int) -> Iterator[None]:
+        """Around a worker's code. Its first error ends the service, since no restart would hide a bug."""
+        try:
+            yield
+        except Exception as error:
+            self.error = failure(error, worker, self._destination)
+            raise self.error from None

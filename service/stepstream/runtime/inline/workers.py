@@ -1,0 +1,158 @@
+"""Workers in the learner's process: each makes one chunk when it is told to, and stores it in its shard."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING
+
+import jax
+
+from stepstream.config import Config
+from stepstream.control.producer import Producer, explain
+from stepstream.control.shard.opening import allocate
+from stepstream.errors import ConfigError, ServiceError
+from stepstream.replay.delivery.ledger import Shape
+from stepstream.replay.delivery.shard import Shard
+from stepstream_proto.chunk import Chunk
+from stepstream_proto.roles import ChunkSink, Start
+from stepstream_workers.loop import Clock
+
+if TYPE_CHECKING:
+    from stepstream.datasets.write.assignments import Destination, RecordingSetup
+
+log = logging.getLogger("stepstream")
+
+
+def device_kind(config: Config) -> str:
+    """The kind of this process's default device, which inline workers run on. Another choice is refused."""
+    device, gpus = jax.devices()[0], config.workers.gpus
+    if gpus != "auto" and bool(gpus) == (device.platform == "cpu"):
+        raise ConfigError(
+            f"workers.gpus={gpus:g}, but backend=inline runs on this process's default JAX device, {device}; "
+            "set workers.gpus=auto, or choose the device with JAX_PLATFORMS"
+        )
+    kind: str = device.device_kind
+    return kind
+
+
+def failure(error: Exception, worker: int, destination: Destination | None = None) -> Exception:
+    """The error that Ray's backend would raise. For one in the user's code, a debugger finds its frames."""
+    if destination is not None:
+        from stepstream.datasets.write.worker_side import write_failure  # loads PyArrow
+
+        if found := write_failure(error, destination):
+            return found[0]
+    explained = explain(error, worker)
+    return explained.with_traceback(error.__traceback__) if type(explained) is ServiceError else explained
+
+
+def warn_of_nan(producer: Producer) -> bool:
+    """Returns whether the worker has met one."""
+    if producer.first_nan is not None:
+        log.warning("%s; later NaNs get no warning", producer.first_nan)
+    return producer.first_nan is not None
+
+
+class Uninterrupted:
+    """A block that Ctrl-C waits for, so that it cannot leave a shard with half a change."""
+
+    def __enter__(self) -> None:
+        self._frames: list[FrameType | None] = []
+        self._handler = signal.getsignal(signal.SIGINT)
+        if callable(self._handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, lambda _, frame: self._frames.append(frame))
+        else:
+            self._handler = None
+
+    def __exit__(self, kind: object, error: object, frames: TracebackType | None) -> None:
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, self._handler)
+            if self._frames:
+                self._handler(signal.SIGINT, self._frames[0])
+
+
+class ShardSink:
+    """The ChunkSink of a worker whose shard is in the same process."""
+
+    def __init__(self, shard: Shard, worker: int, shape: Shape) -> None:
+        self._shard, self._worker, self._shape = shard, worker, shape
+        allocate(shard, shape)
+        shard.resume(worker, shape)
+
+    @property
+    def lost(self) -> int:
+        return self._shard.accounts[self._worker].lost
+
+    def starts(self) -> Iterator[Start]:
+        """Where the last stored chunk stopped, each time that it is asked."""
+        shard, worker = self._shard, self._worker
+        while True:
+            state = shard.state(worker)
+            if state is not None and not self._shape.state_bytes:  # a simulator's was not saved: leave a gap
+                shard.put(worker, shard.accounts[worker].incarnation, (), state.seq + 1)
+                state = None
+            yield Start(shard.next_seqs[worker], state)
+
+    def may_start(self, seq: int, policy_version: int) -> bool:
+        return True
+
+    def send(self, chunk: Chunk) -> None:
+        self._shard.store(chunk)
+
+
+class InlineWorker:
+    """One worker's source and sink. `opened` closes them."""
+
+    def __init__(
+        self,
+        producer: Producer,
+        shard: Shard,
+        record: RecordingSetup | None,
+        device: str,
+        clock: Clock,
+        opened: contextlib.ExitStack,
+    ) -> None:
+        self.producer, self.shard, self._clock = producer, shard, clock
+        source = producer.source
+        self.number = source.worker
+        self._sink: ChunkSink = ShardSink(
+            shard, self.number, Shape(source.spec.to_data(), source.state_bytes)
+        )
+        source.compile()
+        if record is not None:
+            from stepstream.datasets.write.worker_side import recording_sink  # loads PyArrow
+
+            self._sink = opened.enter_context(recording_sink(self._sink, record, source, device, clock))
+        self._starts = self._sink.starts()
+        self._is_in_step = False
+        """Whether the source stands where the last stored chunk stopped."""
+
+    def step(self) -> bool:
+        """Makes and stores the next chunk, unless the policy lag forbids it. It may be interrupted."""
+        source, lag = self.producer.source, self.shard.settings.max_policy_lag
+        self.producer.refresh()
+        if not self._is_in_step:
+            with Uninterrupted():
+                start = next(self._starts)
+            if start.state is None:
+                source.start(start.seq)
+            else:
+                source.resume(start.state)
+            self._is_in_step = True
+        if lag is not None and source.next_streak() > lag + 1:
+            return False
+        self._sink.may_start(source.seq, source.policy_version)  # a recording commits what has grown old
+        self._is_in_step = False
+        self._clock.enter("compute")
+        chunk = source.fetch(source.dispatch())
+        with Uninterrupted():
+            self._clock.enter("send")
+            self._sink.send(chunk)
+            self._clock.enter("held")
+            self._is_in_step = True
+        return True

@@ -1,0 +1,190 @@
+"""The Ray backend: a learner's calls, carried to a service's actors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from stepstream.client.chunks import QueueReader
+from stepstream.client.session import Session
+from stepstream.client.timeouts import TimeoutExplainer
+from stepstream.config import Config
+from stepstream.config.checks import check_scale
+from stepstream.control.plan import Plan
+from stepstream.control.service_file import LearnerState
+from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.control.shard.shard_server import QueueClient
+from stepstream.errors import ServiceError
+from stepstream.rpc.calls import Peer
+from stepstream.stats import Stats
+from stepstream.support.waiting import Deadline
+from stepstream_proto.chunk import Chunk
+from stepstream_proto.codec import Array
+from stepstream_proto.layout import Layout
+from stepstream_proto.records import Evaluation, Rollout
+from stepstream_proto.spec import Spec
+from stepstream_proto.tree import Tree
+
+if TYPE_CHECKING:
+    from stepstream.client.batches import Batches
+    from stepstream.client.rollouts import Rollouts
+    from stepstream.control.supervisor.supervisor import Supervisor
+
+_BUILD_AHEAD_BYTES = 256 << 10
+"""A smaller rollout takes less time to build than a thread takes to ask for it."""
+_REPORT_S = 0.25
+
+log = logging.getLogger("stepstream")
+
+
+class RayBackend:
+    """The Backend of a service on Ray.
+
+    `opened` closes the session, the cluster and, in the process that started the service, the supervisor.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        plan: Plan,
+        config: Config,
+        spec: Spec,
+        address: str,
+        opened: contextlib.ExitStack,
+        supervisor: Supervisor | None = None,
+    ) -> None:
+        self.config, self.plan, self.layout, self.address = config, plan, Layout(spec), address
+        self.shards: Sequence[Peer] = [session.peer(plan.shard_name(i)) for i in range(plan.shards)]
+        self._session, self._opened, self._supervisor = session, opened, supervisor
+        self._lock = threading.Lock()
+        self._batches: Batches | None = None
+        self._queue: QueueReader | None = None
+        self._rollouts: weakref.WeakSet[Rollouts] = weakref.WeakSet()
+        self._evaluation_cursor = "", 0
+        self._workers, self._has_other_ranks = 0, False
+
+    @property
+    def moved_env_params(self) -> list[str]:
+        return self._session.moved_env_params
+
+    def check(self) -> None:
+        self._session.check()
+
+    def batches(self) -> Batches:
+        from stepstream.client.batches import Batches  # loads Numba, which a queue never needs
+
+        with self._lock:
+            self.check()
+            if self._batches is None:
+                shards = [*map(BufferClient, self.shards)]
+                explainer = TimeoutExplainer(self.config, self.check, self._session.stats)
+                self._batches = Batches(self.config, self.layout, shards, self._session.node, explainer)
+                self._session.every(_REPORT_S, self._batches.sampler.refresh)
+            return self._batches
+
+    def queue(self) -> QueueReader:
+        with self._lock:
+            self.check()
+            if self._queue is None:
+                shards, session = [*map(QueueClient, self.shards)], self._session
+                self._queue = QueueReader(shards, self.layout, lambda: session.policy_version, session.node)
+                period_s = min(1.0, self.config.replay.lease_s / 6)
+                for shard in range(len(shards)):
+                    session.every(period_s, functools.partial(self._queue.keep_alive, shard))
+            return self._queue
+
+    def fix_workers(self, deadline: Deadline) -> int:
+        self._workers = self._session.fix_workers(deadline)
+        return self._workers
+
+    def rollouts(self, workers: range, build: Callable[[Sequence[Chunk]], Rollout], nbytes: int) -> Rollouts:
+        from stepstream.client.rollouts import Rollouts
+
+        lag, has_other_ranks = self.config.workers.max_policy_lag, len(workers) < self._workers
+        self._has_other_ranks |= has_other_ranks
+        ahead = lag != 0 and nbytes >= _BUILD_AHEAD_BYTES
+        # Another rank may have published, and this one's workers must wait for those weights too.
+        before = self._session.ask_policy_version if has_other_ranks and lag else None
+        rollouts = Rollouts(self.queue(), workers, build, ahead, before)
+        self._rollouts.add(rollouts)
+        return rollouts
+
+    def publish(self, channel: str, params: Tree, deadline: Deadline) -> int:
+        return self._session.publish(channel, params, deadline)
+
+    def fetch(self, channel: str, deadline: Deadline) -> Array:
+        return self._session.fetch(channel, deadline)
+
+    def evaluate(self, params: Tree, deadline: Deadline) -> Evaluation:
+        return self._session.evaluate(params, deadline)
+
+    def evaluations(self, deadline: Deadline) -> list[Evaluation]:
+        epoch, count, found = self._session.coordinator.until(deadline).evaluations(*self._evaluation_cursor)
+        self._evaluation_cursor = epoch, count
+        return list(found)
+
+    def stats(self, deadline: Deadline) -> Stats:
+        if (batches := self._batches) is None:
+            return self._session.stats(deadline)
+        batches.report()
+        return batches.with_own_counts(self._session.stats(deadline))
+
+    def scale(self, workers: int, deadline: Deadline) -> None:
+        check_scale(self.config, workers)
+        self._session.scale(workers, deadline)
+
+    def checkpoint(self, state: LearnerState | None, deadline: Deadline) -> str:
+        if state is not None and self._has_other_ranks:
+            raise ValueError(
+                "extra cannot be saved by a learner that takes rollouts(shard=...), as the other ranks' "
+                "rollouts would not count as used"
+            )
+        if self._batches is not None:
+            self._batches.report()
+        with contextlib.nullcontext() if state is None or not self._queue else self._queue.paused(deadline):
+            return self._session.checkpoint(deadline, state)
+
+    def wait(self, timeout: float | None) -> bool:
+        return (self._supervisor or self._session).ended.wait(timeout)
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether a service that this process started has been asked to stop."""
+        return self._supervisor is not None and self._supervisor.is_stopping
+
+    def close(self, *, acknowledge: bool) -> None:
+        try:
+            self._session.stop_threads()
+            for rollouts in list(self._rollouts):
+                rollouts.stop()
+            if self._queue is not None:
+                with _if_possible():
+                    self._queue.leave(acknowledge=acknowledge)
+            if self._batches is not None:
+                with _if_possible():
+                    self._batches.close()
+            if self._supervisor is None or self.config.checkpoint.dir is not None:
+                with _if_possible():
+                    self._session.hand_over()
+        finally:
+            self._batches = None
+            self._session.close()
+            for rollouts in list(self._rollouts):  # which that has interrupted
+                rollouts.join()
+            self._opened.close()
+
+
+@contextlib.contextmanager
+def _if_possible() -> Iterator[None]:
+    """One of the things that a learner tells the service as it leaves. If it fails, the others still go."""
+    try:
+        yield
+    except TimeoutError as error:
+        log.warning("%s", error)
+    except (ServiceError, ValueError):
+        pass  # the service has ended, so there is nobody to tell

@@ -1,0 +1,223 @@
+"""What only `backend: inline` promises. What both backends do is tested on both, in the other files."""
+
+import collections
+import itertools
+import signal
+import threading
+import traceback
+
+import jax
+import numpy as np
+import pytest
+from service_rig import config, output_of, python, wait_until
+
+import probe
+import stepstream
+from stepstream.replay.store.episodes import EpisodeLog
+
+ALONE = """
+import sys
+sys.addaudithook(lambda event, arguments: event in ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.exec",
+    "os.system", "socket.bind", "socket.connect") and print(event, arguments))
+import probe, stepstream
+
+settings = probe.config(backend="inline", frame_stack={"n_frames": 3})
+kept = {"checkpoint": sys.argv[1] + "/saved", "record": sys.argv[1] + "/recorded", "eval.workers": 1}
+with stepstream.start(settings, kept) as run:
+    probe.Oracle.of(run.config).check(run.sample(100))
+    run.publish(probe.weights(1))
+    run.evaluate(), run.stats(), run.checkpoint()
+    stored = run.stats().steps_stored
+assert len(stepstream.open_dataset(sys.argv[1] + "/recorded")) == stored
+assert stepstream.collect(settings, 640, sys.argv[1] + "/collected", progress=False).steps == 640
+print("ray" in sys.modules)
+"""
+LOCK_STEP = {"workers.max_policy_lag": 0, "replay.mode": "queue"}
+
+
+def inline(**sections):
+    return config(backend="inline", **sections)
+
+
+def test_it_starts_no_process_opens_no_socket_and_never_imports_ray(tmp_path):
+    assert output_of(python("-c", ALONE, tmp_path)) == "False\n"
+
+
+def mlp_policy(env, key):
+    def act(params, key, obs, state, ctx):
+        logits = jax.numpy.tanh(obs @ params["first"]) @ params["second"]
+        return jax.random.categorical(key, logits), state, {"logits": logits}
+
+    first, second = jax.random.split(key)
+    return stepstream.Policy(
+        act, {"first": jax.random.normal(first, (4, 64)), "second": jax.random.normal(second, (64, 2))}
+    )
+
+
+def learn(backend, rounds, folder):
+    """Weights that depend on every bit of the steps before, as a real learner's do."""
+    settings = {"env": "cartpole-control", "policy": mlp_policy, "workers": {"envs": 32, "unroll": 16}}
+    with stepstream.start(
+        settings, LOCK_STEP | {"backend": backend, "checkpoint": folder}, resume=True
+    ) as run:
+        params, taken = run.restored() or run.params(), []
+        for rollout in itertools.islice(run.rollouts(), rounds):
+            params = jax.tree.map(
+                lambda leaf: leaf + rollout.transitions.extras["logits"].mean() / 50, params
+            )
+            run.publish(params)
+            taken.append((rollout, run.episodes()))
+        run.checkpoint(extra=params)
+    return taken
+
+
+def test_lock_step_gives_rays_steps_and_either_resumes_the_others_checkpoint(cluster, tmp_path):
+    undisturbed = learn("inline", 9, tmp_path / "alone")
+    mixed = [
+        each for backend in ("inline", "ray", "inline") for each in learn(backend, 3, tmp_path / "mixed")
+    ]
+    probe.assert_same([rollout for rollout, _ in mixed], [rollout for rollout, _ in undisturbed])
+    returns = (np.sort(np.concatenate([found.returns for _, found in run])) for run in (mixed, undisturbed))
+    probe.assert_same(*returns)
+
+
+def test_a_publish_before_the_first_rollout_reaches_the_second_as_on_ray(backend):
+    with stepstream.start(config(backend=backend), LOCK_STEP) as run:
+        if backend == "ray":
+            wait_until(lambda: run.stats().steps_stored == 64)
+        run.publish(probe.weights(1))
+        rollouts = itertools.islice(run.rollouts(), 2)
+        assert [np.unique(each.transitions.policy_version).tolist() for each in rollouts] == [[0], [1]]
+
+
+@pytest.mark.parametrize("sampler", ["uniform", "prioritized"])
+def test_an_off_policy_run_repeats_from_its_seed_whatever_else_is_asked(sampler):
+    def batches(seed, is_nosy):
+        replay = {"capacity": 12 * 32, "shards": 2, "sampler": sampler, "n_step": 3, "min_size": 100}
+        with stepstream.start(inline(seed=seed, workers={"count": 3}, replay=replay)) as run:
+            for number, batch in zip(range(1, 120), run.batches(10), strict=False):
+                if sampler == "prioritized":
+                    run.update_priorities(batch.key, batch.reward)
+                if number % 7 == 0:
+                    run.publish(probe.weights(number // 7))
+                if is_nosy and number % 3 == 0:
+                    run.stats(), run.episodes()
+                yield batch
+            probe.Oracle.of(run.config).check(batch)
+
+    first = list(batches(0, False))
+    probe.assert_same(list(batches(0, True)), first)
+    assert not np.array_equal(list(batches(1, False))[-1].obs, first[-1].obs)
+
+
+@pytest.mark.parametrize(("ratio", "stored"), [(None, 3200), (4, 800), (0.5, 6400)])
+def test_workers_step_only_for_a_learner_and_keep_to_the_ratio(ratio, stored):
+    with stepstream.start(inline(replay={"samples_per_insert": ratio})) as run:
+        assert run.stats().steps_stored == 0
+        collections.deque(itertools.islice(run.batches(32, prefetch=0), 100), 0)
+        assert (run.stats().steps_sampled, run.stats().steps_stored) == (3200, stored)
+        assert run.config.replay.samples_per_insert == ratio
+
+
+def test_a_breakpoint_in_a_policy_is_hit(monkeypatch):
+    def make_policy(env, key):
+        def act(params, key, obs, state, ctx):
+            breakpoint()
+            return 0, state, {}
+
+        return stepstream.Policy(act)
+
+    hits = []
+    monkeypatch.setattr("sys.breakpointhook", lambda: hits.append(traceback.extract_stack()[-2].name))
+    with stepstream.start(inline(policy={"id": make_policy})):
+        assert set(hits) == {"act"}
+
+
+def test_an_error_carries_the_users_own_frames_for_a_debugger():
+    def make_policy(env, key):
+        return stepstream.Policy(lambda *_: 1 / 0)
+
+    with pytest.raises(stepstream.ServiceError, match="ZeroDivisionError") as caught:
+        stepstream.start(inline(policy={"id": make_policy}))
+    innermost = traceback.extract_tb(caught.tb)[-1]
+    assert (innermost.filename, innermost.name) == (__file__, "<lambda>")
+
+
+def test_what_needs_other_processes_is_refused_by_name(tmp_path):
+    with stepstream.start(inline(replay={"mode": "queue"})) as run:
+        for name, call in {
+            "scale": lambda: run.scale(1),
+            "wait": run.wait,
+            "connect": lambda: stepstream.connect(run.name),
+            "stop": lambda: stepstream.stop(run.name),
+            r"rollouts\(shard": lambda: run.rollouts(shard=(0, 2)),
+            "address": lambda: stepstream.start(inline(), address="127.0.0.1:1"),
+            "address=": lambda: stepstream.collect(inline(), 10, tmp_path, address="127.0.0.1:1"),
+            "workers.gpus=1": lambda: stepstream.start(inline(workers={"gpus": 1})),
+        }.items():
+            with pytest.raises(ValueError, match=f"^{name}.*backend=inline"):
+                call()
+        probe.Oracle.of(run.config).check(next(run.rollouts()))
+
+
+def test_a_learner_that_owes_a_publish_is_told_at_once_unless_another_thread_could_make_it(monkeypatch):
+    with stepstream.start(inline(), LOCK_STEP) as run:
+        rollouts = run.rollouts(timeout=None)
+        next(rollouts)
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="publish version 1"):
+            patch.setattr(threading, "active_count", lambda: 1)
+            next(rollouts)
+        threading.Timer(0.1, run.publish, [probe.weights(1)]).start()
+        assert (next(rollouts).transitions.policy_version == 1).all()
+
+
+@pytest.mark.parametrize("moment", ["computing", "storing"])
+def test_ctrl_c_in_the_middle_of_a_chunk_loses_and_repeats_nothing(monkeypatch, moment):
+    with stepstream.start(inline(workers={"count": 1}, replay={"mode": "queue"})) as run:
+        oracle, steps = probe.Oracle.of(run.config), run.steps()
+        next(steps)
+        source = run._backend._service.workers[0].producer.source
+        owner, name = (type(source), "fetch") if moment == "computing" else (EpisodeLog, "add")
+        real = getattr(owner, name)
+
+        def interrupted(*arguments):
+            signal.raise_signal(signal.SIGINT)
+            return real(*arguments)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(owner, name, interrupted)
+            next(steps)
+        for seq in (1, 2, 3):
+            oracle.check(batch := next(steps))
+            assert batch.seq == seq
+        assert run.episodes().returns.tolist() == oracle.episodes(0, 0, 32)[0].tolist()
+
+
+def test_every_version_that_is_due_is_scored():
+    with stepstream.start(inline(eval={"workers": 1, "envs": 4, "every": 2})) as run:
+        for version in range(1, 6):
+            run.publish(probe.weights(version))
+        scores = run.evaluations()
+    assert [(score.policy_version, score.info["action"][0]) for score in scores] == [(0, 0), (2, 2), (4, 4)]
+
+
+def test_checkpoints_are_saved_by_the_clock_and_a_resume_may_have_other_workers(tmp_path):
+    saved = {"checkpoint": {"dir": tmp_path, "every_s": 0.01}, "replay.capacity": 12 * 32}
+    with stepstream.start(inline(workers={"count": 3}), saved) as run:
+        wait_until(lambda: run.sample(96) and run.stats().checkpoints > 1)
+        run.sample(1000)
+    with stepstream.start(inline(workers={"count": 2}), saved, resume=True) as run:
+        oracle = probe.Oracle.of(run.config)
+        assert 2 in oracle.locate(run.sample(64).key)[0]
+        oracle.check(batch := run.sample(2000))
+        assert set(oracle.locate(batch.key)[0]) == {0, 1}
+
+
+def test_collect_writes_the_same_parts_on_both_backends(cluster, tmp_path):
+    def parts(backend):
+        settings = config(backend=backend, dataset={"part_steps": 96})
+        stepstream.collect(settings, 320, tmp_path / backend, progress=False)
+        stepstream.collect(settings, 640, tmp_path / backend, resume=True, progress=False)
+        return {path.name: path.read_bytes() for path in (tmp_path / backend).glob("*.parquet")}
+
+    assert len(own := parts("inline")) == 8 and own == parts("ray")
