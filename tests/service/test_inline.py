@@ -17,8 +17,8 @@ from stepstream.replay.store.episodes import EpisodeLog
 
 ALONE = """
 import sys
-sys.addaudithook(lambda event, arguments: event in ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.exec",
-    "os.system", "socket.bind", "socket.connect") and print(event, arguments))
+events = "subprocess.Popen os.fork os.posix_spawn os.exec os.system socket.bind socket.connect".split()
+sys.addaudithook(lambda event, arguments: event in events and print(event, arguments))
 import probe, stepstream
 
 settings = probe.config(backend="inline", frame_stack={"n_frames": 3})
@@ -62,9 +62,8 @@ def learn(backend, rounds, folder):
     ) as run:
         params, taken = run.restored() or run.params(), []
         for rollout in itertools.islice(run.rollouts(), rounds):
-            params = jax.tree.map(
-                lambda leaf: leaf + rollout.transitions.extras["logits"].mean() / 50, params
-            )
+            change = rollout.transitions.extras["logits"].mean() / 50
+            params = {name: leaf + change for name, leaf in params.items()}
             run.publish(params)
             taken.append((rollout, run.episodes()))
         run.checkpoint(extra=params)

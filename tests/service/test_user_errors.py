@@ -24,14 +24,14 @@ def test_an_error_in_a_notebooks_policy_arrives_with_its_traceback(backend):
     assert re.findall(r'File "(.*)"', str(caught.value)) == [__file__]
 
 
-@slow_on_ray
-def test_whole_tracebacks_can_be_asked_for_after_the_cluster_has_started(backend, monkeypatch):
+@pytest.mark.slow
+def test_whole_tracebacks_can_be_asked_for_after_the_cluster_has_started(cluster, monkeypatch):
     monkeypatch.setenv("JAX_TRACEBACK_FILTERING", "off")
     with pytest.raises(
         stepstream.ServiceError, match=r"(?s)stepstream_workers.*jax/_src.*<lambda>.*ZeroDivision"
     ):
         policy = {"id": lambda env, key: stepstream.Policy(lambda *_: 1 / 0)}
-        stepstream.start(config(backend=backend, policy=policy, workers={"count": 1}))
+        stepstream.start(config(policy=policy, workers={"count": 1}))
 
 
 @slow_on_ray
