@@ -4,14 +4,14 @@ import sys
 import making
 import pytest
 
-from stepstream.datasets.write import rows
+from stepstream.datasets.format import parts
 
 
 @pytest.fixture(scope="session")
 def plain(tmp_path_factory):
     """8 chunks of each worker: parts of 3, 3 and 2 chunks, in row groups of 2 chunks. Not to be changed."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "GROUP_ROWS", 64)
+        patch.setattr(parts, "GROUP_ROWS", 64)
         return making.make(tmp_path_factory.mktemp("plain"), making.PLAIN, 8)
 
 
@@ -19,7 +19,7 @@ def plain(tmp_path_factory):
 def rich(tmp_path_factory):
     """10 chunks of each worker, in row groups of half a chunk. Not to be changed."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "GROUP_BYTES", 1000)
+        patch.setattr(parts, "GROUP_BYTES", 1000)
         return making.make(tmp_path_factory.mktemp("rich"), making.RICH, 10)
 
 

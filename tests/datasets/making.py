@@ -14,10 +14,10 @@ import probe
 from stepstream.config import load_config
 from stepstream.datasets.format.store import Store
 from stepstream.datasets.write.assignments import Assignment
-from stepstream.datasets.write.planner import Planner, find_resumable
+from stepstream.datasets.write.planner import Planner, find_resumable, mark_destination
 from stepstream.datasets.write.resuming import check_built
 from stepstream.datasets.write.settings import settings_of
-from stepstream.datasets.write.sink import ParquetSink
+from stepstream.datasets.write.worker_side import collecting_sink
 from stepstream.runtime.jobs import job_of
 from stepstream.support.redaction import storable
 from stepstream_proto import tree
@@ -59,12 +59,13 @@ def make(folder, source, chunks, *, resume=False, overrides=None):
     settings, count = settings_of(config, job), config.workers.count
     with store.claimed():
         found = find_resumable(store, settings, chunks, resume=resume)
-        store.remove_drafts()
+        destination = mark_destination(store, config.dataset.part_steps)
         unrolls, plans = [unroll_of(job, worker) for worker in range(count)], {}
         sinks = [
-            ParquetSink(store, unroll, config.dataset.part_steps, "cpu", lambda w=unroll.worker: plans[w])
+            collecting_sink(destination, unroll, "cpu", lambda w=unroll.worker: plans[w])
             for unroll in unrolls
         ]
+        store.remove_drafts()
         built = sinks[0].report().built
         if found:
             planner = Planner(store, found.manifest, found.spec, chunks, found.parts)

@@ -73,14 +73,16 @@ def test_a_scalar_dataset_says_nothing_of_agents(plain):
     assert not any(b"agent_returns" in path.read_bytes() for path in plain.glob("_*"))
 
 
-def test_a_prefill_has_the_workers_own_rewards_and_returns(game):
+def test_a_prefill_has_the_workers_own_rewards_and_ends(game):
     unroll = unroll_of(job_of(load_config(GAME)), 1)
     chunks, layout = list(prefill_chunks(str(game), unroll.spec, [3, 3], 1)), unroll.layout
     assert len(chunks) == 3
     unroll.start()
     for chunk in chunks:
         made = unroll.fetch(unroll.dispatch())
-        assert_same(*(layout.ends.read(each.sections) for each in (chunk, made)))
+        assert_same(
+            *(layout.ends.read(each.sections)._replace(episode_return=None) for each in (chunk, made))
+        )
         assert_same(*(layout.steps.read(each.sections).reward[:, :-1] for each in (chunk, made)))
 
 

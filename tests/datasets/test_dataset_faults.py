@@ -25,18 +25,18 @@ class Killed(BaseException):
 
 
 def test_a_job_cut_off_at_any_rename_leaves_whole_parts_and_resumes_to_the_same_files(tmp_path, monkeypatch):
-    want, rename = files(make(tmp_path / "calm", PLAIN, 4)), Store._rename
+    want, rename = files(make(tmp_path / "calm", PLAIN, 4)), Store.rename
     # The renames are the manifest, a sidecar and a part four times over, and the manifest again.
     for cut in 0, 1, 2, 3, 4, 6, 9:
         folder, count = tmp_path / str(cut), itertools.count()
 
         def die_there(*arguments, count=count, cut=cut):
-            if next(count) >= cut:
+            if "marker" not in arguments[-1] and next(count) >= cut:
                 raise Killed
             rename(*arguments)
 
         with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(Store, "_rename", die_there)
+            patch.setattr(Store, "rename", die_there)
             patch.setattr(Store, "remove", lambda *_: None)  # the dead do not tidy up
             make(folder, PLAIN, 4)
         parts = {name: digest for name, digest in files(folder).items() if name.endswith(".parquet")}
@@ -70,7 +70,7 @@ def test_a_full_disk_leaves_no_draft_and_can_be_resumed(plain, tmp_path, monkeyp
     write, left = PendingFile.write, [room]
 
     def write_until_full(draft, data):
-        if "manifest" not in draft.name:
+        if "manifest" not in draft.name and "marker" not in draft.name:
             left[0] -= len(data)
             if left[0] < 0:
                 raise OSError(errno.ENOSPC, "No space left on device")

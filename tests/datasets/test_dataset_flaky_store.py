@@ -13,7 +13,7 @@ from pyarrow import fs
 
 from stepstream import open_dataset
 from stepstream.datasets.format import store as store_module
-from stepstream.datasets.format.store import Store, is_transient
+from stepstream.datasets.format.store import PendingFile, Store, is_transient
 
 PASSING = [(500, "InternalError"), (503, "SlowDown"), (502, "BadGateway"), "no answer", "answer lost"]
 
@@ -136,14 +136,14 @@ def test_a_file_that_failed_to_sync_is_written_afresh(plain, tmp_path, monkeypat
 
     # A part is too large to keep for that, so its error goes to whoever can restart the worker.
     folder = make(tmp_path / "data", PLAIN, 1)
-    create = Store.create
+    create = PendingFile.__init__
 
-    def fail_the_next_part(store, owner):
+    def fail_the_next_part(file, store, owner):
         faults.extend([errno.ESTALE] * (owner == "1"))
-        return create(store, owner)
+        create(file, store, owner)
 
     with monkeypatch.context() as patch, pytest.raises(OSError) as raised:
-        patch.setattr(Store, "create", fail_the_next_part)
+        patch.setattr(PendingFile, "__init__", fail_the_next_part)
         make(folder, PLAIN, 2, resume=True)
     assert is_transient(raised.value)
     assert rows(make(folder, PLAIN, 8, resume=True)) == rows(plain)

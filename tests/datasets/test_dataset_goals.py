@@ -6,7 +6,7 @@ from making import PLAIN, RICH, counting_episodes, joined, keys, oracle_of
 
 from goals import check_goals, offsets_z
 from stepstream import open_dataset, write_dataset
-from stepstream.datasets.write import rows
+from stepstream.datasets.format import parts
 
 
 @pytest.mark.parametrize("buffer_bytes", [1, 1 << 28])
@@ -23,7 +23,7 @@ def test_each_step_gets_a_goal_from_its_episode(plain, rich, buffer_bytes):
 def test_offsets_follow_their_distribution_in_episodes_longer_than_a_load(
     tmp_path, monkeypatch, gamma, buffer_bytes
 ):
-    monkeypatch.setattr(rows, "GROUP_ROWS", 200)
+    monkeypatch.setattr(parts, "GROUP_ROWS", 200)
     lengths = np.array([1500, 3, 700, 1, 2000])
     dataset = write_dataset(tmp_path, counting_episodes(lengths), part_steps=1000)
     every = joined(dataset.goal_batches(512, gamma, epochs=2, buffer_bytes=buffer_bytes))

@@ -26,8 +26,7 @@ def assert_exported(loaded, episodes):
         assert_same(theirs.infos, {"info": ours.info, "extras": ours.extras})
 
 
-def test_every_whole_episode_comes_back(minari, plain, command, monkeypatch):
-    monkeypatch.setattr("stepstream.datasets.minari.to_minari._BATCH_EPISODES", 40)
+def test_every_whole_episode_comes_back(minari, plain, command):
     code, out, _ = command("export", plain, "--minari", "probe/plain-v0", "--json")
     loaded, dataset = minari.load_dataset("probe/plain-v0"), open_dataset(plain)
     assert code == 0 and loaded.total_episodes == dataset.n_episodes > 80

@@ -12,8 +12,8 @@ from making import counting_episodes, joined, keys
 
 from probe import assert_same
 from stepstream import open_dataset, write_dataset
+from stepstream.datasets.format import parts
 from stepstream.datasets.read import groups
-from stepstream.datasets.write import rows
 from stepstream_proto.spaces import Discrete
 
 
@@ -26,7 +26,7 @@ def three(tmp_path_factory):
         for each in counting_episodes([25] * 4, 100)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "GROUP_ROWS", 16)
+        patch.setattr(parts, "GROUP_ROWS", 16)
         for name, episodes in zip(
             "abc", (counting_episodes([30] * 10), second, counting_episodes([4] * 30, 200)), strict=True
         ):

@@ -36,7 +36,9 @@ def test_with_the_same_geometry_the_chunks_are_the_workers_own(plain):
     for chunk in chunks:
         made, layout = unroll.fetch(unroll.dispatch()), unroll.layout
         assert_same(step_batch(chunk, layout), step_batch(made, layout))
-        assert_same(layout.ends.read(chunk.sections), layout.ends.read(made.sections))
+        assert_same(
+            *(layout.ends.read(each.sections)._replace(episode_return=None) for each in (chunk, made))
+        )
 
 
 @settings(max_examples=14)

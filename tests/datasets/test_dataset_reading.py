@@ -16,8 +16,8 @@ from making import PLAIN, RICH, joined, keys, make, oracle_of
 
 from probe import assert_same
 from stepstream import open_dataset
+from stepstream.datasets.format import parts
 from stepstream.datasets.read import mixture, transitions
-from stepstream.datasets.write import rows
 from stepstream_proto import tree
 
 STACKS = st.fixed_dictionaries(
@@ -154,7 +154,7 @@ def test_shards_divide_an_epoch_evenly(plain, count, buffer_bytes, seed):
 
 
 def test_memory_follows_the_buffer_and_not_the_dataset(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "GROUP_ROWS", 512)
+    monkeypatch.setattr(parts, "GROUP_ROWS", 512)
     monkeypatch.setattr(mixture, "_BLOCK_BYTES", 1)
     dataset = open_dataset(make(tmp_path, PLAIN, 200, overrides={"dataset.part_steps": 5000}))
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import pickle
 import shutil
 import threading
 import time
@@ -13,17 +14,19 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from making import counting_episodes, joined, keys
+from making import counting_episodes, files, joined, keys
 
 from goals import check_goals
 from probe import assert_same
 from probe_chunks import Chunks
 from stepstream import ConfigError, open_dataset, write_dataset
 from stepstream.datasets import DatasetError
+from stepstream.datasets.format import journal
 from stepstream.datasets.format.manifest import Built
+from stepstream.datasets.format.parts import Series
 from stepstream.datasets.format.store import Store
 from stepstream.datasets.read.prefill import prefill_chunks
-from stepstream.datasets.write import journal, recording
+from stepstream.datasets.write import recording
 from stepstream.datasets.write.recording_sink import RecordingSink, WriteFailed
 from stepstream_proto import tree
 from stepstream_proto.layout import Layout
@@ -76,9 +79,8 @@ class Service:
         if fresh:
             self.chunks.oracle.restart(0, seq)
         replay = Replay(Start(seq, state), self.given)
-        sink = RecordingSink(
-            replay, Store(self.folder), self.chunks.spec, (0, 1), "cpu", 96, clock or Clock()
-        )
+        series = Series(Store(self.folder), Layout(self.chunks.spec), 0, 1, "cpu")
+        sink = RecordingSink(replay, series, 96, clock or Clock())
         with contextlib.closing(sink):
             next(sink.starts())
             for each in range(seq, seq + n):
@@ -206,18 +208,45 @@ def test_a_service_that_goes_back_to_a_checkpoint_adds_to_what_was_recorded(tmp_
     assert not set(table.episode[table.t < 56]) & set(table.episode[table.t >= 56])
 
 
-def test_opening_commits_the_journals_of_a_killed_service_but_not_of_a_live_one(tmp_path):
+def test_a_reader_gets_the_journals_steps_and_neither_writes_nor_locks(tmp_path, command, monkeypatch):
     with Service(tmp_path / "live").running() as service:
         service.work(0, 5)
         killed = shutil.copytree(service.folder, tmp_path / "killed")
         live = open_dataset(service.folder)
-        assert (len(live), live.complete, len(service.journals())) == (96, False, 1)
+        assert (len(live), live.complete, len(service.journals())) == (160, False, 1)
         with (
             pytest.raises(ConfigError, match="another collection or service"),
             Service(service.folder).running(resume=True),
         ):
             pass
-    assert len(open_dataset(killed)) == len(open_dataset(service.folder)) == 160
+    before = files(killed), killed.stat().st_mtime_ns
+    with monkeypatch.context() as patch:
+        patch.setattr("fcntl.flock", lambda *_: pytest.fail("a reader took a lock"))
+        data = open_dataset(killed)
+        data.verify()
+        assert json.loads(command("inspect", killed, "--json")[1])["steps"] == 160
+    assert (files(killed), killed.stat().st_mtime_ns) == before and not data.complete
+    assert_same(data.statistics, open_dataset(service.folder).statistics)
+
+    # What a reader has opened stays as it was, while a resumed service commits the journal and adds more.
+    with Service(killed).running(resume=True) as resumed:
+        resumed.work(5, 4)
+    for each in live, data, pickle.loads(pickle.dumps(data)):
+        check_readers(each, service.chunks.oracle, [range(5)])
+
+
+def test_a_reader_misses_no_journal_that_is_committed_as_it_opens(tmp_path, monkeypatch):
+    with Service(tmp_path).running() as service:
+        service.work(0, 5)
+        read = Store.read
+
+        def commit_first(store, name):
+            if name.startswith("_journal"):
+                journal.Committer(Store(tmp_path), 0).commit_all()
+            return read(store, name)
+
+        monkeypatch.setattr(Store, "read", commit_first)
+        assert len(open_dataset(tmp_path)) == 160 and not service.journals()
 
 
 def test_a_journal_whose_part_was_committed_is_not_committed_twice(tmp_path):
@@ -226,7 +255,9 @@ def test_a_journal_whose_part_was_committed_is_not_committed_twice(tmp_path):
         kept = {path: path.read_bytes() for path in service.journals()}
     for path, data in kept.items():
         path.write_bytes(data)
-    assert len(open_dataset(tmp_path)) == 64 and not service.journals()
+    assert len(open_dataset(tmp_path)) == 64
+    with service.running(resume=True):
+        assert len(open_dataset(tmp_path)) == 64 and not service.journals()
 
 
 def test_a_slow_disk_holds_the_worker_back_and_a_failed_one_stops_it(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from making import PLAIN, counting_episodes, joined, make
 
 from probe import assert_same
 from stepstream import ConfigError, open_dataset, write_dataset
-from stepstream.datasets.write import rows
+from stepstream.datasets.format import parts
 from stepstream_proto import tree
 from stepstream_proto.spaces import Discrete
 
@@ -28,7 +28,7 @@ def contents(dataset):
 )
 def test_episodes_of_any_lengths_give_exact_stacks_and_returns(tmp_path_factory, lengths, part_steps):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "GROUP_ROWS", 8)
+        patch.setattr(parts, "GROUP_ROWS", 8)
         data = write_dataset(
             tmp_path_factory.mktemp("w"), counting_episodes(lengths, 1), part_steps=part_steps
         )

@@ -11,7 +11,7 @@ import stepstream
 from probe_chunks import Chunks
 from stepstream import ConfigError, load_config, write_dataset
 from stepstream.client import offline
-from stepstream.datasets.write import rows
+from stepstream.datasets.format import parts
 from stepstream_proto import tree
 
 EPISODES, LENGTH = 30, 20
@@ -34,7 +34,7 @@ def data(tmp_path_factory):
         return steps | {"obs": obs, "info": {"step": np.arange(LENGTH, dtype=np.uint32), "unwanted": last}}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rows, "GROUP_ROWS", 40)
+        patch.setattr(parts, "GROUP_ROWS", 40)
         return write_dataset(tmp_path_factory.mktemp("offline"), map(episode, range(EPISODES))).path
 
 

@@ -23,11 +23,11 @@ def collect(
     as_json: JsonOption = False,
 ) -> None:
     """Write steps to a Parquet dataset."""
-    from stepstream import datasets
+    from stepstream import collection
 
     before = signal.signal(signal.SIGTERM, interrupt)
     try:
-        done = datasets.collect(config, steps, out, resume, overrides=overrides, address=address)
+        done = collection.collect(config, steps, out, resume, overrides=overrides, address=address)
     except KeyboardInterrupt as stop:
         print("stopped. Finished parts are kept; run again with --resume", file=sys.stderr)
         raise typer.Exit(128 + (stop.args[0] if stop.args else signal.SIGINT)) from None
@@ -50,11 +50,10 @@ def inspect(
     as_json: JsonOption = False,
 ) -> None:
     """Print a dataset's counts, returns and lengths, and name any damaged or missing part."""
-    from stepstream.datasets.format.catalog import how_to_repair
-    from stepstream.datasets.read.members import open_catalog
+    from stepstream.datasets.format.catalog import Catalog, how_to_repair
     from stepstream.datasets.read.summary import render, summarize
 
-    summary = summarize(open_catalog(path), verify=verify)
+    summary = summarize(Catalog.opened(path), verify=verify)
     print(json.dumps(summary) if as_json else render(summary))
     if summary["faults"]:
         for fault in summary["faults"]:

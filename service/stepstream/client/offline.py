@@ -54,7 +54,7 @@ class OfflineShare:
         self._replay, self._seed = config.replay, config.seed
         self._member, self._spec = open_offline(config, spec), dataclasses.replace(spec, end_info=None)
         self._pools: dict[tuple[int | None, float | None], _Pool] = {}
-        """By the length of a sequence, and the gamma of goals."""
+        """A pool for each kind of row: by the length of a sequence, and the gamma of goals."""
         self._lock = threading.Lock()
         self.stale_updates, self._has_warned = 0, False
 
@@ -83,7 +83,7 @@ class OfflineShare:
     def update(self, ids: Array, priorities: Array) -> None:
         leaves, is_held = as_leaves(priorities, self._replay.alpha), np.zeros(len(ids), bool)
         for pool in list(self._pools.values()):
-            is_held |= pool.update(ids, leaves)
+            is_held |= pool.priorities is not None and pool.priorities.update(ids, leaves)
         self.stale_updates += len(ids) - int(is_held.sum())
 
     def close(self) -> None:
@@ -115,35 +115,24 @@ class _Pool:
     def __init__(self, shuffle: Shuffle, *, is_prioritized: bool) -> None:
         self._is_whole, self._is_prioritized = shuffle.is_one_load, is_prioritized
         self.loader = Loader(shuffle, 0, len(shuffle.share) if self._is_whole else None)
-        self._load: Load | None = None
-        self._priorities: _Priorities | None = None
-        self._left = 0
+        self.priorities: _Priorities | None = None
 
     def draw(self, randoms: Array, beta: float, deadline: Deadline) -> tuple[Load, Array, Array | float]:
         """The load, a place in it for each of the first few randoms, and their importance weights."""
-        if self._load is None or not (self._left or self._is_whole):
-            self._load = None
-            self._load = self.loader.next(deadline)
-            self._left = len(self._load.places)
-            self._priorities = _Priorities(self._load, self._priorities) if self._is_prioritized else None
-        if not self._is_whole:
-            randoms = randoms[: self._left]
-            self._left -= len(randoms)
-        if self._priorities is not None:
-            return self._load, *self._priorities.draw(randoms, beta)
-        return self._load, self._load.places[(randoms * len(self._load.places)).astype(np.int64)], 1.0
-
-    def update(self, ids: Array, leaves: Array) -> Array:
-        """Returns which of the ids it holds."""
-        held = self._priorities
-        return np.zeros(len(ids), bool) if held is None else held.update(ids, leaves)
+        load, taken = self.loader.take(0 if self._is_whole else len(randoms), deadline)
+        randoms = randoms if self._is_whole else randoms[: len(taken)]
+        if not self._is_prioritized:
+            return load, load.places[(randoms * len(load.places)).astype(np.int64)], 1.0
+        if self.priorities is None or self.priorities.drawn_from is not load.places:
+            self.priorities = _Priorities(load, self.priorities)
+        return load, *self.priorities.draw(randoms, beta)
 
 
 class _Priorities:
     """A sum tree over a load's windows, in order of id. They start at the last load's highest, or at 1."""
 
     def __init__(self, load: Load, last: _Priorities | None) -> None:
-        ids = load.ids()
+        self.drawn_from, ids = load.places, load.buffer.keys[load.places].view(np.int64)[:, 0]
         order = np.argsort(ids)
         self._ids, self._places, self._tree = ids[order], load.places[order], SumTree(len(ids))
         self._lock = threading.Lock()
@@ -157,6 +146,7 @@ class _Priorities:
         return self._places[leaves], weights
 
     def update(self, ids: Array, values: Array) -> Array:
+        """Sets the leaves of those steps. Returns which of the ids it holds."""
         leaves = np.minimum(np.searchsorted(self._ids, ids), len(self._ids) - 1)
         is_held: Array = self._ids[leaves] == ids
         with self._lock:

@@ -1,7 +1,7 @@
-"""Writing steps to Parquet, and reading them back. Reading loads neither Ray nor JAX."""
+"""Steps stored as Parquet files: writing them, and reading them back. Reading loads neither Ray nor JAX.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+Imports run one way: `minari`, then `write`, then `read`, then `format`.
+"""
 
 from stepstream.datasets.read.dataset import Dataset, open_dataset
 from stepstream.datasets.read.episodes import Episode
@@ -9,22 +9,4 @@ from stepstream.datasets.write.progress import Progress
 from stepstream.datasets.write.writing import write_dataset
 from stepstream.errors import DatasetError
 
-if TYPE_CHECKING:
-    from stepstream.collection import Collected, collect
-
-__all__ = [
-    "Collected",
-    "Dataset",
-    "DatasetError",
-    "Episode",
-    "Progress",
-    "collect",
-    "open_dataset",
-    "write_dataset",
-]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("Collected", "collect"):  # they belong to the layer above, which runs a service
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("stepstream.collection"), name)
+__all__ = ["Dataset", "DatasetError", "Episode", "Progress", "open_dataset", "write_dataset"]

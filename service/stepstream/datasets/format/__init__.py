@@ -1,1 +1,1 @@
-"""A dataset's files: its folder, manifest, parts and sidecars."""
+"""A dataset's files: its folder, manifest, parts, sidecars and journals."""

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stepstream.datasets.format import statistics
 from stepstream.datasets.format.columns import Columns
+from stepstream.datasets.format.journal import with_journals
 from stepstream.datasets.format.manifest import (
     PART_NAME,
     Manifest,
@@ -26,7 +28,7 @@ from stepstream.datasets.format.manifest import (
     read_manifest,
 )
 from stepstream.datasets.format.sidecar import FRESH, read_sidecar, sidecar_name
-from stepstream.datasets.format.store import Store, is_transient
+from stepstream.datasets.format.store import Location, Store, is_transient
 from stepstream.errors import DatasetError
 from stepstream_proto.spec import Spec
 
@@ -68,14 +70,14 @@ def how_to_repair(damaged: Sequence[str], origin: Origin) -> str:
 
 
 def stored_sums(store: Store, parts: Iterable[Part]) -> statistics.Sums:
-    """Of all the rows, from each worker's last sidecar. Empty if the first release wrote any of them."""
+    """The sums of all the rows, from each worker's last sidecar. Empty if one predates sums."""
     last = {part.worker: part.name for part in sorted(parts, key=lambda part: part.name)}
     found = [read_sidecar(store, name).sums for name in last.values()]
     return statistics.joined(filter(None, found)) if all(found) else {}
 
 
 def save_manifest(store: Store, manifest: Manifest, parts: Sequence[Part], *, complete: bool) -> None:
-    """Writes it with those parts; and, if they are all, with their statistics."""
+    """Writes the manifest with those parts, and with their statistics if the dataset is `complete`."""
     columns = Columns(Spec.from_data(manifest.spec))
     try:
         figures = statistics.describe(columns, stored_sums(store, parts)) if complete else {}
@@ -113,7 +115,14 @@ class Catalog:
 
     @staticmethod
     def of(store: Store) -> Catalog:
+        """The parts that are files in the folder, for its writer."""
         return Catalog(store, *read_manifest(store))
+
+    @staticmethod
+    def opened(location: Location) -> Catalog:
+        """The parts that a reader gets, with those of a recording's journals. It writes and locks nothing."""
+        manifest, spec = read_manifest(store := Store(location))
+        return Catalog(with_journals(store) if manifest.origin == "record" else store, manifest, spec)
 
     @property
     def parts(self) -> list[Part]:
@@ -121,7 +130,7 @@ class Catalog:
 
     @functools.cached_property
     def stretches(self) -> list[Stretch]:
-        """Worker after worker. Only a recording's workers can have several."""
+        """Its stretches, worker after worker. Only a recording's workers can have several."""
         runs: list[list[Part]] = []
         for parts in self.by_worker:
             for part in parts:
@@ -153,14 +162,11 @@ class Catalog:
             )
             raise DatasetError(f"in {self.store.label}: {'; '.join(lines)}. {advice}")
 
-    def verify(self, report: Callable[[int], None] = lambda nbytes: None) -> list[Fault]:
+    def verify(self) -> list[Fault]:
         """Every fault, after reading each file in full. Raises DatasetError if the manifest was edited."""
-        found = list(self.faults)
         with ThreadPoolExecutor(min(_VERIFY_THREADS, os.cpu_count() or 1)) as pool:
-            for part, fault in zip(self.parts, pool.map(self._verify, self.parts), strict=True):
-                found += [Fault(part.name, fault)] if fault else []
-                report(part.nbytes)
-        return sorted(found)
+            found = zip(self.parts, pool.map(self._verify, self.parts), strict=True)
+            return sorted([*self.faults, *(Fault(part.name, fault) for part, fault in found if fault)])
 
     def _verify(self, part: Part) -> str | None:
         """What is wrong with the part's two files, if anything."""
@@ -185,7 +191,7 @@ class Catalog:
             raise damaged_manifest(self.store, f"its {what} not fit {part.name}")
         return None
 
-    def _mismatch(self, part: Part, columns: Columns, source: Any) -> str | None:
+    def _mismatch(self, part: Part, columns: Columns, source: pa.NativeFile) -> str | None:
         """The setting of the manifest that the Parquet file contradicts, if there is one."""
         file, spec = pq.ParquetFile(source), self.spec
         found, wanted = ([(f, f.metadata or None) for f in s] for s in (file.schema_arrow, columns.schema))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,13 +35,13 @@ class ParquetColumn:
         return bool(self.spec.shape) and not self.is_blob
 
     @cached_property
-    def stored(self) -> np.dtype[Any]:
+    def stored(self) -> np.dtype[np.generic]:
         """The dtype in the file. Floats of under 32 bits, which few readers know, are widened exactly."""
         dtype = self.spec.dtype
         return np.dtype(np.float32) if "float" in dtype.name and dtype.itemsize < 4 else dtype
 
     @property
-    def type(self) -> Any:
+    def type(self) -> pa.DataType:
         element = pa.from_numpy_dtype(self.stored)
         if not self.spec.shape:
             return element
@@ -52,11 +51,11 @@ class ParquetColumn:
         return pa.list_(pa.field("element", element, False), -1 if self.sparse else self.spec.size)
 
     @property
-    def field(self) -> Any:
+    def field(self) -> pa.Field:
         about = {"shape": json.dumps(self.spec.shape), "dtype": self.spec.dtype.name}
         return pa.field(self.name, self.type, self.sparse, about if self.spec.shape else None)
 
-    def from_arrow(self, table: Any, rows: int) -> Array:
+    def from_arrow(self, table: pa.Table, rows: int) -> Array:
         """`[rows, ...]`: the entries that are not null. It may be read-only."""
         if not self.spec.size or not rows:
             return np.zeros((rows, *self.spec.shape), self.spec.dtype)
@@ -117,8 +116,8 @@ class Columns:
         return name
 
 
-def _to_numpy(array: Any, dtype: np.dtype[Any]) -> Array:
-    """Goes through the buffer, since PyArrow's own `to_numpy` imports pandas where it is installed."""
+def _to_numpy(array: pa.Array, dtype: np.dtype[np.generic]) -> Array:
+    """A view of the array's buffer, since PyArrow's own `to_numpy` imports pandas where it is installed."""
     data, stop = array.buffers()[1], array.offset + len(array)
     if dtype.kind == "b":
         bits = np.unpackbits(np.frombuffer(data, np.uint8), count=stop, bitorder="little")

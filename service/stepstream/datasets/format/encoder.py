@@ -12,7 +12,7 @@ from __future__ import annotations
 import base64
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +20,10 @@ import pyarrow as pa
 from stepstream.datasets.format.columns import Columns, ParquetColumn
 from stepstream_proto.codec import Array
 
-Struct = dict[int, Any]
+Struct = dict[int, object]
 """A Thrift struct, by field number. An `int` is an i32, an `np.int64` an i64, and None is left out."""
+Piece = bytes | Array
+"""Some of a file's bytes."""
 
 _MAGIC = b"PAR1"
 _BOOLEAN, _INT32, _INT64, _FLOAT, _DOUBLE, _BYTE_ARRAY, _FIXED_LEN_BYTE_ARRAY = 0, 1, 2, 4, 5, 6, 7
@@ -50,7 +52,7 @@ class Cells(NamedTuple):
 class ParquetEncoder:
     """Gives a file's bytes to `write`: each row group's as it is added, and last the footer's."""
 
-    def __init__(self, columns: Columns, write: Callable[[Any], object]) -> None:
+    def __init__(self, columns: Columns, write: Callable[[memoryview], object]) -> None:
         self._columns, self._sink = columns, write
         self._groups: list[Struct] = []
         self._offset = self._rows = 0
@@ -60,7 +62,7 @@ class ParquetEncoder:
         if not self._offset:
             self._write(_MAGIC)
         chunks = [self._column_chunk(column, rows, group[column.name]) for column in self._columns.stored]
-        uncompressed = sum(chunk[6] for chunk in chunks)
+        uncompressed = np.array([chunk[6] for chunk in chunks]).sum()
         self._groups.append({1: [{2: np.int64(0), 3: c} for c in chunks], 2: uncompressed, 3: np.int64(rows)})
         self._rows += rows
 
@@ -85,7 +87,7 @@ class ParquetEncoder:
         values = _encode(column, cells.values.astype(column.stored, copy=False))
         start, uncompressed = self._offset, 0
         if values.dictionary is not None:
-            header = {1: _DICTIONARY_PAGE, 7: {1: len(values.dictionary), 2: _PLAIN}}
+            header: Struct = {1: _DICTIONARY_PAGE, 7: {1: len(values.dictionary), 2: _PLAIN}}
             uncompressed += self._page(header, [values.dictionary], values.codec)
         data_start, header = (
             self._offset,
@@ -105,13 +107,14 @@ class ParquetEncoder:
             12: None if column.is_list or column.sparse else values.statistics,
         }
 
-    def _page(self, header: Struct, pieces: list[Any], codec: int) -> int:
+    def _page(self, header: Struct, pieces: list[Piece], codec: int) -> int:
         """Writes a PageHeader and its page. Returns their size before compression."""
-        body: list[Any] = [np.frombuffer(piece, np.uint8) for piece in pieces]
+        body: list[Array] = [np.frombuffer(piece, np.uint8) for piece in pieces]
         if (size := sum(map(len, body))) > _MAX_PAGE_BYTES:
             raise ValueError(f"a Parquet page cannot hold {size:,} bytes; lower workers.envs")
         if codec != _UNCOMPRESSED:
-            body = [_CODECS[codec].compress(np.concatenate(body) if size > len(body[-1]) else body[-1])]
+            whole = np.concatenate(body) if size > len(body[-1]) else body[-1]
+            body = [np.frombuffer(_CODECS[codec].compress(whole), np.uint8)]
         crc = 0
         for piece in body:
             crc = zlib.crc32(piece, crc)
@@ -120,9 +123,9 @@ class ParquetEncoder:
         self._write(encoded, *body)
         return len(encoded) + size
 
-    def _write(self, *pieces: Any) -> None:
+    def _write(self, *pieces: Piece) -> None:
         for piece in pieces:
-            self._sink(piece)
+            self._sink(memoryview(piece))
             self._offset += len(piece)
 
 
@@ -130,7 +133,7 @@ class _Values(NamedTuple):
     """A page's values, encoded but not yet compressed."""
 
     encoding: int
-    pieces: list[Any]
+    pieces: list[Piece]
     codec: int = _ZSTD
     dictionary: Array | None = None
     statistics: Struct | None = None
@@ -159,11 +162,15 @@ def _encode(column: ParquetColumn, values: Array) -> _Values:
 
 
 def _encode_integers(values: Array) -> _Values:
-    """Where their range is small, the dictionary is that whole range, so no value need be looked up."""
+    """A page of integers. A small range is its own dictionary, so that no value need be looked up."""
     physical, n = np.dtype(f"{values.dtype.kind}{max(4, values.itemsize)}"), values.size
     distinct = values[tuple(slice(None if stride else 1) for stride in values.strides)]  # if broadcast
     low, high = distinct.min(), distinct.max()
-    statistics = {3: np.int64(0), 5: high.astype(physical).tobytes(), 6: low.astype(physical).tobytes()}
+    statistics: Struct = {
+        3: np.int64(0),
+        5: high.astype(physical).tobytes(),
+        6: low.astype(physical).tobytes(),
+    }
     count = int(high) - int(low) + 1
     if count > min(1 << 16, n // 8):
         return _Values(_PLAIN, [np.ascontiguousarray(values, physical)], statistics=statistics)
@@ -172,7 +179,7 @@ def _encode_integers(values: Array) -> _Values:
     # Both terms wrap around alike, so their difference is right.
     indexes[:n].reshape(values.shape)[...] = distinct.astype(indexes.dtype) - low.astype(indexes.dtype)
     packed = np.packbits(indexes, bitorder="little") if bits == 1 else indexes
-    pieces = [bytes([bits]) + _packed_run_header(n), packed]
+    pieces: list[Piece] = [bytes([bits]) + _packed_run_header(n), packed]
     return _Values(_RLE_DICTIONARY, pieces, _ZSTD, np.arange(count, dtype=physical) + low, statistics)
 
 
@@ -224,10 +231,10 @@ def _physical_type(column: ParquetColumn) -> int:
 
 
 def _schema_elements(column: ParquetColumn) -> list[Struct]:
-    top = {3: _OPTIONAL if column.sparse else _REQUIRED, 4: column.name}
+    top: Struct = {3: _OPTIONAL if column.sparse else _REQUIRED, 4: column.name}
     if column.is_blob:
         return [top | {1: _physical_type(column), 2: None if column.sparse else column.spec.size}]
-    leaf = {1: _physical_type(column), 6: _CONVERTED_TYPES.get(column.stored.str[1:])}
+    leaf: Struct = {1: _physical_type(column), 6: _CONVERTED_TYPES.get(column.stored.str[1:])}
     if not column.is_list:
         return [top | leaf]
     return [
@@ -237,7 +244,7 @@ def _schema_elements(column: ParquetColumn) -> list[Struct]:
     ]
 
 
-def _thrift(value: Any) -> tuple[int, bytes]:
+def _thrift(value: object) -> tuple[int, bytes]:
     """A value's type code and bytes in Thrift's compact protocol."""
     if isinstance(value, int):
         return 5, _varint(value << 1 ^ value >> 63)
@@ -250,6 +257,7 @@ def _thrift(value: Any) -> tuple[int, bytes]:
         kinds, items = zip(*map(_thrift, value), strict=True)
         size = _varint(len(items)) if len(items) >= 15 else b""
         return 9, bytes([min(len(items), 15) << 4 | kinds[0]]) + size + b"".join(items)
+    assert isinstance(value, dict)
     data, last = b"", 0
     for number in sorted(value):
         if value[number] is not None:

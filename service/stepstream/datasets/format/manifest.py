@@ -40,7 +40,7 @@ Origin = Literal["collect", "record", "write"]
 class Built(NamedTuple):
     """What a worker's environment and policy turned out to be, once their factories had run."""
 
-    spec: dict[str, Any]
+    spec: dict[str, object]
     weights_sha256: str
     env_params_sha256: str
     libraries: dict[str, str]
@@ -119,16 +119,16 @@ class Part(_JsonModel):
     device: str
     terminated: Natural
     returns: Totals
-    """Of each episode's mean over agents, if each has a reward of its own."""
+    """The episodes' returns. Each is the mean over agents, if each has a reward of its own."""
     lengths: Totals
     agent_returns: tuple[Totals, ...] = ()
-    """Of each agent's own, unless rewards are scalars. Like the fields below, it is written only if set."""
+    """Each agent's returns, unless rewards are scalars. Like the fields below, it is written only if set."""
     policy_returns: dict[str, Totals] = {}
-    """By `policy_version`, if `policy.weights` has several files."""
+    """The returns of each `policy_version`, if `policy.weights` has several files."""
     gap: Gap | None = None
 
     @model_serializer(mode="wrap")
-    def _written(self, fields_of: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _written(self, fields_of: SerializerFunctionWrapHandler) -> dict[str, object]:
         return {name: value for name, value in fields_of(self).items() if value or name not in _OPTIONAL}
 
     @property
@@ -154,7 +154,7 @@ class Manifest(_JsonModel):
     """The chunks that each worker was asked for; unless it was collected, the most that any has reached."""
     complete: bool = False
     config: dict[str, Any]
-    settings: dict[str, Any]
+    settings: dict[str, object]
     """The settings that decide the rows, by dotted key. A resume must repeat them."""
     weights_sha256: str
     env_params_sha256: str
@@ -163,17 +163,21 @@ class Manifest(_JsonModel):
     """Each column's dtype and shape, for readers other than this one."""
     statistics: dict[str, dict[str, float | list[float]]] = {}
     """Once it is complete: each column's mean, std, min and max. An array's are flat lists."""
-    spec: dict[str, Any]
+    spec: dict[str, object]
     parts: tuple[Part, ...] = ()
     """A collection that was killed may have finished more, which their sidecars describe."""
     checksum: str | None = None
-    """The SHA-256 of the fields that decide what is read. The first release wrote none."""
+    """The SHA-256 of the fields that decide what is read. The first release wrote none.
+
+    Such a manifest is checked against its parts, which misses an edit of `chunks`, `replay.sequence.length`,
+    the action space, or a container's kind or name. A resume adds the checksum.
+    """
 
     @staticmethod
     def new(
         origin: Origin,
-        config: dict[str, Any],
-        settings: dict[str, Any],
+        config: dict[str, object],
+        settings: dict[str, object],
         built: Built,
         workers: int,
         chunks: int,
@@ -192,6 +196,11 @@ class Manifest(_JsonModel):
             spec=built.spec,
         )
 
+    @property
+    def sequence(self) -> dict[str, int] | None:
+        """The `length` and `period` of the config's `replay.sequence`, if it had one."""
+        return self.config.get("replay", {}).get("sequence")  # type: ignore[no-any-return]
+
     def write(self, store: Store) -> None:
         stamped = self.model_copy(update={"checksum": self._checksum()})
         store.write(MANIFEST, [stamped.model_dump_json(indent=1).encode(), b"\n"], "manifest")
@@ -199,7 +208,7 @@ class Manifest(_JsonModel):
     def _checksum(self) -> str:
         """The value for `checksum`. It leaves out `parts`, which are checked against their sidecars."""
         data = json.loads(self.model_dump_json(exclude={"parts"}), parse_float=_number)
-        fields = [data["workers"], data["chunks"], data["spec"], _sequence_of(data["config"])]
+        fields = [data["workers"], data["chunks"], data["spec"], self.sequence]
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
     def _contradictions(self, spec: Spec) -> list[str]:
@@ -213,19 +222,15 @@ class Manifest(_JsonModel):
             )
         used = {"workers.count": self.workers, "workers.envs": spec.envs, "workers.unroll": spec.unroll}
         used |= {f"frame_stack.{name}": getattr(spec, name) for name in ("n_frames", "padding", "layout")}
-        copies: list[tuple[str, Any, Any]] = [(key, used[key], self.settings[key]) for key in used]
+        copies: list[tuple[str, object, object]] = [(key, used[key], self.settings[key]) for key in used]
         copies += [(key, used[key], self.config[key.split(".")[0]][key.split(".")[1]]) for key in used]
         period = "replay.sequence.period"
         copies.append((period, spec.state_period, self.settings[period]))
-        if (sequence := _sequence_of(self.config)) and self.config["replay"]["mode"] != "queue":
+        if (sequence := self.sequence) and self.config["replay"]["mode"] != "queue":
             copies.append((period, spec.state_period, sequence["period"]))
         columns = Columns(spec).describe()
         copies += [(name, columns.get(name), self.columns.get(name)) for name in columns | self.columns]
         return [f"{key} is both {one!r} and {other!r}" for key, one, other in copies if one != other]
-
-
-def _sequence_of(config: dict[str, Any]) -> Any:
-    return config.get("replay", {}).get("sequence")
 
 
 def _number(text: str) -> int | float:
@@ -238,7 +243,7 @@ def damaged_manifest(store: Store, why: str) -> DatasetError:
 
 
 def read_manifest(store: Store) -> tuple[Manifest, Spec]:
-    """Raises DatasetError if the manifest is missing, malformed, of a later format, or has been edited."""
+    """The folder's manifest. Raises DatasetError if it is missing, malformed, too new, or edited."""
     try:
         data = json.loads(store.read(MANIFEST))
         version = data["format_version"]

@@ -31,7 +31,7 @@ class Sidecar(NamedTuple):
     began: Array
     """`int64[envs]`: the step at which each lane's unfinished episode began."""
     sums: Sums | None = None
-    """Of the worker's rows up to this part's last. None if the first release wrote any of them."""
+    """The sums of the worker's rows up to this part's last. None if the first release wrote any of them."""
 
 
 def sidecar_name(part_name: str) -> str:

@@ -37,7 +37,7 @@ class Moments(NamedTuple):
     n: int
     mean: Array
     squares: Array
-    """Of the distances from the mean."""
+    """The sum of the squared distances from the mean."""
     min: Array
     max: Array
 
@@ -49,7 +49,7 @@ class Moments(NamedTuple):
 
 
 Sums = dict[str, Moments]
-"""By column. One that has been null in every row is absent."""
+"""Moments by column. One that has been null in every row is absent."""
 
 
 def sums_of(columns: Columns, group: Mapping[str, Cells]) -> Sums:
@@ -89,7 +89,7 @@ def _moments(column: ParquetColumn, values: Array) -> Moments:
 
 
 def _folded(rows: Array, fold: int) -> Moments:
-    """Of `[n, size]`, taken `fold` rows at a time. It sums distances from the first row, which are small."""
+    """The moments of `[n, size]`, `fold` rows at a time, from their small distances to the first row."""
     wide, size = rows.reshape(len(rows) // fold, -1), rows.shape[1]
     first = np.tile(np.nan_to_num(rows[0].astype(np.float64), posinf=0, neginf=0), fold)
     sums, squares, step = np.zeros(len(first)), np.zeros(len(first)), max(1, _BLOCK_VALUES // len(first))

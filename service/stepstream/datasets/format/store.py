@@ -6,10 +6,10 @@ safe to repeat, and is repeated after such an error, for up to RETRY_FOR_S.
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import errno
 import hashlib
+import io
 import itertools
 import logging
 import os
@@ -17,7 +17,7 @@ import re
 import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, TypeVar
+from typing import IO, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
@@ -123,7 +123,7 @@ class Store:
     def has(self, name: str) -> bool:
         return self.retrying(f"look for {name}", lambda: self._exists(name))
 
-    def reading(self, name: str, read: Callable[[Any], T]) -> T:
+    def reading(self, name: str, read: Callable[[pa.NativeFile], T]) -> T:
         """What `read` makes of the open file. After a transient error it is given the file again."""
 
         def attempt() -> T:
@@ -136,24 +136,14 @@ class Store:
         return self.reading(name, lambda file: bytes(file.read()))
 
     def sha256(self, name: str) -> str:
-        def digest(file: Any) -> str:
-            found = hashlib.sha256()
-            while block := file.read_buffer(_BLOCK_BYTES):
-                found.update(block)
-            return found.hexdigest()
-
-        return self.reading(name, digest)
-
-    def create(self, owner: str) -> PendingFile:
-        """A file to write bit by bit. If its writer dies, `remove_drafts(owner)` removes what is left."""
-        return _PendingLocalFile(self, owner) if self.is_local else _PendingUpload(self, owner)
+        return self.reading(name, lambda file: hashlib.file_digest(file, "sha256").hexdigest())
 
     def write(self, name: str, pieces: Iterable[bytes | memoryview], owner: str) -> None:
         """Writes a small file, in place of any of that name."""
         data = b"".join(pieces)
 
         def attempt() -> PendingFile:
-            with (file := self.create(owner)).discarded_on_error():
+            with (file := PendingFile(self, owner)).discarded_on_error():
                 file.write(data)
                 file.finish()
             return file
@@ -161,7 +151,20 @@ class Store:
         # An upload repeats itself, but what a file system failed to write must be written afresh.
         file = self.retrying(f"write {name}", attempt) if self.is_local else attempt()
         with file.discarded_on_error():
-            file.publish(name)
+            self.rename(file.name, name)
+
+    def rename(self, old: str, new: str) -> None:
+        """Gives a finished file its name, in place of any file that has it."""
+        tries = itertools.count()
+
+        def attempt() -> None:
+            # A rename that seemed to fail may have been done, and only its answer lost.
+            if next(tries) == 0 or self._exists(old) or not self._exists(new):
+                self._fs.move(self.path(old), self.path(new))
+
+        self.retrying(f"name {new}", attempt)
+        if self.is_local:
+            sync_folder(self._root)
 
     def remove(self, name: str) -> None:
         """Removes an unfinished file, if it can at the first try: one that is left behind does no harm."""
@@ -217,18 +220,15 @@ class Store:
         return explained
 
     def _list(self) -> dict[str, int]:
-        if not self.is_local:
-            entries = self._fs.get_file_info(fs.FileSelector(self._root, allow_not_found=True))
-            return {entry.base_name: entry.size or 0 for entry in entries}
-        sizes = {}
-        with contextlib.suppress(FileNotFoundError), os.scandir(self._root) as entries:
-            for entry in entries:
-                with contextlib.suppress(FileNotFoundError):  # it has just been renamed
-                    sizes[entry.name] = entry.stat().st_size
-        return sizes
+        entries = self._fs.get_file_info(fs.FileSelector(self._root, allow_not_found=True))
+        return {entry.base_name: entry.size or 0 for entry in entries}
 
     def _exists(self, name: str) -> bool:
         return bool(self._fs.get_file_info(self.path(name)).type != fs.FileType.NotFound)
+
+    def _spool(self) -> IO[bytes]:
+        """Where a file waits until it is whole, so that a failed upload can start again."""
+        return tempfile.TemporaryFile()
 
     def _upload(self, source: IO[bytes], name: str) -> None:
         source.seek(0)
@@ -238,44 +238,62 @@ class Store:
                 if source.tell() % _UPLOAD_BYTES == 0:
                     target.flush()
 
-    def _rename(self, old: str, new: str) -> None:
-        tries = itertools.count()
 
-        def attempt() -> None:
-            # A rename that seemed to fail may have been done, and only its answer lost.
-            if next(tries) == 0 or self._exists(old) or not self._exists(new):
-                self._fs.move(self.path(old), self.path(new))
+class Overlay(Store):
+    """A folder as it is listed now, under a layer in memory that takes every write. It pickles."""
 
-        self.retrying(f"name {new}", attempt)
-        if self.is_local:
-            sync_folder(self._root)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
+        self._listed, self.is_local = super().sizes(), False
+        self._files: dict[str, bytes] = {}
+
+    def sizes(self) -> dict[str, int]:
+        return self._listed | {name: len(data) for name, data in self._files.items()}
+
+    def reading(self, name: str, read: Callable[[pa.NativeFile], T]) -> T:
+        return (
+            read(pa.BufferReader(self._files[name])) if name in self._files else super().reading(name, read)
+        )
+
+    def rename(self, old: str, new: str) -> None:
+        self._files[new] = self._files.pop(old)
+
+    def remove(self, name: str) -> None:
+        self._files.pop(name, None)
+
+    def _spool(self) -> IO[bytes]:
+        return io.BytesIO()
+
+    def _upload(self, source: IO[bytes], name: str) -> None:
+        source.seek(0)
+        self._files[name] = source.read()
 
 
-class PendingFile(abc.ABC):
-    """A file being written, under a name that no reader looks for. It counts and hashes its bytes."""
+class PendingFile:
+    """A file being written, under a `name` that no reader looks for. It counts and hashes its bytes.
 
-    _file: IO[bytes]
+    If its writer dies, `Store.remove_drafts(owner)` removes what is left. On a disk it is written in place,
+    so after an error in `write` or `finish` it must be made again from its start.
+    """
 
     def __init__(self, store: Store, owner: str) -> None:
-        self._store, self._owner, self._digest = store, owner, hashlib.sha256()
-        self.name, self.nbytes = self._new_name(), 0
+        self._store, self._owner = store, owner
+        self.name, self.nbytes, self.digest = self._new_name(), 0, hashlib.sha256()
+        self._local = PartialFile(store.path(self.name)) if store.is_local else None
+        self._file = self._local.file if self._local else store._spool()
 
-    @property
-    def sha256(self) -> str:
-        return self._digest.hexdigest()
-
-    def write(self, data: Any) -> None:
+    def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
-        self._digest.update(data)
+        self.digest.update(data)
         self.nbytes += len(data)
 
-    @abc.abstractmethod
     def finish(self) -> None:
         """Returns once the store has all the bytes, and would keep them through a power cut."""
-
-    def publish(self, name: str) -> None:
-        """Gives the finished file its name."""
-        self._store._rename(self.name, name)
+        if self._local:
+            self._local.finish(uncache=True)  # so that the next part reuses these pages, and evicts no others
+        else:
+            self._store.retrying("upload a file", self._upload)
+            self._file.close()
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -290,37 +308,13 @@ class PendingFile(abc.ABC):
             self.discard()
             raise
 
+    def _upload(self) -> None:
+        self.name = self._new_name()  # an upload that failed may yet arrive, cut short, under its own
+        try:
+            self._store._upload(self._file, self.name)
+        except OSError:
+            self._store.remove(self.name)
+            raise
+
     def _new_name(self) -> str:
         return f"{DRAFT_PREFIX}{self._owner}-{secrets.token_hex(8)}"
-
-
-class _PendingLocalFile(PendingFile):
-    """Written in place. After an error in `write` or `finish`, the file must be made again from its start."""
-
-    def __init__(self, store: Store, owner: str) -> None:
-        super().__init__(store, owner)
-        self._partial = PartialFile(store.path(self.name))
-        self._file = self._partial.file
-
-    def finish(self) -> None:
-        self._partial.finish(uncache=True)  # so that the next part reuses these pages, and evicts no others
-
-
-class _PendingUpload(PendingFile):
-    """Written to a local temporary file first, so that a failed upload can start again."""
-
-    def __init__(self, store: Store, owner: str) -> None:
-        super().__init__(store, owner)
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-
-    def finish(self) -> None:
-        def attempt() -> None:
-            self.name = self._new_name()  # an upload that failed may yet arrive, cut short, under its own
-            try:
-                self._store._upload(self._file, self.name)
-            except OSError:
-                self._store.remove(self.name)
-                raise
-
-        self._store.retrying("upload a file", attempt)
-        self._file.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +15,10 @@ from stepstream.datasets.write.writing import write_dataset
 from stepstream_proto import tree
 from stepstream_proto.spaces import Dict, Space, Tuple, as_space
 from stepstream_proto.spec import channels
-from stepstream_proto.tree import Path
+from stepstream_proto.tree import Path, Tree
+
+if TYPE_CHECKING:
+    from minari import MinariDataset
 
 log = logging.getLogger("stepstream")
 
@@ -36,7 +39,7 @@ def import_minari(dataset_id: str, out: Location) -> Dataset:
     return write_dataset(out, episodes, action_space=space, source=f"Minari's {dataset_id}", **stacking)
 
 
-def _episodes(source: Any, origin: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _episodes(source: MinariDataset, origin: Mapping[str, Tree]) -> Iterator[dict[str, Tree]]:
     unfinished, left_out, first_infos = 0, set[str](), None
     for episode in source.iterate_episodes():
         truncated = np.array(episode.truncations)
@@ -62,7 +65,7 @@ def _episodes(source: Any, origin: Mapping[str, Any]) -> Iterator[dict[str, Any]
         log.warning(message, ", ".join(sorted(left_out)))
 
 
-def _newest_frames(obs: Any, origin: Mapping[str, Any]) -> Any:
+def _newest_frames(obs: Tree, origin: Mapping[str, Tree]) -> Tree:
     """The last frame of each stack that `export` wrote."""
     shapes, frames = {tuple(path): tuple(shape) for path, shape in origin["frames"]}, []
     for path, stacks in tree.items(obs):
@@ -75,7 +78,7 @@ def _newest_frames(obs: Any, origin: Mapping[str, Any]) -> Any:
     return tree.flatten(obs)[1].unflatten(frames)
 
 
-def _without_text(obs: Any, left_out: set[str], path: Path = ("obs",)) -> Any:
+def _without_text(obs: Tree, left_out: set[str], path: Path = ("obs",)) -> Tree:
     """Minari gives the values of a Text space as a list."""
     if not isinstance(obs, Mapping):
         return obs
@@ -84,7 +87,7 @@ def _without_text(obs: Any, left_out: set[str], path: Path = ("obs",)) -> Any:
     return {key: _without_text(value, left_out, (*path, key)) for key, value in kept.items()}
 
 
-def _like_first(infos: Any, first: Any, steps: int, left_out: set[str], path: Path = ()) -> Any:
+def _like_first(infos: Tree, first: Tree, steps: int, left_out: set[str], path: Path = ()) -> Tree:
     """With the first episode's entries and no others. One that this episode lacks is zero."""
     if not isinstance(first, Mapping):
         return np.zeros((steps, *first.shape[1:]), first.dtype) if infos is None else infos
@@ -95,9 +98,11 @@ def _like_first(infos: Any, first: Any, steps: int, left_out: set[str], path: Pa
     }
 
 
-def _step_infos(infos: Mapping[str, Any], steps: int, left_out: set[str], path: Path = ()) -> dict[str, Any]:
+def _step_infos(
+    infos: Mapping[str, Tree], steps: int, left_out: set[str], path: Path = ()
+) -> dict[str, Tree]:
     """The entries that have a value for each step. Minari's collector puts the reset's before those."""
-    kept: dict[str, Any] = {}
+    kept: dict[str, Tree] = {}
     for key, value in infos.items():
         if isinstance(value, Mapping):
             kept[key] = _step_infos(value, steps, left_out, (*path, key))
@@ -112,7 +117,7 @@ def _step_infos(infos: Mapping[str, Any], steps: int, left_out: set[str], path: 
     return kept
 
 
-def _unescaped(node: Any) -> Any:
+def _unescaped(node: Tree) -> Tree:
     """With the slashes that `export` took out of keys."""
     if isinstance(node, Mapping):
         return {_key(key): _unescaped(value) for key, value in node.items()}

@@ -1,4 +1,4 @@
-"""Exports a dataset's whole episodes to Minari's local store, a bounded number at a time."""
+"""Exports a dataset's whole episodes to Minari's local store, one at a time."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,11 +20,13 @@ from stepstream_proto.spaces import Dict, Discrete, Space, Tuple
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.tree import Tree
 
+if TYPE_CHECKING:
+    import gymnasium
+    from minari.data_collector import EpisodeBuffer
+
 ORIGIN = "stepstream"
 """The entry of Minari's metadata from which an import learns how the observations were stacked."""
 _ID = re.compile(r"(?:[-\w]{2,}/)*[-\w]+-v\d+")
-_BATCH_BYTES = 64 << 20
-_BATCH_EPISODES = 1000
 
 
 class Exported(NamedTuple):
@@ -34,8 +37,8 @@ class Exported(NamedTuple):
     steps: int
 
 
-def load_minari(doing: str) -> Any:
-    """The module. Raises ValueError if the extra is not installed."""
+def load_minari(doing: str) -> ModuleType:
+    """Imports Minari. Raises ValueError if the extra is not installed."""
     try:
         import h5py  # noqa: F401
         import minari
@@ -73,13 +76,18 @@ def export_minari(
             f"Minari already has {dataset_id}, in {folder}; choose another version, or delete it"
         )
 
-    spec, episodes, steps = dataset.spec, 0, 0
+    def buffers() -> Iterator[EpisodeBuffer]:
+        for count, episode in enumerate(itertools.islice(dataset.episodes(), max_episodes), 1):
+            yield _buffer(episode)
+            report(count)
+
+    spec = dataset.spec
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"minari\b")  # about an author and a link, which we lack
             exported = minari.create_dataset_from_buffers(
                 dataset_id,
-                [],
+                buffers(),
                 observation_space=_observation_space(_plain(spec.obs)),
                 action_space=_action_space(spec.action_space),
                 algorithm_name=str(dataset.manifest.settings.get("policy.id")),
@@ -93,29 +101,13 @@ def export_minari(
             "knows_space": dataset.knows_action_space,
         }
         exported.storage.update_metadata({ORIGIN: origin})
-        for batch in _batches(itertools.islice(dataset.episodes(), max_episodes)):
-            exported.storage.update_episodes([_buffer(episode) for episode in batch])
-            episodes, steps = episodes + len(batch), steps + sum(len(episode.reward) for episode in batch)
-            report(episodes)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    return Exported(str(folder), episodes, steps)
+    return Exported(str(folder), int(exported.total_episodes), int(exported.total_steps))
 
 
-def _batches(episodes: Iterator[Episode]) -> Iterator[list[Episode]]:
-    batch, nbytes = [], 0
-    for episode in episodes:
-        batch.append(episode)
-        nbytes += sum(leaf.nbytes for leaf in tree.leaves((episode.obs, episode.info, episode.extras)))
-        if nbytes >= _BATCH_BYTES or len(batch) == _BATCH_EPISODES:
-            yield batch
-            batch, nbytes = [], 0
-    if batch:
-        yield batch
-
-
-def _buffer(episode: Episode) -> Any:
+def _buffer(episode: Episode) -> EpisodeBuffer:
     from minari.data_collector import EpisodeBuffer
 
     infos = {name: _plain(getattr(episode, name), tuples=False) for name in ("info", "extras")}
@@ -129,8 +121,8 @@ def _buffer(episode: Episode) -> Any:
     )
 
 
-def _plain(node: Tree, *, tuples: bool = True) -> Any:
-    """As dicts, tuples and the dtypes that HDF5 has. A slash in a key would make a group there."""
+def _plain(node: Tree, *, tuples: bool = True) -> Tree:
+    """The tree in dicts, tuples and the dtypes that HDF5 has. A slash in a key would make a group there."""
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         node = dict(zip(node._fields, node, strict=True))
     if isinstance(node, list | tuple):
@@ -154,12 +146,12 @@ def _group(key: str) -> str:
 
 
 def _holds_any(node: Tree) -> bool:
-    """HDF5 cannot store an empty array in chunks, so those are left out."""
+    """Whether it has any values. HDF5 cannot store an empty array in chunks, so those are left out."""
     return any(leaf.size for leaf in tree.leaves(node))
 
 
-def _observation_space(node: Any) -> Any:
-    """An environment gives no bounds, so they are the dtype's."""
+def _observation_space(node: Tree) -> gymnasium.Space:
+    """The space of all that a tree of ArraySpecs can hold."""
     from gymnasium import spaces
 
     if isinstance(node, dict):
@@ -172,7 +164,7 @@ def _observation_space(node: Any) -> Any:
     return spaces.Box(low, high, node.shape, node.dtype)
 
 
-def _action_space(space: Space) -> Any:
+def _action_space(space: Space) -> gymnasium.Space:
     from gymnasium import spaces
 
     if isinstance(space, Dict):

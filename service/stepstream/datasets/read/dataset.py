@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 import math
 import numbers
 import secrets
 import zlib
 from collections import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 from stepstream.datasets.format import statistics
 from stepstream.datasets.format.catalog import stored_sums
@@ -31,8 +30,11 @@ from stepstream_proto.records import GoalBatch, Sequence, StepBatch, Transition
 from stepstream_proto.spec import LAYOUTS, Spec
 from stepstream_proto.tree import Tree
 
+if TYPE_CHECKING:
+    import ray.data
+
 T = TypeVar("T")
-State = Mapping[str, Any] | None
+State = Mapping[str, object] | None
 
 
 def open_dataset(
@@ -43,40 +45,54 @@ def open_dataset(
     layout: str | None = None,
     weights: Iterable[float] | None = None,
 ) -> Dataset:
-    """Opens a dataset's folder or URL, or a list of them as one. It needs neither Ray nor JAX.
+    """Opens a dataset's folder or URL, or a list of them as one. It writes nothing, and needs no Ray or JAX.
+
+    Several datasets must *fit*: the same shapes and action space. Floats may differ in width, and integers
+    from 64 bits to 32 or more, if their values fit. Dtypes and stacking are the first's, and an `info` or
+    `extras` entry that one lacks is zero. Keys, lanes and episode ids do not collide.
 
     Args:
-        n_frames, padding, layout: restack the observations. None leaves each as the first dataset has it.
-        weights: each dataset's share of the shuffled rows. By default each of their steps comes once.
+        path: a folder or URL, or a list of them.
+        n_frames: the frames in each observation's stack. None, here and in the next two, is as stored.
+        padding: `"zero"` or `"repeat"`: what fills a stack at an episode's start.
+        layout: `"flat"`, `"stacked"` or `"channels"`: a stack's shape.
+        weights: each dataset's share of the shuffled rows. An epoch then has `len(data)` rows, and a dataset
+            that runs out begins again. By default each step comes once.
 
     Raises:
         DatasetError: if there is no dataset, or a part is missing or of the wrong size.
+
+    Example:
+        ```python
+        for batch in stepstream.open_dataset("data", n_frames=4).batches(256, n_step=3):
+            ...
+        ```
     """
-    changes = checked_stacking(n_frames, padding, layout)
-    paths: Any = path if isinstance(path, list | tuple) else [path]
+    paths = [path] if isinstance(path, str) or not isinstance(path, abc.Sequence) else path
     if not paths:
         raise ValueError("the list of datasets is empty; give at least one folder")
     if any(isinstance(each, Dataset) for each in paths):
         raise ValueError("open_dataset takes folders or URLs; for one that is open, give its .path")
     shares = None if weights is None else _checked_weights(weights, len(paths))
     members, spec = open_members(paths)
-    return Dataset(members, dataclasses.replace(spec, **changes), shares)
+    return Dataset(members, restacked(spec, n_frames, padding, layout), shares)
 
 
-def checked_stacking(n_frames: int | None, padding: str | None, layout: str | None) -> dict[str, Any]:
-    """Those that are given, as a Spec's fields."""
-    fields: dict[str, Any] = {}
-    if n_frames is not None:
-        fields["n_frames"] = whole("n_frames", n_frames, 1, MAX_AGE + 1)
+def restacked(spec: Spec, n_frames: int | None, padding: str | None, layout: str | None) -> Spec:
+    """The spec with those of the three that are given. Raises ValueError for a bad one."""
     for name, value, known in ("padding", padding, ("zero", "repeat")), ("layout", layout, LAYOUTS):
         if value is not None and value not in known:
             raise ValueError(f"{name}={value!r} must be {' or '.join(map(repr, known))}")
-        fields |= {} if value is None else {name: value}
-    return fields
+    return dataclasses.replace(
+        spec,
+        n_frames=spec.n_frames if n_frames is None else whole("n_frames", n_frames, 1, MAX_AGE + 1),
+        padding=padding or spec.padding,
+        layout=layout or spec.layout,
+    )
 
 
 class Dataset:
-    """One dataset or several, with the parts that they had when opened. It pickles.
+    """One dataset or several, with the steps that they had when opened. It pickles.
 
     Its readers return iterators that are independent of each other. Each has a `state()`, which the same
     reader takes as `start=`. Each also takes `like=`, an observation, to have the records' in its classes.
@@ -107,26 +123,27 @@ class Dataset:
 
     @property
     def path(self) -> str:
+        """Its folder or URL, without credentials; of several, all of them."""
         return ", ".join(member.label for member in self._members)
 
     @property
     def manifest(self) -> Manifest:
-        """Of several datasets, the first's; likewise `config`."""
+        """The content of its `_manifest.json`; of several datasets, the first's."""
         return self._catalogs[0].manifest
 
     @property
     def config(self) -> dict[str, Any]:
-        """The config that it was made with, as plain data."""
+        """The config that it was made with, as plain data; of several datasets, the first's."""
         return self.manifest.config
 
     @property
     def complete(self) -> bool:
-        """Whether it has all the steps that were asked for, or its recording has ended."""
+        """Whether it has all the steps that were asked for, or its recording was closed."""
         return all(catalog.complete for catalog in self._catalogs)
 
     @property
     def knows_action_space(self) -> bool:
-        """False if it was written without one, so that `spec.action_space` is all that the dtype holds."""
+        """Whether it was written with an action space. If not, `spec`'s is all that the dtype holds."""
         return any(member.knows_space for member in self._members)
 
     @property
@@ -136,7 +153,11 @@ class Dataset:
 
     @functools.cached_property
     def statistics(self) -> dict[str, statistics.ColumnStatistics]:
-        """The `mean`, `std`, `min` and `max` of each stored column, by its name, over all rows alike."""
+        """The `mean`, `std`, `min` and `max` of each stored column, by the column's name.
+
+        They are for each element, or over all of an array of 1,024 or more. `obs` is over the frames that
+        steps led to. `weights` do not count. It is empty if the first release wrote any of the rows.
+        """
         sums = [stored_sums(catalog.store, catalog.parts) for catalog in self._catalogs if catalog.parts]
         shared = [{name: own for name, own in each.items() if all(name in s for s in sums)} for each in sums]
         return statistics.describe(Columns(self.spec), statistics.joined(shared))
@@ -185,12 +206,18 @@ class Dataset:
         A window is cut short at its episode's end and at its lane's last step; `discount` allows for both.
 
         Args:
+            batch_size: the rows in a batch. Batches run on across epochs, so only the last can be short.
+            n_step: the most steps that a transition's reward sums.
+            gamma: the discount within that sum.
             seed: the same arguments give the same batches. None picks one.
             epochs: None is endless.
             shard: (index, count). Trainers that share a seed divide each epoch evenly, with no row twice.
             drop_last: leave out a short last batch, and give every shard the same number of batches.
-            buffer_bytes: about how much is held at a time.
-            start: an iterator's `state()`, to carry on where it was, and with its seed.
+            buffer_bytes: about how much is held at a time, and at least two row groups. A dataset that fits,
+                in at most 256 row groups, is shuffled uniformly, and a larger one on two levels.
+            like: an observation, whose classes the records' observations then have.
+            start: an iterator's `state()`, to carry on where it was, and with its seed. The batch size and
+                `epochs` may change; any other change to the order or to the dataset is refused.
         """
         options = _shuffle_options(seed, shard, drop_last, buffer_bytes, start)
         return self._shuffled("batches", batch_size, self._rows(n_step, gamma), options, epochs, start, like)
@@ -213,7 +240,8 @@ class Dataset:
         """Like `batches`, with a goal for each row from the same episode's future.
 
         An offset's chance is in proportion to `gamma ** offset`, up to the episode's last stored step, so
-        `gamma=1` is uniform. `discount` is the transitions' own gamma.
+        `gamma=1` is uniform. `discount` is the transitions' own gamma. A row's whole future must be in the
+        buffer, or row groups are read several times: raise `buffer_bytes`, or lower `gamma`.
         """
         rows = self._rows(n_step, fraction("discount", discount))._replace(
             goal_gamma=fraction("gamma", gamma)
@@ -242,7 +270,7 @@ class Dataset:
         that was set and `period` is a multiple of its period. The other arguments are those of `batches`.
         """
         if length is None:
-            if not (collected := self.config.get("replay", {}).get("sequence")):
+            if not (collected := self.manifest.sequence):
                 raise ValueError(
                     "give length, as in sequences(32, length=80): no replay.sequence was collected"
                 )
@@ -273,12 +301,9 @@ class Dataset:
             self._members, self._rows(n_step, gamma), whole("buffer_bytes", buffer_bytes, 1), like
         )
 
-    def to_ray(self, *, n_step: int = 1, gamma: float = 0.99) -> Any:
+    def to_ray(self, *, n_step: int = 1, gamma: float = 0.99) -> ray.data.Dataset:
         """Its transitions as a `ray.data.Dataset`, with a column for each leaf. Arrays are tensor columns."""
-        transitions = self.transitions(n_step=n_step, gamma=gamma)
-        return importlib.import_module("stepstream.runtime.ray.ray_data").ray_dataset(
-            transitions
-        )  # a layer above
+        return self.transitions(n_step=n_step, gamma=gamma).to_ray()
 
     @functools.cached_property
     def _by_index(self) -> Transitions:
@@ -287,7 +312,7 @@ class Dataset:
     def _rows(self, n_step: int, gamma: float) -> Rows:
         return Rows.transitions(self.spec, whole("n_step", n_step, 1), fraction("gamma", gamma))
 
-    def _arguments(self, own: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(self, own: dict[str, object]) -> dict[str, object]:
         """What decides an iterator's items, beside its reader's own arguments."""
         steps = [catalog.steps for catalog in self._catalogs]
         hashes = "".join(part.sha256 for catalog in self._catalogs for part in catalog.parts)
@@ -298,7 +323,7 @@ class Dataset:
         }
 
     def _in_order(
-        self, pieces: list[Callable[[], Iterator[T]]], arguments: dict[str, Any], start: State, like: Tree
+        self, pieces: list[Callable[[], Iterator[T]]], arguments: dict[str, object], start: State, like: Tree
     ) -> DatasetIterator[T]:
         items = functools.partial(in_pieces, pieces)
         return DatasetIterator(items, self._arguments(arguments), (0, 0), start, like, self.spec)
@@ -312,18 +337,16 @@ class Dataset:
         epochs: int | None,
         start: State,
         like: Tree,
-    ) -> DatasetIterator[Any]:
+    ) -> DatasetIterator[Tree]:
         epochs = None if epochs is None else whole("epochs", epochs, 1)
         mixture = Mixture(self._members, self._weights, rows, options, whole("batch_size", size, 1), epochs)
         if epochs is None or self._weights is not None:
             mixture.shuffles()  # so that one with nothing to repeat is refused now
-        arguments = {
+        arguments: dict[str, object] = {
             "reader": reader,
             **options._asdict(),
             "shard": list(options.shard),
             "weights": self._weights,
-        }
-        arguments |= {
             "n_step" if rows.windows.cut else "length": rows.windows.length,
             "period": rows.windows.period,
         }
@@ -332,7 +355,7 @@ class Dataset:
 
 
 def _shuffle_options(
-    seed: Any, shard: Any, drop_last: bool, buffer_bytes: int, start: State
+    seed: object, shard: tuple[int, int], drop_last: bool, buffer_bytes: int, start: State
 ) -> ShuffleOptions:
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         raise ValueError(f"shard={shard!r} must be (index, count), as in (0, 4)")
@@ -350,7 +373,7 @@ def _shuffle_options(
     )
 
 
-def _checked_weights(weights: Any, count: int) -> list[float]:
+def _checked_weights(weights: Iterable[float], count: int) -> list[float]:
     found = list(weights) if isinstance(weights, Iterable) else []
     are_numbers = all(isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf for weight in found)
     if len(found) != count or not are_numbers or not any(found):

@@ -23,18 +23,24 @@ _BLOCK_BYTES = 4 << 20
 
 
 class Episode(NamedTuple):
-    """One whole episode. Arrays have an entry for each of its T steps, but `obs` has T + 1."""
+    """One whole episode of T steps, as `Dataset.episodes` gives it and `write_dataset` takes it."""
 
     obs: Tree
-    """`obs[i]` is what action `i` saw, and `obs[T]` the final observation."""
+    """`[T + 1, ...]`: `obs[i]` is what action `i` saw, and `obs[T]` the final observation."""
     act: Tree
+    """`[T, ...]`: the actions."""
     reward: Array
+    """`f32[T]`, or `f32[T, agents]`: each action's reward."""
     is_terminated: Array
+    """`bool[T]`: set at the last step, if the episode reached a terminal state."""
     is_truncated: Array
+    """`bool[T]`: set at the last step, if the episode was cut short."""
     info: Tree
+    """`[T, ...]`: the environment's info after each action."""
     extras: Tree
+    """`[T, ...]`: what the policy gave beside each action."""
     id: int
-    """As in the `episode` column; of several datasets, that × their count + its dataset's index."""
+    """Its value in the `episode` column; of several datasets, that × their count + its dataset's index."""
     lane: int
     """The environment that ran it, counted over all workers."""
     t: int

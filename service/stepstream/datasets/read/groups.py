@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +30,7 @@ class RowGroup(NamedTuple):
     start: int
     stop: int
     marks: Array
-    """As in a chunk, but without ranks."""
+    """Each step's flags and age, as in a chunk, but without ranks."""
     ended: Array
     version: Array
     reward: Array
@@ -43,11 +43,11 @@ class RowGroup(NamedTuple):
     finals: list[Array]
     """`[ends, ...]`: each episode's last frame."""
     lengths: Array
-    """`[ends]`"""
+    """`[ends]`: each episode's steps."""
     state_steps: Array
     """`[starts]`: the steps, counted from `start`, that have the policy's state."""
     states: list[Array]
-    """`[envs, starts, ...]`"""
+    """`[envs, starts, ...]`: the leaves of the policy's state at those steps."""
 
 
 class RowGroupReader:
@@ -59,13 +59,13 @@ class RowGroupReader:
         self.n_lanes = catalog.manifest.workers * self.spec.envs
         self.span = max((part.group_span for part in catalog.parts), default=1)
         self._groups: dict[tuple[str, int], RowGroup] = {}
-        self._footers: dict[str, Any] = {}
+        self._footers: dict[str, pq.FileMetaData] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[RowGroupReader], tuple[Catalog]]:
         return RowGroupReader, (self._catalog,)  # PyArrow's schema would come back with other fields
 
     def another(self) -> RowGroupReader:
-        """One for another thread."""
+        """A reader of the same dataset, for another thread."""
         other = object.__new__(RowGroupReader)
         vars(other).update(vars(self), _groups={}, _footers={})
         return other
@@ -128,7 +128,7 @@ class RowGroupReader:
         start = part.seq * spec.unroll + index * part.group_span
         stop = min(start + part.group_span, part.stop * spec.unroll)
 
-        def read_table(source: Any) -> Any:
+        def read_table(source: pa.NativeFile) -> pa.Table:
             file = pq.ParquetFile(
                 source, metadata=self._footers.get(part.name), page_checksum_verification=True
             )
@@ -176,6 +176,6 @@ class RowGroupReader:
             ],
         )
 
-    def _dense(self, table: Any, column: ParquetColumn) -> Array:
+    def _dense(self, table: pa.Table, column: ParquetColumn) -> Array:
         envs = self.spec.envs
         return column.from_arrow(table, len(table)).reshape(envs, len(table) // envs, *column.spec.shape)

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from stepstream_proto.like import observations_like
 from stepstream_proto.spec import Spec
@@ -30,9 +30,9 @@ class DatasetIterator(Generic[T]):
     def __init__(
         self,
         items: Items[T],
-        arguments: dict[str, Any],
+        arguments: dict[str, object],
         first: Position,
-        start: Mapping[str, Any] | None,
+        start: Mapping[str, object] | None,
         like: Tree,
         spec: Spec,
     ) -> None:
@@ -45,7 +45,7 @@ class DatasetIterator(Generic[T]):
         if (torch_data := sys.modules.get("torch.utils.data")) is not None:
             torch_data.IterableDataset.register(DatasetIterator)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         """Plain data, fit for JSON. A reader that is given it as `start=` yields what this one has yet to."""
         return self._arguments | {"position": list(self._position)}
 
@@ -86,10 +86,10 @@ class DatasetIterator(Generic[T]):
         converted: T = self._convert(item)
         return converted
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_running": None, "_convert": None}
 
-    def _position_in(self, start: Any, length: int) -> Position:
+    def _position_in(self, start: Mapping[str, object], length: int) -> Position:
         position = start.get("position") if isinstance(start, Mapping) else None
         if not isinstance(position, list | tuple) or not all(type(n) is int and n >= 0 for n in position):
             raise ValueError("start= must be what an iterator's state() gave")

@@ -12,6 +12,7 @@ import numpy as np
 
 from stepstream.datasets.read.shuffle import LoadPlan, Segment, Shuffle
 from stepstream.datasets.read.step_buffer import Read, StepBuffer
+from stepstream.replay.sampling.blocks import Block
 from stepstream.support.waiting import RETRY_S, Deadline
 from stepstream_proto.codec import Array
 
@@ -27,14 +28,9 @@ class Load(NamedTuple):
     read: Read
     goal_seed: int = 0
 
-    def ids(self) -> Array:
-        """The id of each window's first step."""
-        ids: Array = self.buffer.keys[self.places].view(np.int64)[:, 0]
-        return ids
-
 
 def load_segments(shuffle: Shuffle, segments: Sequence[Segment]) -> Load:
-    """With the windows in the segments' order, and within each lane by lane."""
+    """Reads the segments. The windows come in the segments' order, and within each lane by lane."""
     spec, rows = shuffle.spec, shuffle.rows
     *bases, size = itertools.accumulate((segment.places(spec.depth) for segment in segments), initial=0)
     buffer = StepBuffer(shuffle.groups.spec, spec, size, shuffle.member.first_worker)
@@ -56,27 +52,40 @@ def load_segments(shuffle: Shuffle, segments: Sequence[Segment]) -> Load:
 
 
 class Loader:
-    """The loads that have rows `start` to `stop - 1` of a shuffle, each with those rows' places in order."""
+    """Rows `start` to `stop - 1` of a shuffle, in their shuffled order. It holds two loads at most."""
 
     def __init__(self, shuffle: Shuffle, start: int, stop: int | None) -> None:
         self._shuffle, self._plans = shuffle, shuffle.loads(start, stop)
         self._thread = ThreadPoolExecutor(1, "stepstream-load")
         self._kept: tuple[list[Segment], Load] | None = None
         """The only load that there is, which the next epoch only shuffles again."""
+        self._current: Load | None = None
+        self._used = 0
         self._order(next(self._plans, None))
 
-    def next(self, deadline: Deadline | None = None) -> Load:
-        """Drop the last load first, or three are held. After an error, the same load is tried again."""
-        assert self._next is not None
-        while deadline is not None and not wait([self._next], RETRY_S).done:
-            deadline.check()
-        try:
-            load = self._next.result()
-        except Exception:
-            self._order(self._plan)
-            raise
-        self._order(next(self._plans, None))
-        return load
+    def take(self, n: int, deadline: Deadline | None = None) -> tuple[Load, Array]:
+        """A load, and the places of up to `n` next rows in it. After an error, that load is tried again."""
+        if self._current is None or self._used == len(self._current.places):
+            assert self._next is not None
+            self._current = None
+            while deadline is not None and not wait([self._next], RETRY_S).done:
+                deadline.check()
+            try:
+                self._current, self._used = self._next.result(), 0
+            finally:
+                self._order(self._plan if self._current is None else next(self._plans, None))
+        places = self._current.places[self._used : self._used + n].copy()
+        self._used += len(places)
+        return self._current, places
+
+    def fill(self, block: Block, at: Array) -> None:
+        """Writes the next rows to those of the block."""
+        while len(at):
+            load, places = self.take(len(at))
+            these, at = at[: len(places)], at[len(places) :]
+            if block.goals is not None:
+                block.goals.seeds[these] = places + load.goal_seed
+            load.read(block, these, places)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

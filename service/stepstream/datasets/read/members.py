@@ -10,8 +10,7 @@ import numpy as np
 
 from stepstream.datasets.format.catalog import Catalog, stored_sums
 from stepstream.datasets.format.columns import Columns
-from stepstream.datasets.format.store import Location, Store
-from stepstream.datasets.write.recording import commit_abandoned
+from stepstream.datasets.format.store import Location
 from stepstream_proto import tree
 from stepstream_proto.spaces import Discrete, parts
 from stepstream_proto.spec import ArraySpec, Spec
@@ -87,15 +86,9 @@ class Member(NamedTuple):
         return self.catalog.manifest.settings.get(UNKNOWN_SPACE, True) is not None
 
 
-def open_catalog(path: Location) -> Catalog:
-    """With all the steps of a recording whose service was killed."""
-    catalog = Catalog.of(store := Store(path))
-    return Catalog.of(store) if catalog.manifest.origin == "record" and commit_abandoned(store) else catalog
-
-
 def open_member(path: Location) -> Member:
-    """Raises DatasetError if there is no dataset, or a part is missing or of the wrong size."""
-    catalog = open_catalog(path)
+    """The dataset there. Raises DatasetError if there is none, or a part is missing or of the wrong size."""
+    catalog = Catalog.opened(path)
     catalog.raise_if_any(catalog.faults)
     return Member(catalog)
 

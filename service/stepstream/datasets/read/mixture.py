@@ -9,16 +9,17 @@ from __future__ import annotations
 import contextlib
 import fractions
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from stepstream.datasets.read.iterators import Position
-from stepstream.datasets.read.loader import Load, Loader
+from stepstream.datasets.read.loader import Loader
 from stepstream.datasets.read.members import Member
 from stepstream.datasets.read.shuffle import Rows, Shuffle, ShuffleOptions
-from stepstream.replay.sampling.blocks import Block, GoalDraw
+from stepstream.replay.sampling.blocks import GoalDraw
 from stepstream_proto.codec import Array
+from stepstream_proto.tree import Tree
 
 _BLOCK_BYTES = 4 << 20
 """Rows are gathered about this many bytes at a time, and batches are views of that."""
@@ -37,7 +38,7 @@ class Mixture(NamedTuple):
     epochs: int | None
 
     def shuffles(self) -> list[Shuffle]:
-        """Raises ValueError if a member must give rows for ever, or by weight, and has none."""
+        """Each member's plan. Raises ValueError if one must give rows for ever or by weight, and has none."""
         options = self.options._replace(buffer_bytes=self.options.buffer_bytes // len(self.members))
         shuffles = [Shuffle(member, self.rows, options) for member in self.members]
         needed = [each for each, weight in zip(shuffles, self.weights or (), strict=False) if weight]
@@ -52,7 +53,7 @@ class Mixture(NamedTuple):
                 )
         return shuffles
 
-    def batches(self, start: Position, part: tuple[int, int]) -> Iterator[tuple[Any, Position]]:
+    def batches(self, start: Position, part: tuple[int, int]) -> Iterator[tuple[Tree, Position]]:
         """The batches after `start[0]` rows, of the `part[0]`-th of `part[1]` parts of its shard.
 
         They run on across loads and epochs, so only the last may be short.
@@ -67,8 +68,8 @@ class Mixture(NamedTuple):
             total -= (total - given) % size
         stops = [None] * len(weights) if total is None else _counts(weights, total)
         with contextlib.ExitStack() as stack:
-            cursors = [
-                stack.enter_context(contextlib.closing(_Cursor(*each)))
+            loaders = [
+                stack.enter_context(contextlib.closing(Loader(*each)))
                 for each in zip(shuffles, _counts(weights, given), stops, strict=True)
             ]
             while total is None or given < total:
@@ -77,35 +78,11 @@ class Mixture(NamedTuple):
                     n = left - left % size or left
                 gamma = self.rows.goal_gamma
                 block = kind.block_for(n, None if gamma is None else GoalDraw(gamma, np.empty(n, np.int64)))
-                for cursor, places in zip(cursors, _places(weights, given, n), strict=True):
-                    cursor.fill(block, places)
+                for loader, places in zip(loaders, _places(weights, given, n), strict=True):
+                    loader.fill(block, places)
                 for batch in block.finish().batches(min(size, n)):
                     given += min(size, n)
                     yield batch, (given,)
-
-
-class _Cursor:
-    """One member's rows `start` to `stop - 1`, in their shuffled order."""
-
-    def __init__(self, shuffle: Shuffle, start: int, stop: int | None) -> None:
-        self._loader = Loader(shuffle, start, stop)
-        self._load: Load | None = None
-        self._used = 0
-
-    def fill(self, block: Block, at: Array) -> None:
-        """Writes its next rows to those of the block."""
-        while len(at):
-            if self._load is None or self._used == len(self._load.places):
-                self._load = None
-                self._load, self._used = self._loader.next(), 0
-            places = self._load.places[self._used : self._used + len(at)].copy()
-            if block.goals is not None:
-                block.goals.seeds[at[: len(places)]] = places + self._load.goal_seed
-            self._load.read(block, at[: len(places)], places)
-            self._used, at = self._used + len(places), at[len(places) :]
-
-    def close(self) -> None:
-        self._loader.close()
 
 
 def _whole_weights(weights: Sequence[float]) -> list[int]:

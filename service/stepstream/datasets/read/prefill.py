@@ -19,7 +19,7 @@ from stepstream.errors import ConfigError
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
-from stepstream_proto.layout import AGE_SHIFT, MAX_AGE, Layout
+from stepstream_proto.layout import Layout
 from stepstream_proto.spec import Spec
 
 _LOAD_BYTES = 64 << 20
@@ -38,8 +38,8 @@ class _ChunkSeries(NamedTuple):
 def prefill_chunks(path: str, spec: Spec, all_slots: Sequence[int], worker: int) -> Iterator[Chunk]:
     """At most `all_slots[worker]` chunks, from the lanes' earliest steps. No step goes to two workers.
 
-    `seq` counts from 0, and skips wherever the lanes do not continue. The return of an episode that began
-    before such a skip is NaN: replay samples steps, and does not count these episodes.
+    `seq` counts from 0, and skips wherever the lanes do not continue. Episodes' returns are 0:
+    replay samples these steps, and does not count their episodes.
 
     Raises:
         ConfigError: if the dataset cannot be read, or its steps are not of `spec`'s kind.
@@ -145,7 +145,6 @@ def _chunks(
     spec = layout.spec if layout.starts.nbytes else dataclasses.replace(layout.spec, state_period=None)
     stride = max(1, _LOAD_BYTES // (spec.chunk_steps * place_bytes(spec)))
     sources, lanes = np.divmod(series.lanes, groups.spec.envs)
-    returns = np.full((spec.envs, *spec.reward.shape), np.nan, np.float32)
     for done in range(0, series.chunks, stride):
         count = min(stride, series.chunks - done)
         buffer = StepBuffer(groups.spec, spec, spec.envs * (spec.depth + count * spec.unroll))
@@ -158,18 +157,4 @@ def _chunks(
         for index in range(count):
             places, chunk_seq = first + index * spec.unroll, seq + done + index
             sections = buffer.chunk_sections(layout, places, chunk_seq)
-            chunk = Chunk(worker, chunk_seq, int(buffer.version[places].min()), sections)
-            _fill_returns(chunk, layout, returns)
-            yield chunk
-
-
-def _fill_returns(chunk: Chunk, layout: Layout, returns: Array) -> None:
-    """Gives the chunk's ends their returns, advancing each lane's running sum as a worker would."""
-    steps, acted = layout.steps.read(chunk.sections), slice(layout.spec.depth - 1, -1)
-    is_first, rewards = steps.marks[:, acted] >> AGE_SHIFT & MAX_AGE == 0, steps.reward[:, acted]
-    is_first, totals = is_first[..., None] if layout.spec.agents else is_first, np.empty_like(rewards)
-    with np.errstate(all="ignore"):
-        for step in range(layout.spec.unroll):
-            totals[:, step] = returns[...] = np.where(is_first[:, step], 0, returns) + rewards[:, step]
-    t, lane = chunk.end_places(layout)
-    layout.ends.columns.episode_return.read(chunk.sections)[...] = totals[lane, t]
+            yield Chunk(worker, chunk_seq, int(buffer.version[places].min()), sections)

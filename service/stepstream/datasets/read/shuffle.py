@@ -26,9 +26,9 @@ from stepstream_proto.windows import WindowRule, complete_before, steps_to_start
 BUFFER_BYTES = 256 << 20
 _SEGMENTS_IN_LOAD = 4
 _GROUPS_IN_LOAD = 256
-"""However small they are, since each takes a millisecond or two, and the first batch waits for all."""
+"""The most row groups in a load, however small: each takes a millisecond, and a batch waits for all."""
 _INDEX_BYTES = 8
-"""For each window's entry in the shuffled order."""
+"""The size of each window's entry in the shuffled order."""
 
 
 def stateless(spec: Spec) -> Spec:
@@ -92,7 +92,7 @@ class LoadPlan(NamedTuple):
 
     segments: list[Segment]
     seed: list[int]
-    """For the order of their windows."""
+    """The seed of the order of their windows."""
     skipped: int = 0
     """How many of those have been given already."""
 
@@ -109,7 +109,7 @@ class Shuffle:
         self.groups, source = RowGroupReader(member.catalog), member.catalog.spec
         period = source.state_period if member.has_states(rows.spec, rows.windows.period) else None
         self.spec = dataclasses.replace(rows.spec, state_period=period)
-        """What is loaded."""
+        """The spec of what is loaded."""
         self._room = options.buffer_bytes // (place_bytes(self.spec) + _INDEX_BYTES)
         """The places that one load may take."""
         reaches = [(stretch, self._reach(stretch)) for stretch in member.catalog.stretches]
@@ -125,7 +125,7 @@ class Shuffle:
             self.share = self.share[: total // count]
 
     def loads(self, start: int, stop: int | None) -> Iterator[LoadPlan]:
-        """Those that have the rows from `start` to `stop - 1`, counting on through the epochs."""
+        """The loads that have the rows from `start` to `stop - 1`, counting on through the epochs."""
         if not self.share:
             return
         options, first_epoch = self._options, start // len(self.share)

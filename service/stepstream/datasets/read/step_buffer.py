@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -145,7 +145,7 @@ class StepBuffer:
         return first
 
     def _keys_of(self, stretch: Stretch, start: int, stop: int) -> Array:
-        """`[envs, steps, 2]`"""
+        """`uint32[envs, steps, 2]`: the keys of those steps."""
         shape = envs, unroll = self._source.envs, self._source.unroll
         seq, t = np.divmod(np.arange(start, stop), unroll)
         in_lane = step_id(self._first_worker + stretch.worker, seq, 0, t, *shape)
@@ -178,7 +178,7 @@ class StepBuffer:
         return [whole.take(self._state_rows[places], axis=0) for (whole,) in self._states]
 
     def reader(self, kind: BlockType, n_step: int = 1, gamma: float = 1.0) -> Read:
-        """Call it once all is added. A sequence's `first_state` is zero unless states were loaded."""
+        """What gathers rows, once all is added. A `first_state` is zero unless states were loaded."""
         from stepstream.replay.sampling.reader import (  # loads Numba, which reading in order never needs
             Reader,
             Runs,
@@ -233,7 +233,7 @@ class StepBuffer:
         return sections
 
 
-def _by_source(source: Tree, wanted: Tree) -> list[tuple[int, Any]]:
+def _by_source(source: Tree, wanted: Tree) -> list[tuple[int, Tree]]:
     """Each leaf of `wanted` that `source` has too, after its index there."""
     index = {path: i for i, (path, _) in enumerate(tree.items(source))}
     return [(index[path], leaf) for path, leaf in tree.items(wanted) if path in index]

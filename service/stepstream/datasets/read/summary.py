@@ -11,7 +11,7 @@ from stepstream.support.units import counted, short_size
 
 
 def summarize(catalog: Catalog, *, verify: bool) -> dict[str, Any]:
-    """Plain data, fit for JSON. The counts leave out parts that are missing or of the wrong size."""
+    """The summary, as plain data. The counts leave out parts that are missing or of the wrong size."""
     manifest, spec, parts = catalog.manifest, catalog.spec, catalog.parts
     faults = catalog.verify() if verify else catalog.faults
     lengths, terminated = Totals.joined(part.lengths for part in parts), sum(p.terminated for p in parts)
@@ -53,7 +53,7 @@ def summarize(catalog: Catalog, *, verify: bool) -> dict[str, Any]:
     }
 
 
-def _policy(parts: list[Part], version: int, weights: str) -> dict[str, Any]:
+def _policy(parts: list[Part], version: int, weights: str) -> dict[str, object]:
     returns = Totals.joined(part.policy_returns.get(str(version), Totals()) for part in parts)
     return {
         "policy_version": version,
@@ -63,8 +63,8 @@ def _policy(parts: list[Part], version: int, weights: str) -> dict[str, Any]:
     }
 
 
-def render(summary: dict[str, Any]) -> str:
-    s = summary
+def render(s: dict[str, Any]) -> str:
+    """A summary as lines of text."""
     unfinished = "" if s["complete"] else " so far"
     if unfinished and s["origin"] == "collect":
         unfinished = f" of {s['steps_asked']:,} (unfinished: collect with --resume)"

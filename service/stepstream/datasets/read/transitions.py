@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import collections
-import itertools
+import functools
 import operator
-import os
-import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, SupportsIndex
 
 import numpy as np
 
@@ -16,11 +13,15 @@ from stepstream.datasets.read.loader import Load, load_segments
 from stepstream.datasets.read.members import Member
 from stepstream.datasets.read.shuffle import Rows, Shuffle, ShuffleOptions
 from stepstream.datasets.read.step_buffer import place_bytes
+from stepstream.replay.sampling.blocks import BlockType
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.like import observations_like
 from stepstream_proto.records import Transition
 from stepstream_proto.tree import Tree
+
+if TYPE_CHECKING:
+    import ray.data
 
 _PIECE_BYTES = 64 << 20
 """The `buffer_bytes` for which pieces are cut. It is fixed, since it decides what an index means."""
@@ -42,7 +43,6 @@ class Transitions:
         )
         self._pieces = [(shuffle, segment) for shuffle in shuffles for segment in shuffle.segments]
         self._firsts = np.cumsum([0, *(len(segment.chosen) for _, segment in self._pieces)])
-        self._cache: _Cache | None = None
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -60,17 +60,28 @@ class Transitions:
         build, convert = structure.builder(), observations_like(self._like, self._rows.spec)
         return [convert(build(iter(row))) for row in zip(*leaves, strict=True)]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_cache": None}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in ("_load", "_kind")}
 
     @property
     def n_pieces(self) -> int:
         return len(self._pieces)
 
+    def to_ray(self) -> ray.data.Dataset:
+        """The rows as a Ray Dataset. Each piece is read by a task, so each node must reach the files."""
+        import ray.data
+
+        def read(batch: dict[str, Array]) -> Iterator[dict[str, Array]]:
+            for piece in batch["id"].tolist():
+                yield from self.columns(piece)
+
+        pieces = ray.data.range(self.n_pieces, override_num_blocks=max(1, self.n_pieces))
+        return pieces.map_batches(read, batch_size=None)
+
     def columns(self, piece: int) -> Iterator[dict[str, Array]]:
         """A piece's rows, some at a time, with an array for each leaf, such as `next_obs.position`."""
         shuffle, segment = self._pieces[piece]
-        load, kind = load_segments(shuffle, [segment]), self._rows.block_type()
+        load, kind = load_segments(shuffle, [segment]), self._kind
         step = max(1, _BLOCK_BYTES // kind.row_bytes)
         for places in np.split(load.places, range(step, len(load.places), step)):
             load.read(block := kind.block(len(places)), np.arange(block.n), places)
@@ -79,31 +90,20 @@ class Transitions:
     def _take(self, indices: Array) -> Transition:
         if (outside := indices[(indices < -len(self)) | (indices >= len(self))]).size:
             raise IndexError(f"index {outside[0]} is outside the dataset's {len(self):,} transitions")
-        if self._cache is None or self._cache.pid != os.getpid():
-            self._cache = _Cache(self._rows)
-        cache, indices = self._cache, indices % max(1, len(self))
-        block, pieces = cache.kind.block(len(indices)), np.searchsorted(self._firsts, indices, "right") - 1
+        indices = indices % max(1, len(self))
+        block, pieces = self._kind.block(len(indices)), np.searchsorted(self._firsts, indices, "right") - 1
         for piece in np.unique(pieces).tolist():
-            at, load = np.flatnonzero(pieces == piece), self._load(cache, piece)
+            at, load = np.flatnonzero(pieces == piece), self._load(piece)
             load.read(block, at, load.places[indices[at] - self._firsts[piece]])
         record: Transition = block.finish().record
         return record
 
-    def _load(self, cache: _Cache, piece: int) -> Load:
-        with cache.lock:
-            if piece not in cache.loads:
-                shuffle, segment = self._pieces[piece]
-                cache.loads[piece] = load_segments(shuffle, [segment])
-                sizes = itertools.accumulate(len(load.places) for load in reversed(cache.loads.values()))
-                for _ in range(min(sum(size > self._room for size in sizes), len(cache.loads) - 1)):
-                    cache.loads.popitem(last=False)
-            cache.loads.move_to_end(piece)
-            return cache.loads[piece]
+    @functools.cached_property
+    def _kind(self) -> BlockType:
+        return self._rows.block_type()
 
-
-class _Cache:
-    """The pieces that one process holds, the last used last."""
-
-    def __init__(self, rows: Rows) -> None:
-        self.pid, self.lock, self.kind = os.getpid(), threading.Lock(), rows.block_type()
-        self.loads: collections.OrderedDict[int, Load] = collections.OrderedDict()
+    @functools.cached_property
+    def _load(self) -> Callable[[int], Load]:
+        """Gives a piece by its index, and keeps as many of the last as `buffer_bytes` holds."""
+        pieces, kept = self._pieces, max(1, self.n_pieces * self._room // max(1, len(self)))
+        return functools.lru_cache(kept)(lambda index: load_segments(pieces[index][0], [pieces[index][1]]))

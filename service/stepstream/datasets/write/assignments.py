@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stepstream.datasets.format.manifest import Built, Part
 
@@ -21,8 +21,8 @@ class RecordingSetup(NamedTuple):
     """Where a service records, and what its manifest says of how."""
 
     destination: Destination
-    config: dict[str, Any]
-    settings: dict[str, Any]
+    config: dict[str, object]
+    settings: dict[str, object]
 
 
 class ChunkRange(NamedTuple):

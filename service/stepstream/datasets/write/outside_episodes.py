@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,8 +35,8 @@ class EpisodeChecker:
         self._space, self._count = action_space, 0
         self.spec: Spec | None = None
 
-    def check(self, episode: Any) -> Checked:
-        """Copies its arrays. Raises ValueError, naming the episode's index and the field."""
+    def check(self, episode: object) -> Checked:
+        """A copy of the episode. Raises ValueError, naming the episode's index and the field."""
         try:
             checked = self._check(episode)
         except ValueError as error:
@@ -44,7 +44,7 @@ class EpisodeChecker:
         self._count += 1
         return checked
 
-    def _check(self, episode: Any) -> Checked:
+    def _check(self, episode: object) -> Checked:
         fields = {name: _field(episode, name) for name in (*_REQUIRED, "info", "extras")}
         if isinstance(episode, Mapping) and "infos" in episode and "info" not in episode:
             raise ValueError("it has infos, which would not be stored; name them info")
@@ -98,14 +98,14 @@ class EpisodeChecker:
         )
 
 
-def _field(episode: Any, name: str) -> Any:
+def _field(episode: object, name: str) -> Tree:
     value = episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
     if value is None and name in _REQUIRED:
         raise ValueError(f"it has no {name}; an episode is a dict or an object with {', '.join(_REQUIRED)}")
     return {} if value is None else value
 
 
-def _array(value: Any, name: str) -> Array:
+def _array(value: object, name: str) -> Array:
     try:
         array = np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value, order="C")
         if array.dtype.kind != "c":
@@ -115,7 +115,7 @@ def _array(value: Any, name: str) -> Array:
     raise ValueError(f"{name} is not an array of real numbers or flags with one shape for all steps")
 
 
-def _arrays(node: Any, name: str, steps: int, path: Path = ()) -> Tree:
+def _arrays(node: Tree, name: str, steps: int, path: Path = ()) -> Tree:
     """A list is an array, as it is in NumPy. Dicts and tuples keep their form."""
     if node is None or isinstance(node, Mapping | tuple):
         node = dict(node) if isinstance(node, Mapping) else node
@@ -144,7 +144,7 @@ def _finite(array: Array, name: str) -> Array:
     return array
 
 
-def _flags(value: Any, name: str, steps: int) -> Array:
+def _flags(value: object, name: str, steps: int) -> Array:
     flags = _array(value, name)
     if flags.shape != (steps,) or ((flags != 0) & (flags != 1)).any():
         raise ValueError(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import secrets
 from collections.abc import Iterable
-from typing import Any
 
 from stepstream.datasets.format.catalog import Catalog, save_manifest
 from stepstream.datasets.format.manifest import MANIFEST, PART_NAME, Built, Manifest, Part
@@ -16,7 +15,7 @@ from stepstream.errors import ConfigError
 from stepstream_proto.spec import Spec
 
 
-def find_resumable(store: Store, settings: dict[str, Any], chunks: int, *, resume: bool) -> Catalog | None:
+def find_resumable(store: Store, settings: dict[str, object], chunks: int, *, resume: bool) -> Catalog | None:
     """The dataset to carry on with, or None for an empty folder. Anything else is refused."""
     if not (names := store.names()):
         return None
@@ -80,8 +79,8 @@ class Planner:
     @staticmethod
     def new(
         store: Store,
-        config: dict[str, Any],
-        settings: dict[str, Any],
+        config: dict[str, object],
+        settings: dict[str, object],
         built: Built,
         workers: int,
         chunks: int,

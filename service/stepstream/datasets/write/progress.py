@@ -5,23 +5,29 @@ from __future__ import annotations
 import datetime
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stepstream.support.units import short_count, short_size
+
+if TYPE_CHECKING:
+    import rich.progress
 
 _LOG_EVERY_S = 10.0
 
 
 class Progress(NamedTuple):
-    """How far a collection has come. `steps` and `total` count steps, and `nbytes` bytes written."""
+    """How far a collection has come, as `collect(progress=)` is told of it."""
 
     steps: int
-    """Made so far, in this run and earlier ones. It falls when a worker dies with a part unfinished."""
+    """The steps made so far, in this run and earlier ones. It falls when a worker dies within a part."""
     total: int
+    """The steps that the dataset will have."""
     nbytes: int
+    """The bytes written so far."""
     steps_per_s: float
-    """Over the last few seconds."""
+    """The rate over the last few seconds."""
     restarts: int
+    """How many times a worker has been replaced."""
     pids: tuple[int | None, ...]
     """Each worker's process, on its own node; None while it is being replaced."""
 
@@ -41,7 +47,7 @@ class ProgressDisplay:
     """A bar on standard error where that is a terminal, and otherwise a line now and then."""
 
     def __init__(self) -> None:
-        self._bar: Any = None
+        self._bar: rich.progress.Progress | None = None
         self._logged = -_LOG_EVERY_S
 
     def show(self, progress: Progress) -> None:

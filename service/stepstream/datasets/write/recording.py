@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from stepstream.datasets.format.catalog import Catalog, save_manifest
+from stepstream.datasets.format.journal import Committer, journals_of
 from stepstream.datasets.format.manifest import MANIFEST, Built, Manifest, read_manifest
-from stepstream.datasets.format.store import Store
+from stepstream.datasets.format.store import DRAFT_PREFIX, Store
 from stepstream.datasets.write.assignments import RecordingSetup
-from stepstream.datasets.write.journal import Committer, journals_of, worker_lock
 from stepstream.datasets.write.planner import mark_destination
 from stepstream.datasets.write.resuming import check_built, check_settings
 from stepstream.errors import ConfigError, DatasetError
+from stepstream.support.waiting import Deadline, Expired, retry
 
 LOCK_WAIT_S = 10.0
-"""For a worker that has been told to die."""
+"""How long a worker that has been told to die may keep the lock on its journals."""
 _SAVE_EVERY_S = 30.0
 _OPTION = "record.dir"
 _SAME_SEED = (
@@ -33,7 +35,7 @@ log = logging.getLogger("stepstream")
 
 @contextlib.contextmanager
 def recording(
-    folder: str, config: dict[str, Any], settings: dict[str, Any], *, resume: bool, afresh: bool = False
+    folder: str, config: dict[str, Any], settings: dict[str, object], *, resume: bool, afresh: bool = False
 ) -> Iterator[RecordingSetup]:
     """Holds the folder for a service. Leave the block once the workers are dead: it commits their journals.
 
@@ -47,7 +49,7 @@ def recording(
         if _resumable(store, settings, resume=resume):
             if afresh and read_manifest(store)[0].config.get("seed") == config.get("seed"):
                 log.warning(_SAME_SEED, store.label)
-            _commit_journals(store, LOCK_WAIT_S)
+            _commit_journals(store)
             _list_parts(store, complete=False)
         destination = mark_destination(store, config["dataset"]["part_steps"])
 
@@ -64,10 +66,10 @@ def recording(
             lister.join()
             try:
                 if store.has(MANIFEST):
-                    _list_parts(store, complete=_commit_journals(store, LOCK_WAIT_S))
+                    _list_parts(store, complete=_commit_journals(store))
             except (OSError, DatasetError) as error:
                 log.warning(
-                    "the last steps stay in journals in %s until it is next opened: %s", store.label, error
+                    "the last steps stay in journals in %s until it is resumed: %s", store.label, error
                 )
             if not journals_of(store):
                 store.remove_drafts()
@@ -81,23 +83,25 @@ def join(store: Store, setup: RecordingSetup, built: Built, workers: int) -> Non
         Manifest.new("record", setup.config, setup.settings, built, workers, 1).write(store)
 
 
-def commit_abandoned(store: Store) -> bool:
-    """Commits the journals of a service that was killed. Returns whether there were any, and no service."""
-    if not (store.is_local and journals_of(store)):
-        return False
-    try:
-        with store.claimed(_OPTION):
-            _list_parts(store, complete=_commit_journals(store, LOCK_WAIT_S))
-    except ConfigError:  # its service is running
-        return False
-    except OSError as error:
-        log.warning(
-            "the last steps in %s are left out, as its journals cannot be committed: %s", store.label, error
-        )
-    return True
+@contextlib.contextmanager
+def worker_lock(store: Store, worker: int) -> Iterator[bool]:
+    """Holds the lock on a worker's journals, which ends with its process. False: another still has it."""
+    with open(store.path(f"{DRAFT_PREFIX}lock-{worker}"), "ab") as file:
+        is_held = True
+        try:
+            retry(
+                lambda: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB),
+                BlockingIOError,
+                Deadline(LOCK_WAIT_S, ""),
+            )
+        except Expired:
+            is_held = False
+        except OSError:
+            pass  # the file system has no locks, of which the service has warned
+        yield is_held
 
 
-def _resumable(store: Store, settings: dict[str, Any], *, resume: bool) -> bool:
+def _resumable(store: Store, settings: dict[str, object], *, resume: bool) -> bool:
     """Whether there is a recording to carry on. The folder must otherwise be empty."""
     if not (names := store.names()):
         return False
@@ -118,26 +122,21 @@ def _resumable(store: Store, settings: dict[str, Any], *, resume: bool) -> bool:
     return True
 
 
-def _commit_journals(store: Store, wait_s: float) -> bool:
-    """Returns whether all were committed. Those of a worker that still lives are left to it."""
+def _commit_journals(store: Store) -> bool:
+    """Commits the journals, but for those of a worker that still lives. Returns whether none is left."""
 
     def commit(worker: int) -> bool:
-        with worker_lock(store, worker, wait_s) as is_held:
+        with worker_lock(store, worker) as is_held:
             if is_held:
                 Committer(store, worker).commit_all()
             else:
                 log.warning("worker %d still holds its journals in %s", worker, store.label)
         return is_held
 
-    return all(_in_threads(commit, range(read_manifest(store)[0].workers)))
-
-
-def _in_threads(task: Callable[[int], bool], workers: range) -> list[bool]:
-    """A Run may be closed as Python exits, when no thread can be started."""
-    if not threading.main_thread().is_alive():
-        return list(map(task, workers))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(task, workers))
+        # A Run may be closed as Python exits, when no thread can be started.
+        each = pool.map if threading.main_thread().is_alive() else map
+        return all([*each(commit, range(read_manifest(store)[0].workers))])
 
 
 def _list_parts(store: Store, *, complete: bool) -> None:

@@ -14,13 +14,12 @@ import time
 from collections.abc import Iterator
 
 from stepstream.datasets.format.columns import Columns
-from stepstream.datasets.format.store import Store
-from stepstream.datasets.write.journal import Committer, Header, Journal, state_mark
+from stepstream.datasets.format.journal import Committer, Header, Journal, state_mark
+from stepstream.datasets.format.parts import Series
 from stepstream.datasets.write.task_thread import TaskThread
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import MAX_AGE
 from stepstream_proto.roles import ChunkSink, Start
-from stepstream_proto.spec import Spec
 from stepstream_workers.loop import Clock
 
 _PART_BYTES, _PART_S = 64 << 20, 300.0
@@ -40,27 +39,12 @@ class WriteFailed(Exception):
 class RecordingSink:
     """A ChunkSink around `replay`. It holds at most two journals, and waits while the disk is behind."""
 
-    def __init__(
-        self,
-        replay: ChunkSink,
-        store: Store,
-        spec: Spec,
-        worker: tuple[int, int],
-        device: str,
-        part_steps: int | None,
-        clock: Clock,
-    ) -> None:
-        """`worker` is its number, and how many there are."""
-        self._replay, self._store, self._spec, self._worker, self._clock = (
-            replay,
-            store,
-            spec,
-            worker[0],
-            clock,
-        )
-        self._header = Header(spec.to_data(), worker[1], device, 0, None)
+    def __init__(self, replay: ChunkSink, series: Series, part_steps: int | None, clock: Clock) -> None:
+        self._replay, self._store, self._worker, self._clock = replay, series.store, series.worker, clock
+        spec = self._spec = series.layout.spec
+        self._header = Header(spec.to_data(), series.workers, series.device, 0, None)
         self._part_chunks = -(-(part_steps or _PART_BYTES // Columns(spec).row_bytes) // spec.chunk_steps)
-        self._committer, self._committing = Committer(store, self._worker), TaskThread("commit")
+        self._committer, self._committing = Committer(series.store, self._worker), TaskThread("commit")
         self._journal: Journal | None = None
         self._due = math.inf
 
@@ -121,7 +105,7 @@ class RecordingSink:
         if (journal := self._journal) is not None:
             self._journal, self._due, self._header = None, math.inf, self._header._replace(opens=self._closes)
             journal.close()
-            self._committing.run(self._committer.commit, journal.name)
+            self._committing.run(lambda: self._committer.commit(journal.name))
 
     def _offset(self, seq: int, opens: str | None) -> int:
         """What to add to the service's seqs from `seq` on, so that they follow those recorded."""

@@ -1,7 +1,6 @@
 """The checks that keep a resumed dataset's rows the same."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from stepstream.config.fingerprint import changes
 from stepstream.datasets.format.manifest import Built, Manifest
@@ -16,7 +15,7 @@ _FIXES = {
 }
 
 
-def check_settings(manifest: Manifest, settings: Mapping[str, Any], label: str) -> None:
+def check_settings(manifest: Manifest, settings: Mapping[str, object], label: str) -> None:
     """Refuses to resume a dataset that was collected with another fingerprint."""
     unknown = (manifest.settings.keys() ^ settings.keys()) & set(JAX_SETTINGS)
     if manifest.origin == "record":

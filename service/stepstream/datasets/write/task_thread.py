@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 
 class TaskThread:
@@ -14,9 +13,9 @@ class TaskThread:
         self.pool = ThreadPoolExecutor(1, f"stepstream-{name}")
         self._task: Future[None] | None = None
 
-    def run(self, task: Callable[..., None], *args: Any) -> None:
+    def run(self, task: Callable[[], None]) -> None:
         self.wait()
-        self._task = self.pool.submit(task, *args)
+        self._task = self.pool.submit(task)
 
     def wait(self) -> None:
         if self._task is not None:

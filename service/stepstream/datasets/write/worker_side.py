@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from stepstream.datasets.format.parts import Series
 from stepstream.datasets.format.store import Store, is_transient
 from stepstream.datasets.write import recording
 from stepstream.datasets.write.assignments import Assignment, Destination, RecordingSetup
-from stepstream.datasets.write.journal import worker_lock
 from stepstream.datasets.write.provenance import built_by
 from stepstream.datasets.write.recording_sink import RecordingSink, WriteFailed
 from stepstream.datasets.write.sink import ParquetSink
 from stepstream.errors import ConfigError
+from stepstream.support.waiting import Deadline, Expired, retry
 from stepstream_proto.roles import ChunkSink
 from stepstream_workers.loop import Clock
 
@@ -26,17 +26,18 @@ _APPEAR_S = 2.0
 """How long a network file system may take to show a new file."""
 
 
-def _open_store(destination: Destination, worker: int, fix: str) -> Store:
-    """Raises ConfigError unless this node sees the same folder as the driver."""
-    store, give_up = Store(destination.location), time.monotonic() + _APPEAR_S
-    while not store.has(destination.marker):
-        if time.monotonic() > give_up:
-            raise ConfigError(
-                f"{store.label} is not shared: worker {worker}, on {socket.gethostname()}, does not see what "
-                f"was written there. {fix}"
-            )
-        time.sleep(0.1)
-    return store
+def _series(destination: Destination, source: Source[Any], device: str, fix: str) -> Series:
+    """Where the worker's parts go. Raises ConfigError unless this node sees the driver's folder."""
+    store = Store(destination.location)
+    try:
+        retry(lambda: store.read(destination.marker), FileNotFoundError, Deadline(_APPEAR_S, ""))
+    except Expired:
+        raise ConfigError(
+            f"{store.label} is not shared: worker {source.worker}, on {socket.gethostname()}, does not see "
+            f"what was written there. {fix}"
+        ) from None
+    policies = source.deal.policies if source.deal else None
+    return Series(store, source.layout, source.worker, source.job.workers, device, policies)
 
 
 def collecting_sink(
@@ -44,8 +45,8 @@ def collecting_sink(
 ) -> ParquetSink:
     """The sink of a collection's worker. `assignment` waits until the driver has given one. Close it."""
     fix = "Give a folder that every node mounts, or a URL such as s3://bucket/name"
-    store = _open_store(destination, source.worker, fix)
-    return ParquetSink(store, source, destination.part_steps, device, assignment)
+    series = _series(destination, source, device, fix)
+    return ParquetSink(series, built_by(source, device), destination.part_steps, assignment)
 
 
 @contextlib.contextmanager
@@ -53,16 +54,14 @@ def recording_sink(
     replay: ChunkSink, setup: RecordingSetup, source: Source[Any], device: str, clock: Clock
 ) -> Iterator[ChunkSink]:
     """A sink that records each chunk, and then gives it to `replay`."""
-    destination, worker, workers = setup.destination, source.worker, source.job.workers
-    store = _open_store(destination, worker, "Give record.dir a folder that every node mounts")
-    recording.join(store, setup, built_by(source, device), workers)
+    series = _series(setup.destination, source, device, "Give record.dir a folder that every node mounts")
+    recording.join(series.store, setup, built_by(source, device), series.workers)
     # A last process that keeps the lock is frozen or cut off, and replay takes no more from it.
-    with worker_lock(store, worker, recording.LOCK_WAIT_S):
-        sink = RecordingSink(
-            replay, store, source.spec, (worker, workers), device, destination.part_steps, clock
-        )
-        with contextlib.closing(sink):
-            yield sink
+    with (
+        recording.worker_lock(series.store, series.worker),
+        contextlib.closing(RecordingSink(replay, series, setup.destination.part_steps, clock)) as sink,
+    ):
+        yield sink
 
 
 def write_failure(error: BaseException, destination: Destination) -> tuple[OSError, bool] | None:

@@ -2,7 +2,8 @@
 
 A Parquet file is unreadable until it is finished, so a recording worker first writes each chunk here, where
 it outlives the process. A full journal is then *committed*: made into a part, and deleted. One that a dead
-worker left is committed in the same way, by whoever comes next.
+worker left is committed in the same way, by the next writer. A reader makes the same parts, but in its own
+memory, so it changes nothing in the folder and needs no lock.
 
     entry = length u64 | padding | a checksummed file (`stepstream_proto.files`) | padding
 
@@ -14,7 +15,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import fcntl
 import itertools
 import logging
 import os
@@ -25,21 +25,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepstream.datasets.format.columns import Columns
 from stepstream.datasets.format.manifest import PART_NAME, Gap
-from stepstream.datasets.format.sidecar import FRESH, Sidecar, read_sidecar
-from stepstream.datasets.format.store import DRAFT_PREFIX, Store
-from stepstream.datasets.write.parts import PartBuilder, PartFile
+from stepstream.datasets.format.parts import PartWriter, Series, opening_of
+from stepstream.datasets.format.sidecar import Sidecar, read_sidecar
+from stepstream.datasets.format.store import Overlay, Store
 from stepstream.errors import DatasetError
-from stepstream.support.waiting import Deadline, Expired, retry
 from stepstream_proto.chunk import Chunk, ResumeState
-from stepstream_proto.codec import ALIGNMENT, DecodeError, aligned
+from stepstream_proto.codec import ALIGNMENT, Array, DecodeError, aligned
 from stepstream_proto.files import TrailerFormat, VersionError
 from stepstream_proto.layout import AGE_SHIFT, MAX_AGE, Layout
 from stepstream_proto.spec import Spec
 
 JOURNAL_NAME = re.compile(r"_journal-(\d{5})-(\d{10})")
 _ENTRY = TrailerFormat("journal_version", 1)
+_NO_BYTES = np.empty(0, np.uint8)
 
 log = logging.getLogger("stepstream")
 
@@ -47,7 +46,7 @@ log = logging.getLogger("stepstream")
 class Header(NamedTuple):
     """What it takes to make a part of a journal, with no service at hand."""
 
-    spec: dict[str, Any]
+    spec: dict[str, object]
     workers: int
     device: str
     offset: int
@@ -79,7 +78,7 @@ class Journal:
     def close(self) -> None:
         self._file.close()
 
-    def _write(self, content: Mapping[str, Any]) -> None:
+    def _write(self, content: Mapping[str, object]) -> None:
         pieces = list(_ENTRY.encode(content))
         size = sum(map(len, pieces))
         head = size.to_bytes(8, "little").ljust(ALIGNMENT, b"\0")
@@ -87,30 +86,22 @@ class Journal:
         self._file.flush()
 
 
-def journals_of(store: Store) -> dict[int, list[str]]:
-    """Each worker's, oldest first."""
-    found: dict[int, list[str]] = {}
-    for match in filter(None, map(JOURNAL_NAME.fullmatch, store.names())):
-        found.setdefault(int(match[1]), []).append(match[0])
-    return found
+def journals_of(store: Store) -> list[str]:
+    """The names of the folder's journals: worker after worker, and each worker's oldest first."""
+    return [name for name in store.names() if JOURNAL_NAME.fullmatch(name)]
 
 
-@contextlib.contextmanager
-def worker_lock(store: Store, worker: int, wait_s: float) -> Iterator[bool]:
-    """Holds the lock on a worker's journals, which ends with its process. False: another still has it."""
-    with open(store.path(f"{DRAFT_PREFIX}lock-{worker}"), "ab") as file:
-        is_held = True
-        try:
-            retry(
-                lambda: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB),
-                lambda error: isinstance(error, BlockingIOError),
-                Deadline(wait_s, ""),
-            )
-        except Expired:
-            is_held = False
-        except OSError:
-            pass  # the file system has no locks, of which the service has warned
-        yield is_held
+def with_journals(store: Store) -> Store:
+    """The folder as it would be with its journals committed. Their parts are only in memory."""
+    journals = []
+    for name in journals_of(store):
+        with contextlib.suppress(FileNotFoundError):  # its worker has just made a part of it
+            journals.append((name, np.frombuffer(store.read(name), np.uint8)))
+    overlay = Overlay(store.location)  # listed only now, so that it has those parts
+    while journals:
+        name, data = journals.pop(0)
+        Committer(overlay, int(name.split("-")[1])).write_parts(name, data)
+    return overlay
 
 
 class Committer:
@@ -122,17 +113,27 @@ class Committer:
             name for name in store.names() if (found := PART_NAME.fullmatch(name)) and int(found[1]) == worker
         ]
         self.last: Sidecar | None = read_sidecar(store, names[-1]) if names else None
-        """Of the worker's newest part. Its `resume.seq` is the service's seq after it."""
+        """The sidecar of the worker's newest part. Its `resume.seq` is the service's seq after it."""
 
     def commit_all(self, before: int | None = None) -> None:
-        """Those that an earlier process left. Chunks from the service's seq `before` on are dropped."""
+        """Commits the journals that are left over, without the service's chunks from `before` on."""
         self._store.remove_drafts(str(self._worker))
-        for name in journals_of(self._store).get(self._worker, ()):
-            self.commit(name, before)
+        for name in journals_of(self._store):
+            if name.startswith(f"_journal-{self._worker:05d}-"):
+                self.commit(name, before)
 
     def commit(self, name: str, before: int | None = None) -> None:
+        """Makes parts of the journal, and deletes it. One that is damaged is kept, as `*.damaged`."""
         path = self._store.path(name)
-        first, *entries = [*_entries(path)] or [{}]
+        data = np.memmap(path, np.uint8, "r").view(np.ndarray) if os.path.getsize(path) else _NO_BYTES
+        if self.write_parts(name, data, before):
+            self._store.remove(name)
+        else:
+            self._store.rename(name, f"{name}.damaged")
+
+    def write_parts(self, name: str, data: Array, before: int | None = None) -> bool:
+        """Writes a part for each run of chunks in a journal's bytes. Returns whether all were sound."""
+        first, *entries = [*_entries(self._store.path(name), data)] or [{}]
         if first:
             header = Header(*(first[field] for field in Header._fields))
             layout, stop = Layout(Spec.from_data(header.spec)), self.last.part.stop if self.last else 0
@@ -148,43 +149,34 @@ class Committer:
             for _, run in itertools.groupby(enumerate(wanted), lambda each: each[1][0].seq - each[0]):
                 consecutive = (entry for _, entry in run)
                 self.last = self._write_part(header, layout, *map(list, zip(*consecutive, strict=True)))
-        with contextlib.suppress(FileNotFoundError):
-            if None in (first, *entries):
-                os.rename(path, f"{path}.damaged")
-                log.warning(
-                    "%s.damaged has chunks that fail their checksums, which the recording lacks", path
-                )
-            else:
-                os.unlink(path)
+        if is_damaged := None in (first, *entries):
+            log.warning("%s has chunks that fail their checksums, and are left out", self._store.path(name))
+        return not is_damaged
 
     def _write_part(self, header: Header, layout: Layout, chunks: list[Chunk], marks: list[str]) -> Sidecar:
         last, first, spec = self.last, chunks[0], layout.spec
-        stop, served, closes = (last.part.stop, last.resume.seq, last.part.closes) if last else (0, 0, FRESH)
+        stop, served = (last.part.stop, last.resume.seq) if last else (0, 0)
         ages = layout.steps.columns.marks.read(first.sections)[:, spec.depth - 1] >> AGE_SHIFT & MAX_AGE
         began, gap = first.seq * spec.unroll - ages.astype(np.int64), None
-        if last and (first.seq, header.opens) == (stop, closes):
+        if last and (first.seq, header.opens) == (stop, last.part.closes):
             began = last.began
         elif first.seq:
             gap = Gap(
                 after=stop, lost=max(0, first.seq - header.offset - served), in_episodes=bool(ages.any())
             )
-        part = PartBuilder(layout, header.workers, first, began)
-        file = PartFile(self._store, Columns(spec), self._worker, last.sums if last else {})
-        with file.pending.discarded_on_error():
+        series = Series(self._store, layout, self._worker, header.workers, header.device)
+        part = PartWriter(series, first.seq, opening_of(layout, first), began)
+        with part.file.discarded_on_error():
             for chunk in chunks:
-                for rows, group in part.add(chunk, is_last=chunk is chunks[-1]):
-                    file.add(rows, group)
-        resume = ResumeState(
-            part.seqs.stop - header.offset, chunks[-1].policy_version, 0, np.empty(0, np.uint8)
-        )
-        return file.commit(part.sidecar(resume, (closes, marks[-1]), header.device, gap))
+                part.add_chunk(chunk)
+            part.flush()
+        resume = ResumeState(chunks[-1].seq + 1 - header.offset, chunks[-1].policy_version, 0, _NO_BYTES)
+        return part.commit(last, resume, marks[-1], gap)
 
 
-def _entries(path: str) -> Iterator[dict[str, Any] | None]:
-    """The journal's whole entries, with arrays as views of the file. One that is damaged is None."""
-    if not os.path.getsize(path):
-        return
-    data, at = np.memmap(path, np.uint8, "r").view(np.ndarray), 0
+def _entries(path: str, data: Array) -> Iterator[dict[str, Any] | None]:
+    """The journal's whole entries, with arrays as views of `data`. One that is damaged is None."""
+    at = 0
     while (start := at + ALIGNMENT) < len(data):
         size = int.from_bytes(data[at : at + 8].tobytes(), "little")
         if not 0 < size <= len(data) - start:  # as a writer that died, or its machine, leaves the end
