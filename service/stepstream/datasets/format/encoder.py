@@ -52,7 +52,7 @@ class Cells(NamedTuple):
 class ParquetEncoder:
     """Gives a file's bytes to `write`: each row group's as it is added, and last the footer's."""
 
-    def __init__(self, columns: Columns, write: Callable[[memoryview], object]) -> None:
+    def __init__(self, columns: Columns, write: Callable[[bytes | memoryview], object]) -> None:
         self._columns, self._sink = columns, write
         self._groups: list[Struct] = []
         self._offset = self._rows = 0
@@ -117,15 +117,15 @@ class ParquetEncoder:
             body = [np.frombuffer(_CODECS[codec].compress(whole), np.uint8)]
         crc = 0
         for piece in body:
-            crc = zlib.crc32(piece, crc)
+            crc = zlib.crc32(piece.data, crc)
         signed_crc = crc - (crc >> 31 << 32)
         encoded = _thrift(header | {2: size, 3: sum(map(len, body)), 4: signed_crc})[1]
-        self._write(encoded, *body)
+        self._write(encoded, *(piece.data for piece in body))
         return len(encoded) + size
 
-    def _write(self, *pieces: Piece) -> None:
+    def _write(self, *pieces: bytes | memoryview) -> None:
         for piece in pieces:
-            self._sink(memoryview(piece))
+            self._sink(piece)
             self._offset += len(piece)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import re
 import shutil
@@ -41,12 +42,12 @@ def load_minari(doing: str) -> ModuleType:
     """Imports Minari. Raises ValueError if the extra is not installed."""
     try:
         import h5py  # noqa: F401
-        import minari
+
+        return importlib.import_module("minari")
     except ImportError as error:
         raise ValueError(
             f'{doing} needs {error.name}; in stepstream\'s folder, run: pip install ".[minari]"'
         ) from None
-    return minari
 
 
 def export_minari(

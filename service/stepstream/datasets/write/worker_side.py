@@ -26,16 +26,21 @@ _APPEAR_S = 2.0
 """How long a network file system may take to show a new file."""
 
 
-def _series(destination: Destination, source: Source[Any], device: str, fix: str) -> Series:
-    """Where the worker's parts go. Raises ConfigError unless this node sees the driver's folder."""
+def shared_store(destination: Destination, worker: int) -> Store:
+    """The folder, for a worker. Raises ConfigError unless this node sees the same one as the driver."""
     store = Store(destination.location)
     try:
         retry(lambda: store.read(destination.marker), FileNotFoundError, Deadline(_APPEAR_S, ""))
     except Expired:
         raise ConfigError(
-            f"{store.label} is not shared: worker {source.worker}, on {socket.gethostname()}, does not see "
-            f"what was written there. {fix}"
+            f"{store.label} is not shared: worker {worker}, on {socket.gethostname()}, does not see what was "
+            "written there. Give a folder that every node mounts or, to collect, a URL such as s3://name"
         ) from None
+    return store
+
+
+def _series(destination: Destination, source: Source[Any], device: str) -> Series:
+    store = shared_store(destination, source.worker)
     policies = source.deal.policies if source.deal else None
     return Series(store, source.layout, source.worker, source.job.workers, device, policies)
 
@@ -44,8 +49,7 @@ def collecting_sink(
     destination: Destination, source: Source[Any], device: str, assignment: Callable[[], Assignment]
 ) -> ParquetSink:
     """The sink of a collection's worker. `assignment` waits until the driver has given one. Close it."""
-    fix = "Give a folder that every node mounts, or a URL such as s3://bucket/name"
-    series = _series(destination, source, device, fix)
+    series = _series(destination, source, device)
     return ParquetSink(series, built_by(source, device), destination.part_steps, assignment)
 
 
@@ -54,7 +58,7 @@ def recording_sink(
     replay: ChunkSink, setup: RecordingSetup, source: Source[Any], device: str, clock: Clock
 ) -> Iterator[ChunkSink]:
     """A sink that records each chunk, and then gives it to `replay`."""
-    series = _series(setup.destination, source, device, "Give record.dir a folder that every node mounts")
+    series = _series(setup.destination, source, device)
     recording.join(series.store, setup, built_by(source, device), series.workers)
     # A last process that keeps the lock is frozen or cut off, and replay takes no more from it.
     with (
