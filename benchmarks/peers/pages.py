@@ -36,12 +36,10 @@ def markdown(report: Report, labels: Mapping[str, str], claims: Mapping[str, str
             lines += ["", f"| {title} | Median | Best mode |", "| --- | ---: | --- |"]
             lines += [f"| {label} | {_figure(row)} | {_cell(row['note'])} |" for label, row in found]
     if checked := [(claim, report["rows"][name]) for name, claim in claims.items() if name in report["rows"]]:
-        lines += ["", "| stepstream against | Ratio | Target | |", "| --- | ---: | --- | --- |"]
+        lines += ["", "| stepstream against | Ratio |", "| --- | ---: |"]
         for claim, row in checked:
-            ratio = "" if row["value"] is None else f"{short(row['value'])}×"
-            lines.append(
-                f"| {claim} | {ratio} | {row['target'][0]} {row['target'][1]:g}× | {row['verdict']} |"
-            )
+            unit = "" if row["value"] is None else "×"
+            lines.append(f"| {claim} | {_figure(row)}{unit} |")
     return "\n".join(lines) + "\n"
 
 

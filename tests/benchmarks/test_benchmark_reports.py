@@ -106,6 +106,6 @@ def test_pages_show_failures_as_such_and_keep_the_prose(tmp_path):
         "| stepstream | 4M |  |\n| Slow & co | 1M | a \\| b |\n| Broken | failed | OSError: \\<gone\\> |"
         in text
     )
-    assert "| Slow | 4× | ≥ 10× | missed |" in text
+    assert "| Slow | 4× |\n" in text
     bars = ElementTree.fromstring(pages.svg(found, labels)).findall("{*}rect[@x]")
     assert [bar.get("width") for bar in bars] == ["400", "100", "0"]

@@ -7,7 +7,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def tokens(page):
@@ -42,4 +42,17 @@ def test_no_link_is_broken(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} <= set(links(ROOT / "README.md"))
+    pages = {page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md")}
+    assert pages <= set(links(ROOT / "README.md"))
+
+
+@pytest.mark.parametrize("page", ["docs/design.md", "CONTRIBUTING.md"])
+def test_every_path_in_a_guide_to_the_code_exists(page):
+    def exists(path):
+        top, _, rest = path.partition("/")
+        places = ROOT / path, ROOT / "service/stepstream" / path, ROOT / top / f"stepstream_{top}" / rest
+        return any(place.exists() for place in places)
+
+    prose = re.sub(r"\[.*?\]\(.*?\)", "", (ROOT / page).read_text())
+    paths = re.findall(r"`([\w./-]+(?:/|\.py))`", prose)
+    assert paths and [path for path in paths if not exists(path)] == []
