@@ -99,10 +99,6 @@ def rows(bench: Bench) -> Iterator[Row]:
     def host_copy() -> Figure:
         return Figure.of(rate(costs.copier(256 << 20), bench.sample_s / 2), "one thread, 256 MB", 1e-9)
 
-    def first_batch() -> Figure:
-        bench.stop_ray()
-        return Figure.of(service.first_batch_s(bench.config("S"), 1 if bench.quick else 3))
-
     yield Row("loop.S", "steps/s", lambda: Figure.of(*bench.loop()))
     yield from collecting(bench, "S", 0.75, 40)
     yield from collecting(bench, "MLP", 0.85, None)
@@ -120,7 +116,6 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row("cost.ingest", "GB/s", ingest)
     yield Row("cost.ingest.per-core", "GB/s", ingest_per_core)
     yield Row("cost.ray-call", "ms", ray_call)
-    yield Row("first-batch", "s", first_batch, ("≤", 8))
 
 
 def main() -> int:

@@ -32,7 +32,8 @@ from benchmarks import report, workloads
 from benchmarks.bench import Bench
 from benchmarks.report import Figure, NotMeasured, Row, short
 from benchmarks.timing import PATIENCE_S, wait_until
-from stepstream.datasets import Collected, Progress
+from stepstream.collection import Collected
+from stepstream.datasets import Progress
 
 Kill = tuple[float, Any]
 """At that share of the steps: a worker's number, or "job"."""

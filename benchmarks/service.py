@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -17,16 +14,9 @@ import psutil
 import stepstream
 from benchmarks.ceilings import unrollers
 from benchmarks.processes import Work, suspended
-from benchmarks.timing import PATIENCE_S, Rate, counter_rate, rate, wait_until
+from benchmarks.timing import Rate, counter_rate, rate, wait_until
 from benchmarks.workloads import BATCH, table_weights
 from stepstream import Config, Run
-
-_FIRST_BATCH = f"""
-import json, sys, time, stepstream
-with stepstream.start(json.loads(sys.argv[1]), address="local") as run:
-    run.sample({BATCH})
-    print(time.time())
-"""
 
 
 class Stored(NamedTuple):
@@ -158,13 +148,3 @@ def _wait_for_step(run: Run, version: int, action: int) -> None:
         return len(actions) > 0
 
     wait_until(arrived, f"a step of version {version}", poll_s=0.003)
-
-
-def first_batch_s(config: Config, repeats: int) -> Rate:
-    """From starting Python until a batch, with an embedded Ray of its own. Only the first can be cold."""
-    command, seconds = [sys.executable, "-c", _FIRST_BATCH, json.dumps(config.to_dict())], []
-    for _ in range(repeats):
-        began = time.time()
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=PATIENCE_S)
-        seconds.append(float(done.stdout.split()[-1]) - began)
-    return Rate.of(seconds)

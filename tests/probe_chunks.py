@@ -4,8 +4,9 @@ import numpy as np
 
 import probe
 from stepstream.replay.sampling.blocks import BlockType
-from stepstream.replay.sampling.draws import Request, RowKind
+from stepstream.replay.sampling.draws import Request
 from stepstream.replay.sampling.frame_deltas import unpack
+from stepstream.replay.settings import RowKind
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.layout import AGE_SHIFT, MAX_AGE, RANK_SHIFT, EndFields, Layout, StepFields

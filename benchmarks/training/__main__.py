@@ -1,11 +1,13 @@
-"""Training through a service with two workers, against the same training in one process under one jax.jit.
+"""Training through a service, against the same training in one process under one jax.jit.
+
+A row is `ray.CASE`, with two workers, or `inline.CASE`, with one that has all the lanes.
 
   cartpole-16x32, cartpole-64x64, breakout, navix, craftax
            PPO: 2×64 MLPs, 4 epochs of 8 minibatches; `lag0` is lock-step, `lag1` is max_policy_lag: 1
   dqn      double DQN in batches of 256, against flashbax; `spi8` is samples_per_insert: 8
   round    a lock-step round's fixed cost: from `publish` to the next rollout, with next to no work
 
-A round is one unroll of every lane and its updates; lanes are counted over both workers. The sides take
+A round is one unroll of every lane and its updates; lanes are counted over all workers. The sides take
 turns, and compilation is left out. A figure is the median over the turns of the one-process side's time
 for a round, divided by the service's, so above 1 the service is faster. Its note begins with the lowest and
 the highest. A GPU is used if JAX has one. A row whose suite is missing is not measured; for all of them:
@@ -32,9 +34,8 @@ from benchmarks.bench import Bench
 from benchmarks.report import Figure, NotMeasured, Row, short
 from benchmarks.timing import Rate
 from benchmarks.training import dqn, ppo, sides
-from stepstream_workers import device
 
-PPO_CASES = {  # each with the least ratio that meets its target
+PPO_CASES = {  # each with the least ratio that meets its target on Ray
     "cartpole-16x32": (ppo.Case("gymnax/CartPole-v1", 16, 32), 0.75),
     "cartpole-64x64": (ppo.Case("gymnax/CartPole-v1", 64, 64), 0.95),
     "breakout": (ppo.Case("gymnax/Breakout-MinAtar", 64, 128), 1.0),
@@ -60,30 +61,38 @@ def rows(bench: Bench) -> Iterator[Row]:
         with contextlib.redirect_stdout(sys.stderr):  # some suites print as they load
             return algorithm.one_process(case)
 
-    def ratio(algorithm: Any, case: ppo.Case | dqn.Case, *settings: int) -> Figure:
+    def ratio(backend: str, algorithm: Any, case: ppo.Case | dqn.Case, *settings: int) -> Figure:
         alone = one_process(case, algorithm)
 
         def compare() -> sides.Comparison:
-            with algorithm.through_service(case, *settings) as service:
+            with algorithm.through_service(case, *settings, backend=backend) as service:
                 return sides.compare(alone, service, turns, turn_s)
 
-        found = bench.on_ray([case, settings], compare)
+        found = (bench.on_ray if backend == "ray" else bench.once)([backend, case, settings], compare)
         theirs, ours, update = (short(times.median) for times in found[:3])
         times = f"{theirs} ms in one process, {ours} through the service, {update} for the update alone"
         return Figure.of(found.ratio, f"a round of {case.lanes}×{case.unroll}: {times}")
 
-    def fixed_cost() -> Figure:
-        with ppo.through_service(TINY, 0, learn=lambda learner, _: learner) as service:
+    def fixed_cost(backend: str) -> Figure:
+        with ppo.through_service(TINY, 0, lambda learner, _: learner, backend=backend) as service:
             rounds = sides.rounds_in(service, turn_s)
             return Figure.of(Rate.of([sides.round_ms(service, rounds) for _ in range(turns)]))
 
-    for name, (case, least) in PPO_CASES.items():
-        for lag in 0, 1:
-            yield Row(f"{name}.lag{lag}", "×", functools.partial(ratio, ppo, case, lag), ("≥", least))
-    for replayed in DQN_CASES:
-        name = f"dqn.spi{replayed.samples_per_insert}"
-        yield Row(name, "×", functools.partial(ratio, dqn, replayed), ("≥", 1.0))
-    yield Row("round", "ms", lambda: bench.on_ray("round", fixed_cost), ("≤", 3))
+    for backend in "inline", "ray":
+        for name, (case, least) in PPO_CASES.items():
+            for lag in 0, 1:
+                measure = functools.partial(ratio, backend, ppo, case, lag)
+                yield Row(
+                    f"{backend}.{name}.lag{lag}", "×", measure, ("≥", least if backend == "ray" else 0.95)
+                )
+        for replayed in DQN_CASES:
+            name, measure = (
+                f"dqn.spi{replayed.samples_per_insert}",
+                functools.partial(ratio, backend, dqn, replayed),
+            )
+            yield Row(f"{backend}.{name}", "×", measure, ("≥", 1.0 if backend == "ray" else 0.95))
+    yield Row("inline.round", "ms", lambda: fixed_cost("inline"))
+    yield Row("ray.round", "ms", lambda: bench.on_ray("round", lambda: fixed_cost("ray")), ("≤", 3))
 
 
 def main() -> int:
@@ -92,7 +101,6 @@ def main() -> int:
     options = parser.parse_args()
     options.only = [*options.rows, *(options.only or ())]
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share this process's GPU
-    device.avoid_wrong_sums()  # as workers do
     jax.config.update("jax_compilation_cache_dir", jax.config.jax_compilation_cache_dir or str(CACHE))
     first = jax.devices()[0]
     with Bench(options.quick) as bench:

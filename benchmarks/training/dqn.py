@@ -17,8 +17,8 @@ import stepstream
 from benchmarks.training import lanes, sides
 from benchmarks.training.networks import init_mlp, mlp
 from benchmarks.training.sides import Learner, OneProcess, ThroughService
-from benchmarks.workloads import BATCH
 
+BATCH = 256
 CAPACITY = 1 << 19
 GAMMA, EPSILON, TARGET_STEP = 0.99, 0.1, 0.01
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(10), optax.adam(1e-3))
@@ -120,11 +120,14 @@ def learn_from(learner: Learner, rows: stepstream.Transition) -> Learner:
 
 
 @contextlib.contextmanager
-def through_service(case: Case, overrides: dict[str, Any] | None = None) -> Iterator[ThroughService]:
+def through_service(
+    case: Case, overrides: dict[str, Any] | None = None, *, backend: str = "ray"
+) -> Iterator[ThroughService]:
     config = {
+        "backend": backend,
         "env": case.env_id,
         "policy": f"{__name__}:make_policy",
-        "workers": sides.workers(case.lanes, case.unroll),
+        "workers": sides.workers(backend, case.lanes, case.unroll),
         "replay": {"capacity": CAPACITY, "gamma": GAMMA, "samples_per_insert": case.samples_per_insert},
     }
     with stepstream.start(config, overrides) as run:

@@ -127,11 +127,14 @@ def learn_from(learner: Learner, rollout: stepstream.Rollout) -> Learner:
 
 
 @contextlib.contextmanager
-def through_service(case: Case, lag: int, learn: Any = learn_from) -> Iterator[ThroughService]:
+def through_service(
+    case: Case, lag: int, learn: Any = learn_from, *, backend: str
+) -> Iterator[ThroughService]:
     config = {
+        "backend": backend,
         "env": case.env_id,
         "policy": f"{__name__}:make_policy",
-        "workers": sides.workers(case.lanes, case.unroll) | {"max_policy_lag": lag},
+        "workers": sides.workers(backend, case.lanes, case.unroll) | {"max_policy_lag": lag},
         # The lease outlasts any turn of the other side, during which the shard is suspended.
         "replay": {"mode": "queue", "capacity": (lag + 2) * case.lanes * case.unroll, "lease_s": 120},
     }

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,11 @@ import psutil
 
 from benchmarks.processes import suspended
 from benchmarks.timing import Rate
-from stepstream import Run
 
-WORKERS = 2
+if TYPE_CHECKING:
+    from stepstream import Run
+
+WORKERS = {"ray": 2, "inline": 1}  # inline workers take turns, so one has all the lanes
 FEWEST_ROUNDS = 3  # in a turn
 
 
@@ -93,10 +95,10 @@ class Comparison(NamedTuple):
     """Of each pair of turns. Above 1, the service is faster."""
 
 
-def workers(lanes: int, unroll: int) -> dict[str, Any]:
+def workers(backend: str, lanes: int, unroll: int) -> dict[str, Any]:
     """The config's section for that many lanes in all, on the kind of device that this process uses."""
     gpus = "auto" if jax.default_backend() == "gpu" else 0
-    return {"count": WORKERS, "envs": lanes // WORKERS, "unroll": unroll, "gpus": gpus}
+    return {"count": WORKERS[backend], "envs": lanes // WORKERS[backend], "unroll": unroll, "gpus": gpus}
 
 
 def round_ms(side: Side, rounds: int) -> float:

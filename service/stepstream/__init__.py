@@ -86,7 +86,7 @@ _MODULES = {
 
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'stepstream' has no attribute {name!r}")
         module = importlib.import_module(f"stepstream.{_MODULES[name]}")

@@ -53,3 +53,10 @@ def test_a_quick_run_of_the_coordinators_benchmark_ends_with_both_rows(tmp_path)
     rows = quick_run("benchmarks.coordinator", tmp_path)[0]["rows"]
     assert list(rows) == ["direct.2-nodes.8-workers", "relayed.2-nodes.8-workers"]
     assert all(row["value"] > 0 for row in rows.values())
+
+
+@pytest.mark.slow
+def test_a_quick_run_of_the_starting_benchmark_times_both_backends(tmp_path):
+    rows = quick_run("benchmarks.starting", tmp_path, "--only", "first-batch")[0]["rows"]
+    inline, ray, ratio = (rows[f"first-batch.{name}"]["value"] for name in ("inline", "ray", "inline.of-ray"))
+    assert ratio == pytest.approx(inline / ray)

@@ -8,10 +8,9 @@ import numpy as np
 from probe_chunks import STATE_BYTES, Chunks
 from stepstream.replay.delivery.ledger import Shape
 from stepstream.replay.delivery.table import Table
-from stepstream.replay.sampling.draws import RowKind
 from stepstream.replay.sampling.reader import fill
 from stepstream.replay.sampling.selectors import reader_of
-from stepstream.replay.settings import ShardSettings
+from stepstream.replay.settings import RowKind, ShardSettings
 
 
 class Rig:

@@ -11,9 +11,8 @@ from probe_chunks import STATE_BYTES, Chunks
 from stepstream.replay.delivery.ledger import Shape
 from stepstream.replay.delivery.table import Table
 from stepstream.replay.sampling import frame_deltas
-from stepstream.replay.sampling.draws import RowKind
 from stepstream.replay.sampling.selectors import reader_of
-from stepstream.replay.settings import ShardSettings
+from stepstream.replay.settings import RowKind, ShardSettings
 from stepstream_proto import tree
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import ArraySpec

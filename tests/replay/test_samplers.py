@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from replay_rig import Rig, chi_square_z, numbers
 
-from stepstream.replay.sampling.draws import RowKind
 from stepstream.replay.sampling.sumtree import SumTree
+from stepstream.replay.settings import RowKind
 
 DRAWS = 200_000
 

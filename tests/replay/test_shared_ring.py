@@ -17,8 +17,8 @@ from replay_rig import Rig
 from probe_chunks import STATE_BYTES, Chunks
 from stepstream.errors import ConfigError
 from stepstream.replay.delivery.table import Table, planned_bytes
-from stepstream.replay.sampling.draws import RowKind
 from stepstream.replay.sampling.selectors import reader_of
+from stepstream.replay.settings import RowKind
 from stepstream.replay.store.memory import CAN_SHARE, HUGE_PAGE, Memory
 from stepstream.replay.store.ring import Ring
 from stepstream_proto import tree

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from replay_rig import Rig, numbers
 
 import probe
-from stepstream.replay.sampling.draws import RowKind
+from stepstream.replay.settings import RowKind
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.stacks import step_batch
 

@@ -11,7 +11,7 @@ from stepstream.control.shard.shard_server import QueueClient
 from stepstream.replay.delivery.leases import Leases
 from stepstream.replay.delivery.ledger import LEAST_RESERVED
 from stepstream.replay.delivery.messages import Leased, Offer, Superseded
-from stepstream.replay.sampling.draws import RowKind
+from stepstream.replay.settings import RowKind
 from stepstream.rpc.calls import Unavailable
 from stepstream.support.waiting import Deadline
 

@@ -100,7 +100,7 @@ def test_sequences_and_goals_have_the_share_too(data):
     assert (theirs.is_first == (t % LENGTH == 0)).all() and not any(
         leaf.any() for leaf in tree.leaves(theirs.first_state)
     )
-    batch = next(learner.stream("goal_batches", 64, 60, None, goal_gamma=1.0))
+    batch = next(learner.stream("goal_batches", 64, 60, None, goal_decay=1.0))
     theirs, _ = split(batch, batch.transitions.policy_version == -1)
     assert len(theirs.offset) == 32 and theirs.offset.any()
     assert (

@@ -20,7 +20,7 @@ from stepstream.client.timeouts import TimeoutExplainer
 from stepstream.config import Config
 from stepstream.control.shard.buffer_server import BufferClient
 from stepstream.replay.sampling.blocks import Record
-from stepstream.replay.sampling.draws import RowKind
+from stepstream.replay.settings import RowKind
 from stepstream.replay.store.ring import Ring
 from stepstream.stats import Stats
 from stepstream.support.arguments import whole

@@ -13,11 +13,11 @@ import numpy as np
 
 from stepstream.control.shard.buffer_server import BufferClient
 from stepstream.replay.sampling.blocks import Block
-from stepstream.replay.sampling.draws import Drawn, Feedback, Request, RowKind, ShardStatus
+from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
 from stepstream.replay.sampling.frame_deltas import unpack
 from stepstream.replay.sampling.reader import Reader, fill
 from stepstream.replay.sampling.selectors import reader_of
-from stepstream.replay.settings import ShardSettings
+from stepstream.replay.settings import RowKind, ShardSettings
 from stepstream.replay.store.ring import Ring, RingHandle
 from stepstream.rpc.calls import Unavailable
 from stepstream.support.waiting import Deadline

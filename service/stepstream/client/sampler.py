@@ -16,9 +16,9 @@ from stepstream.config import Config
 from stepstream.control.shard.buffer_server import BufferClient
 from stepstream.control.supervisor.watchdog import SILENT_S
 from stepstream.replay.sampling.blocks import Block, BlockType, GoalDraw
-from stepstream.replay.sampling.draws import Drawn, Request, RowKind
+from stepstream.replay.sampling.draws import Drawn, Request
 from stepstream.replay.sampling.reader import redrawn
-from stepstream.replay.settings import ShardSettings
+from stepstream.replay.settings import RowKind, ShardSettings
 from stepstream.replay.store.ring import Ring
 from stepstream.rpc.calls import Unavailable
 from stepstream.support.waiting import ANSWER_S, RETRY_S, Deadline, holding

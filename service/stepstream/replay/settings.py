@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from stepstream.replay.sampling.draws import RowKind
-
 if TYPE_CHECKING:
     from stepstream.config import Config
+
+
+class RowKind(enum.IntEnum):
+    """What one sampled row is."""
+
+    TRANSITION = 0
+    SEQUENCE = 1
 
 
 @dataclass(frozen=True)

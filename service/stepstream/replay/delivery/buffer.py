@@ -14,8 +14,8 @@ from stepstream.replay.delivery.ledger import Ledger
 from stepstream.replay.delivery.limiter import Limiter
 from stepstream.replay.delivery.messages import Joined, Position
 from stepstream.replay.delivery.shard import Shard
-from stepstream.replay.sampling.draws import Drawn, Feedback, Request, RowKind, ShardStatus
-from stepstream.replay.settings import ShardSettings
+from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
+from stepstream.replay.settings import RowKind, ShardSettings
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
 from stepstream_proto.step_ids import first_prefill_seq
@@ -114,7 +114,7 @@ class BufferShard(Shard):
         randoms = np.array(request.randoms)  # writable, as the kernels were compiled for
         if not request.gather:
             return Drawn(status, selector.select(randoms))
-        return Drawn(status, None, *selector.gather(randoms, request.goal_gamma))
+        return Drawn(status, None, *selector.gather(randoms, request.goal_decay))
 
     def follow(self, cursors: Mapping[int, int]) -> Array | None:
         """The next chunk of the first worker in `cursors` that has one; its newest if that one is gone."""

@@ -3,6 +3,11 @@
 The supervisor, which lives as long as the service, keeps a copy and gives it to a shard that has restarted.
 Two rules make that copy enough, whatever dies at once. Users see only totals that it holds, so none can
 fall. And a worker may start only chunks that it has *reserved*, so no seq is ever used twice.
+
+Reservations run about 4 s of work, and at least 16 chunks, ahead. When a worker and its shard both die, the
+new shard skips all that were reserved and one more, which leaves a gap. `steps_lost` is that gap. It is high
+by the chunks that a queue's learner acknowledged since the supervisor's last copy (half a second), if it died
+with both; and by steps that come back when a buffer goes to an older checkpoint and later to a newer one.
 """
 
 from __future__ import annotations
@@ -44,7 +49,7 @@ class Account:
     acked: tuple[int, ...] = ()
     """In a queue: those above the floor that are."""
 
-    def copy(self, **changes: Any) -> Account:
+    def copy(self, **changes: object) -> Account:
         return Account(**vars(self) | changes)
 
     def catch_up(self, other: Account) -> None:

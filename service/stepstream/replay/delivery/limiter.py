@@ -7,7 +7,9 @@ class Limiter:
     """Sampling never gets ahead of the ratio; inserts get ahead of it by a bounded slack.
 
     With chunks of n steps, requests of up to k steps and ratio r, the slack is r·n + k. So whenever a request
-    has to wait, a chunk is allowed, and the two never wait for each other.
+    has to wait, a chunk is allowed, and the two never wait for each other. Each further worker adds a chunk
+    to the slack. Each shard has its own, which counts its workers' share of every request. It holds no insert
+    back until `min_size` is reached and a window is complete.
     """
 
     def __init__(self, ratio: float, chunk_steps: int, workers: int) -> None:

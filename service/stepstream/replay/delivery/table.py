@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from stepstream.replay.delivery.ledger import Shape
-from stepstream.replay.sampling.draws import RowKind
-from stepstream.replay.sampling.selectors import selector_type
-from stepstream.replay.settings import ShardSettings
+from stepstream.replay.sampling.selectors import RingSelector, UniformSelector
+from stepstream.replay.settings import RowKind, ShardSettings
 from stepstream.replay.store.episodes import EpisodeLog
 from stepstream.replay.store.memory import Memory
 from stepstream.replay.store.ring import EMPTY, Ring
@@ -16,6 +15,14 @@ from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import Spec
+
+
+def selector_type(settings: ShardSettings) -> type[RingSelector]:
+    if settings.alpha is None:
+        return UniformSelector
+    from stepstream.replay.sampling import priorities  # loads Numba, which a queue never needs
+
+    return priorities.PrioritizedSelector
 
 
 def planned_bytes(settings: ShardSettings, layout: Layout, state_bytes: int) -> int:

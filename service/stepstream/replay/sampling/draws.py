@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import enum
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from stepstream.replay.settings import RowKind
 from stepstream.replay.store.ring import RingHandle
 from stepstream_proto.codec import Array
 from stepstream_proto.roles import Selection
 
 if TYPE_CHECKING:
     from stepstream.replay.sampling.frame_deltas import PackedRows
-
-
-class RowKind(enum.IntEnum):
-    """What one sampled row is."""
-
-    TRANSITION = 0
-    SEQUENCE = 1
 
 
 class Feedback(NamedTuple):
@@ -56,7 +49,7 @@ class Request(NamedTuple):
     kind: RowKind
     gather: bool
     """False if the learner will read the rows from shared memory."""
-    goal_gamma: float | None = None
+    goal_decay: float | None = None
     """If the rows are to have goals."""
 
 

@@ -46,14 +46,14 @@ class PackedRows(NamedTuple):
 
 
 def gather(
-    reader: Reader, select: Callable[[Array], Selection], randoms: Array, goal_gamma: float | None = None
+    reader: Reader, select: Callable[[Array], Selection], randoms: Array, goal_decay: float | None = None
 ) -> tuple[list[PackedRows], Array]:
     """Packs a row for each random number, and again if it was torn. Also returns any that never came."""
     packed = []
 
     def read(places: Array, selection: Selection) -> Array:
         n = len(selection.rows)
-        block = reader.kind.block_for(n, GoalDraw.of(goal_gamma, randoms[places[:n]]))
+        block = reader.kind.block_for(n, GoalDraw.of(goal_decay, randoms[places[:n]]))
         torn, frames = np.zeros(n, bool), []
         torn[reader.read(block, np.arange(n), *selection)] = True
         for stacks, nbytes in block.kind.large_frames:

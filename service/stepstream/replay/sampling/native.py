@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-F = TypeVar("F", bound=Callable[..., Any])
+from stepstream_proto.codec import Array
+
+Intrinsic = Callable[..., Any]
+"""A function that only a kernel can call."""
+F = TypeVar("F", bound=Callable[..., object])
 _BYTES = ir.IntType(8).as_pointer()
 _I1, _I8, _I32, _I64 = map(ir.IntType, (1, 8, 32, 64))
 CACHE_LINE = 64
@@ -37,44 +43,46 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
 
 
-def _native(signature: Any, emit: Callable[..., Any]) -> Callable[..., Any]:
+def _native(signature: Signature, emit: Callable[..., ir.Value]) -> Intrinsic:
     """An intrinsic whose body is `emit(builder, *arguments)`."""
 
-    def build(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+    def build(
+        context: BaseContext, builder: ir.IRBuilder, _: object, arguments: Sequence[ir.Value]
+    ) -> ir.Value:
         result = emit(builder, *arguments)
         return context.get_dummy_value() if signature.return_type == types.void else result
 
-    typers: list[Callable[..., Any]] = [
+    typers: list[Callable[..., object]] = [
         lambda context: (signature, build),
         lambda context, a: (signature, build),
         lambda context, a, b: (signature, build),
         lambda context, a, b, c: (signature, build),
     ]
-    return cast(Callable[..., Any], intrinsic(typers[len(signature.args)]))
+    return cast(Intrinsic, intrinsic(typers[len(signature.args)]))
 
 
-def _loader(kind: Any, llvm: Any) -> Callable[..., Any]:
+def _loader(kind: types.Type, llvm: ir.Type) -> Intrinsic:
     return _native(kind(types.int64), lambda b, at: b.load(b.inttoptr(at, llvm.as_pointer()), align=1))
 
 
-def _storer(kind: Any, llvm: Any) -> Callable[..., Any]:
+def _storer(kind: types.Type, llvm: ir.Type) -> Intrinsic:
     return _native(
         types.void(types.int64, kind), lambda b, at, x: b.store(x, b.inttoptr(at, llvm.as_pointer()), align=1)
     )
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
     function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
     builder.call(function, [builder.inttoptr(address, _BYTES), _I32(0), _I32(3), _I32(1)])
 
 
-def _copy_bytes(builder: Any, to: Any, source: Any, n: Any) -> None:
+def _copy_bytes(builder: ir.IRBuilder, to: ir.Value, source: ir.Value, n: ir.Value) -> None:
     function = builder.module.declare_intrinsic("llvm.memcpy", [_BYTES, _BYTES, _I64])
     builder.call(function, [builder.inttoptr(to, _BYTES), builder.inttoptr(source, _BYTES), n, _I1(0)])
 
 
-def _zero_bytes(builder: Any, to: Any, n: Any) -> None:
+def _zero_bytes(builder: ir.IRBuilder, to: ir.Value, n: ir.Value) -> None:
     function = builder.module.declare_intrinsic("llvm.memset", [_BYTES, _I64])
     builder.call(function, [builder.inttoptr(to, _BYTES), _I8(0), n, _I1(0)])
 
@@ -93,7 +101,7 @@ _memcpy = _native(types.void(types.int64, types.int64, types.int64), _copy_bytes
 zero = _native(types.void(types.int64, types.int64), _zero_bytes)
 
 
-def _stream_line(builder: Any, to: Any, source: Any) -> None:
+def _stream_line(builder: ir.IRBuilder, to: ir.Value, source: ir.Value) -> None:
     line = ir.VectorType(_I64, CACHE_LINE // 8).as_pointer()
     store = builder.store(
         builder.load(builder.inttoptr(source, line), align=1), builder.inttoptr(to, line), align=CACHE_LINE
@@ -101,7 +109,7 @@ def _stream_line(builder: Any, to: Any, source: Any) -> None:
     store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
 
-def _compare_lines(builder: Any, first: Any, second: Any) -> Any:
+def _compare_lines(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     line = ir.VectorType(_I64, CACHE_LINE // 8).as_pointer()
     words = (builder.load(builder.inttoptr(address, line), align=1) for address in (first, second))
     return builder.icmp_unsigned("!=", builder.bitcast(builder.icmp_unsigned("!=", *words), _I8), _I8(0))
@@ -114,9 +122,10 @@ drain = _native(types.void(), lambda b: b.fence("seq_cst"))
 
 
 @inlined
-def address_of(array: Any) -> Any:
+def address_of(array: Array) -> int:
     """As a signed number, like every address here: Numba adds signed to unsigned as floats."""
-    return numba.int64(array.ctypes.data)
+    address: int = numba.int64(array.ctypes.data)
+    return address
 
 
 @inlined

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from stepstream.replay.sampling.draws import RowKind
 from stepstream.replay.sampling.native import inlined, kernel
 from stepstream.replay.sampling.selectors import RingSelector
 from stepstream.replay.sampling.sumtree import TINY, SumTree
-from stepstream.replay.settings import ShardSettings
+from stepstream.replay.settings import RowKind, ShardSettings
 from stepstream.replay.store.ring import EMPTY, Ring
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array

@@ -7,9 +7,8 @@ import math
 from typing import TYPE_CHECKING
 
 from stepstream.replay.sampling.blocks import BlockType
-from stepstream.replay.sampling.draws import RowKind
 from stepstream.replay.sampling.windows import Windows
-from stepstream.replay.settings import ShardSettings
+from stepstream.replay.settings import RowKind, ShardSettings
 from stepstream.replay.store.ring import Ring
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
@@ -53,11 +52,11 @@ class RingSelector(Selector):
         """The lowest priority ** alpha above 0, and the highest that a learner has set."""
         return math.inf, 0.0
 
-    def gather(self, randoms: Array, goal_gamma: float | None = None) -> tuple[list[PackedRows], Array]:
+    def gather(self, randoms: Array, goal_decay: float | None = None) -> tuple[list[PackedRows], Array]:
         """A row for each random number, packed for another node; and which of them it could not fill."""
         from stepstream.replay.sampling.frame_deltas import gather  # loads Numba, which a queue never needs
 
-        return gather(self.reader, self.select, randoms, goal_gamma)
+        return gather(self.reader, self.select, randoms, goal_decay)
 
     def remove(self, slot: int) -> None:
         """Takes note that a ring's oldest chunk has gone, with none in its place."""
@@ -88,18 +87,8 @@ class UniformSelector(RingSelector):
         raise ValueError("update_priorities needs replay.sampler=prioritized")
 
 
-def selector_type(settings: ShardSettings) -> type[RingSelector]:
-    if settings.alpha is None:
-        return UniformSelector
-    from stepstream.replay.sampling.priorities import (
-        PrioritizedSelector,  # loads Numba, which a queue never needs
-    )
-
-    return PrioritizedSelector
-
-
 def reader_of(ring: Ring, settings: ShardSettings, kind: RowKind, *, by_address: bool = False) -> Reader:
-    from stepstream.replay.sampling.reader import Reader  # likewise
+    from stepstream.replay.sampling.reader import Reader  # loads Numba, which a queue never needs
 
     block_type = BlockType(ring.layout.spec, settings.length_of(kind), by_address=by_address)
     return Reader(ring, block_type, settings.n_step, settings.gamma)

@@ -88,6 +88,11 @@ class ShardSink:
     def lost(self) -> int:
         return self._shard.accounts[self._worker].lost
 
+    @property
+    def delivered(self) -> int:
+        """The seq below which no chunk will be made again."""
+        return self._shard.next_seqs[self._worker]
+
     def starts(self) -> Iterator[Start]:
         """Where the last stored chunk stopped, each time that it is asked."""
         shard, worker = self._shard, self._worker
@@ -120,14 +125,13 @@ class InlineWorker:
         self.producer, self.shard, self._clock = producer, shard, clock
         source = producer.source
         self.number = source.worker
-        self._sink: ChunkSink = ShardSink(
-            shard, self.number, Shape(source.spec.to_data(), source.state_bytes)
-        )
+        replay = ShardSink(shard, self.number, Shape(source.spec.to_data(), source.state_bytes))
+        self._sink: ChunkSink = replay
         source.compile()
         if record is not None:
             from stepstream.datasets.write.worker_side import recording_sink  # loads PyArrow
 
-            self._sink = opened.enter_context(recording_sink(self._sink, record, source, device, clock))
+            self._sink = opened.enter_context(recording_sink(replay, record, source, device, clock))
         self._starts = self._sink.starts()
         self._is_in_step = False
         """Whether the source stands where the last stored chunk stopped."""
