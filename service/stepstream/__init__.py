@@ -6,7 +6,7 @@ Importing this package loads neither JAX nor Ray.
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from stepstream.errors import ClusterError, ConfigError, ServiceError, ServiceStopped
 from stepstream_proto.params import save_params

@@ -49,7 +49,7 @@ class Account:
     acked: tuple[int, ...] = ()
     """In a queue: those above the floor that are."""
 
-    def copy(self, **changes: object) -> Account:
+    def copy(self, **changes: Any) -> Account:
         return Account(**vars(self) | changes)
 
     def catch_up(self, other: Account) -> None:
