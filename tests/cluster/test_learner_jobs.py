@@ -66,24 +66,10 @@ def test_the_script_goes_with_its_imports_and_the_files_that_its_arguments_name(
 
 
 def test_a_learner_that_starts_the_service_finds_the_config_and_its_files_in_place(project, tmp_path):
-    learner = plan("python", "-m", "agent.train")
-    assert learner.starts_service and not plan("python", "-m", "agent.train", serve=True).starts_service
+    learner = plan("python", "-m", "agent.train", serve=False)
+    assert learner.starts_service and not plan("python", "-m", "agent.train").starts_service
     expected = {"agent/__init__.py", "agent/train.py", "run.yaml", "envs/maze.py"}
     assert shipped(learner, tmp_path / "job") == expected
-
-
-@pytest.mark.parametrize(
-    ("text", "starts"),
-    [
-        ("from stepstream import start", True),
-        ("import stepstream\nstepstream.start() if 1 else stepstream.connect()", False),
-        ("import stepstream\nthread.start()  # stepstream.start", False),
-        ("def (", False),
-    ],
-)
-def test_which_scripts_start_a_service(project, text, starts):
-    (project / "train.py").write_text(text)
-    assert plan("python", "train.py").starts_service == starts
 
 
 def test_the_script_is_named_as_the_job_will_find_it(project):
@@ -123,9 +109,12 @@ def test_a_shell_gives_the_learner_its_arguments_as_text_and_no_gpu(project, pro
         ("submit run.yaml --learner-gpus=-1 -- true", "must be a whole number, or a share"),
         ("submit run.yaml --steps=1 --out=/data -- true", "has no learner"),
         ("submit run.yaml --resume -- true", "--resume needs checkpoint.dir"),
-        ("submit run.yaml --resume -- python -m agent.train", "--resume cannot reach"),
+        ("submit run.yaml --resume --no-serve -- python -m agent.train", "--resume cannot reach"),
         ("submit run.yaml --no-wait --set checkpoint=saved", "checkpoint.dir=saved is relative"),
         ("submit run.yaml --set runtime_env.working_dir=envs -- python ../agent/train.py", "must be inside"),
+        ("submit run.yaml --set backend=inline", "backend=inline runs everything inside the learner's; add"),
+        ("submit run.yaml --set backend=inline --steps=1 --out=/data", "`stepstream submit` needs other"),
+        ("serve run.yaml --set backend=inline", "`stepstream serve` needs other processes"),
         ("serve run.yaml -- no-such-program", "'no-such-program' is missing"),
         ("scale a", "give one number of workers"),
         ("scale a 2 --workers=3", "give one number of workers"),

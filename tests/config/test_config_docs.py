@@ -3,7 +3,8 @@ from pathlib import Path
 
 import yaml
 
-from stepstream.config import Config, SequenceConfig, load_config
+from stepstream.config import Config, load_config
+from stepstream.config.schema import SequenceConfig
 
 PAGE = (Path(__file__).parents[2] / "docs/config.md").read_text()
 ROWS = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", PAGE, re.MULTILINE))

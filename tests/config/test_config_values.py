@@ -124,7 +124,7 @@ def test_json_is_read_as_json(load):
         ("env: {kwargs: {a: {1: x, 01: y}}}", "env.kwargs.a.01 is given twice"),
         ("env: {kwargs: {a: {1: x, '1': y}}}", "env.kwargs.a.1 is given twice"),
         ("[" * 5000, "nests without end"),
-        ("? env.kwargs" + ".a" * 5000 + "\n: 1", "parts"),
+        ("? env.kwargs" + ".a" * 5000 + "\n: 1", "over 100 levels deep"),
     ],
     ids=range(9),
 )

@@ -57,6 +57,11 @@ def test_an_unchanged_script_resumes(resume, stored):
     assert resume(RELEASED, config_of(kwargs(1)))
 
 
+def test_either_backend_resumes_what_the_other_stored(resume, stored):
+    assert stored["checkpoint"]["backend"] == "ray"
+    assert resume(stored, load_config(config_of(kwargs(1)), {"backend": "inline"}))
+
+
 @pytest.mark.parametrize("name", kwargs(1))
 def test_a_changed_value_is_refused_by_name(resume, stored, name):
     for settings in [stored, RELEASED] if name in IN_THE_REPR else [stored]:

@@ -30,7 +30,7 @@ def test_every_key_is_offered_and_takes_its_default():
     defaults = Config().to_dict()
     VALIDATOR.validate(defaults)
     assert list(SCHEMA["properties"]) == list(defaults)
-    assert SCHEMA["properties"]["workers"]["anyOf"][0]["properties"]["envs"]["default"] == 1024
+    assert SCHEMA["$defs"]["WorkersConfig"]["properties"]["envs"]["default"] == 1024
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)

@@ -8,6 +8,8 @@
 Each file is written atomically, with a version and a checksum (`stepstream_proto.files`).
 """
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import logging
@@ -16,7 +18,7 @@ import re
 import shutil
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +26,9 @@ from stepstream.errors import ConfigError
 from stepstream.support import locks
 from stepstream_proto import files
 from stepstream_proto.codec import DecodeError
+
+if TYPE_CHECKING:  # Actors read and write checkpoints, and need no Pydantic.
+    from stepstream.config import Config
 
 VERSION = 1
 SERVICE_FILE, LEARNER_FILE = "service.bin", "learner.bin"
@@ -41,8 +46,9 @@ class Resumed(NamedTuple):
     """Where a service has carried on from."""
 
     number: int = 0
-    """Of the checkpoint; 0 for a fresh start."""
+    """The checkpoint's number, or 0 for a fresh start."""
     has_learner: bool = False
+    """Whether that checkpoint has the learner's state."""
     passed_over: tuple[int, ...] = ()
     """Later checkpoints, which are ahead of the learner. This service never restores from them."""
     keeps_end_info: bool = True
@@ -109,7 +115,7 @@ class Checkpoints:
         return None if number is None else read_file(self.path(number) / LEARNER_FILE)
 
     def note_learner_began(self, number: int) -> None:
-        """A learner has no state yet. Until it saves some, a resume comes back to that checkpoint."""
+        """Records that a learner has no state yet. Until it saves some, a resume comes back to `number`."""
         write_file(self.folder / BEGAN_FILE, {"number": number})
 
     def prune(self, keep: int, passed_over: Iterable[int] = ()) -> None:
@@ -134,11 +140,14 @@ class Checkpoints:
         in_use = f"checkpoint.dir={self.folder} is in use by another service; give each its own folder"
         return locks.exclusive(lock, self.folder, in_use)
 
-    def prepare(self, config: Mapping[str, Any], *, resume: bool) -> Resumed:
+    def prepare(self, config: Config | Mapping[str, object], *, resume: bool) -> Resumed:
         """Where a starting service carries on: at the newest sound checkpoint that its learner can resume.
 
-        `config` is from `Config.to_dict`. Damaged checkpoints are renamed, never removed.
+        Damaged checkpoints are renamed, never removed.
         """
+        from stepstream.config import Config
+
+        config = config if isinstance(config, Config) else Config.from_dict(config)
         if not (found := self.finished()):
             (self.folder / BEGAN_FILE).unlink(missing_ok=True)
         if found and not resume:
@@ -174,16 +183,14 @@ class Checkpoints:
 
     def _in_step_with_learner(self) -> list[int]:
         """The checkpoints that have a learner's state, and then where it began; 0 is a fresh start."""
-        numbers, began = self.finished(), []
+        numbers = list(filter(self.has_learner, self.finished()))
         with contextlib.suppress(DecodeError):
-            began = (
-                [number] if (number := read_file(self.folder / BEGAN_FILE)["number"]) in (0, *numbers) else []
-            )
-        return [*filter(self.has_learner, numbers), *began]
+            numbers += {read_file(self.folder / BEGAN_FILE)["number"]} & {0, *self.finished()}
+        return numbers
 
-    def _verify(self, number: int, config: Mapping[str, Any]) -> Resumed:
-        """Raises DecodeError for damage, and ConfigError for other settings."""
-        from stepstream.config.fingerprint import STEP_KEYS, changes, fingerprint  # Actors need no pydantic.
+    def _verify(self, number: int, config: Config) -> Resumed:
+        """Reads a checkpoint through. Raises DecodeError for damage, and ConfigError for other settings."""
+        from stepstream.config.fingerprint import STEP_KEYS, changes, fingerprint
 
         service = read_file(self.path(number) / SERVICE_FILE)
         if service.get("has_learner"):
@@ -192,7 +199,7 @@ class Checkpoints:
         if not isinstance(saved, dict):
             raise DecodeError(f"{self.path(number) / SERVICE_FILE} holds no config")
         keys = (*STEP_KEYS, *(f"replay.{key}" for key in _REPLAY_KEYS))
-        changed = changes(fingerprint(saved, keys), fingerprint(config, keys))
+        changed = changes(fingerprint(saved, keys), fingerprint(config.to_dict(), keys))
         if any(each.key == "workers.count" for each in changed):  # which divides the capacity anew
             changed = [each for each in changed if each.key not in ("workers.count", "replay.capacity")]
         if changed:
@@ -201,7 +208,7 @@ class Checkpoints:
                 f"{self.path(number)} was saved with other settings: {listed}; set them back, "
                 "or choose another checkpoint.dir"
             )
-        for index in range(config["replay"]["shards"]):
+        for index in range(config.replay.shards):
             read_file(self.shard_file(number, index))
         slots = tuple(service.get("slots") or _slots_of(saved))
         return Resumed(number, keeps_end_info=bool(service.get("keeps_end_info")), slots=slots)

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-import traceback
 from typing import Annotated
 
 import typer
@@ -16,25 +15,17 @@ _MODULES = ("project", "service", "operate", "check", "play", "datasets", "submi
 
 def main() -> None:
     """Runs the command. A user's mistake, or a failed service, prints its message and exits with 1."""
-    app = typer.Typer(
-        help="Stream steps from JAX or Gymnasium environments on Ray to a learner or a dataset.",
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-    )
+    app = typer.Typer(callback=_options, no_args_is_help=True, pretty_exceptions_enable=False)
     for name in _MODULES:
         for command in importlib.import_module(f"{__name__}.{name}").COMMANDS:
             app.command(command.__name__.rstrip("_"))(command)
-    app.callback()(_options)
     try:
         app(prog_name="stepstream")
-    except (ValueError, OSError, ServiceError, UserCodeError) as error:
-        if shows_all_frames():
-            traceback.print_exception(error)
-        else:
-            print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
-        sys.exit(1)
     except Exception as error:
-        print(user_traceback(error), file=sys.stderr)
+        if isinstance(error, ValueError | OSError | ServiceError | UserCodeError) and not shows_all_frames():
+            print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        else:
+            print(user_traceback(error), file=sys.stderr)
         sys.exit(1)
 
 
@@ -49,4 +40,4 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    """Stream steps from JAX or Gymnasium environments to a learner or a dataset."""

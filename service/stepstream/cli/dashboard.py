@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 import typer
 
 from stepstream.cli.options import say
 
 if TYPE_CHECKING:
-    from stepstream.runtime.submit.api import JobsClient
-    from stepstream.runtime.submit.listing import ListedService
+    from stepstream.runtime.submit.api import JobDetails, JobsClient
+    from stepstream.runtime.submit.remote import Reply
 
 _DEFAULT_PORT = ":8265"
 
@@ -30,56 +29,56 @@ def dashboard_address(address: str | None, name: str | None = None) -> str | Non
     """
     from stepstream.runtime.ray import registry
 
-    if not address:
-        if name and registry.find(name):
-            return None
-        address = default_address()
-    address = address.strip()
+    if not address and name and registry.find(name):
+        return None
+    address = (address or default_address()).strip()
     is_url = address.lower().startswith(("http://", "https://")) or address.rstrip("/").endswith(
         _DEFAULT_PORT
     )
     return address if is_url else None
 
 
-def open_dashboard(address: str) -> JobsClient:
-    from stepstream.runtime.submit.api import JobsClient, dashboard_url
-
-    return JobsClient(dashboard_url(address))
-
-
 def forward(
     address: str, command: str, name: str, timeout: float, *options: str, find_s: float | None = None
 ) -> None:
     """Runs the command on the head once the service answers, within `find_s`, and shows its result."""
-    from stepstream.runtime.submit.remote import find_service
+    from stepstream.runtime.submit.api import JobsClient
+    from stepstream.runtime.submit.remote import find_service, run_command
 
-    jobs = open_dashboard(address)
+    jobs = JobsClient(address)
     service = find_service(jobs, name, find_s or timeout, lambda found: found.is_serving)
-    print(_run_on_head(jobs, service, command, timeout, *options), end="")
+    print(_output(run_command(jobs, service, [command, *options], timeout, say)), end="")
 
 
 def stop_service(address: str, name: str, timeout: float) -> None:
     """Ends the service with its last checkpoint, and a job of `submit` even if it has no service yet."""
-    from stepstream.runtime.submit.remote import end_job, find_service
+    from stepstream.runtime.submit.api import JobsClient
+    from stepstream.runtime.submit.listing import PYTHON_KEY
+    from stepstream.runtime.submit.remote import end_job, find_service, run_command
 
-    jobs = open_dashboard(address)
+    jobs = JobsClient(address)
     service = find_service(jobs, name, timeout, lambda found: not found.has_ended)
-    if service.is_serving or not service.is_submitted:
-        _run_on_head(jobs, service, "stop", timeout)
-    if service.is_submitted:
-        end_job(jobs, service)
+    submitted = service.job_id if PYTHON_KEY in service.metadata else None
+    if service.is_serving or not submitted:
+        _output(run_command(jobs, service, ["stop"], timeout, say))
+    if submitted:
+        end_job(jobs, service, submitted)
 
 
-def _run_on_head(
-    jobs: JobsClient, service: ListedService, command: str, timeout: float, *options: str
-) -> str:
-    """The command's output. Exits with its code, if it fails."""
-    from stepstream.runtime.submit.remote import ask_head
+def follow(jobs: JobsClient, job: str, log: TextIO, on_interrupt: str = "") -> JobDetails:
+    """Copies a job's log to `log` until it ends, and returns its state. Ctrl-C leaves the job running."""
+    try:
+        info = jobs.follow(job, lambda text: print(text, end="", file=log, flush=True), say)
+    except KeyboardInterrupt:
+        say(on_interrupt)
+        raise typer.Exit(130) from None
+    say(f"job {job} {info.status.value.lower()}")
+    return info
 
-    columns = str(shutil.get_terminal_size().columns)
-    words = [command, "--address=auto", f"--timeout={timeout}", *options, "--", service.name]
-    reply = ask_head(jobs, service, ["-m", "stepstream.cli.reply", columns, *words], timeout, say)
-    print(reply["err"], end="", file=sys.stderr)
-    if reply["code"]:
-        raise typer.Exit(reply["code"])
-    return str(reply["out"])
+
+def _output(reply: Reply) -> str:
+    """A remote command's output. It shows its errors, and exits with its code if it failed."""
+    print(reply.err, end="", file=sys.stderr)
+    if reply.code:
+        raise typer.Exit(reply.code)
+    return reply.out

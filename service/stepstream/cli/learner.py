@@ -7,7 +7,6 @@ checkpoint follows.
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import secrets
 import shutil
@@ -29,10 +28,11 @@ _POLL_S = 0.1
 _GRACE_S = 20.0
 """How long a learner has to end: once its service has, and again after a signal."""
 _MARK_VARIABLE = "STEPSTREAM_LEARNER"
-"""It finds the learner's processes, even those whose parent has gone."""
+"""A variable that marks the learner's processes, even those whose parent has gone."""
 
 
 def check_program(command: Sequence[str]) -> None:
+    """Raises ValueError unless the command's program can be run."""
     if shutil.which(command[0]) is None:
         raise ValueError(
             f"the learner's program {command[0]!r} is missing, or not executable; "
@@ -49,7 +49,7 @@ class LearnerProcess:
 
     @property
     def exit_code(self) -> int | None:
-        """As a shell gives it, or None while it runs."""
+        """Its exit code as a shell gives it, or None while it runs."""
         code = self._process.poll()
         return 128 - code if code is not None and code < 0 else code
 
@@ -82,22 +82,20 @@ class LearnerProcess:
         return list(found)
 
 
-def run_learner(run: Run, command: Sequence[str], seconds: float | None, show: Callable[[], None]) -> int:
+def run_learner(run: Run, command: Sequence[str], watch: Callable[[Callable[[], object]], bool]) -> int:
     """Runs the learner until it ends, the service does, a signal comes or time is up. Returns the exit code.
 
-    That is the learner's own, except that an end on request is no failure. `show` is called now and then.
+    That is the learner's own, except that an end on request is no failure. `watch` waits for the service to
+    end or its argument to hold, and returns whether time ran out first.
     """
     signals: list[int] = []
     for each in (signal.SIGINT, signal.SIGTERM):  # The second stays, or it could cut the last checkpoint.
         signal.signal(each, lambda number, _: signals.append(number))
     learner = LearnerProcess(command, {NAME_VARIABLE: run.name, ADDRESS_VARIABLE: run.address})
-    end = time.monotonic() + (math.inf if seconds is None else seconds)
     try:
-        while learner.exit_code is None and not signals and time.monotonic() < end and not run.wait(_POLL_S):
-            show()
-        is_stopped = _is_stopping(run)
-        is_asked = is_stopped or time.monotonic() >= end
-        if is_stopped:
+        is_asked = watch(lambda: signals or learner.exit_code is not None)
+        if _is_stopping(run):
+            is_asked = True
             learner.wait(_GRACE_S)
     finally:
         sign = signals[0] if signals else signal.SIGTERM

@@ -1,7 +1,5 @@
 """The commands that operate running services: `list`, `status`, `logs`, `checkpoint`, `scale` and `stop`."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time
@@ -9,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from stepstream.cli.dashboard import dashboard_address, forward, open_dashboard, stop_service
+from stepstream.cli.dashboard import dashboard_address, follow, forward, stop_service
 from stepstream.cli.options import JsonOption, duration, say
+from stepstream.support.arguments import whole
 from stepstream.support.units import counted
 
 _FIND_S = 5
@@ -32,9 +31,10 @@ def list_(
     from stepstream.runtime.ray.discovery import find_services
 
     if url := dashboard_address(address):
+        from stepstream.runtime.submit.api import JobsClient
         from stepstream.runtime.submit.listing import list_services
 
-        listed = [each for each in list_services(open_dashboard(url)) if with_ended or not each.has_ended]
+        listed = [each for each in list_services(JobsClient(url)) if with_ended or not each.has_ended]
         rows = [(each.name, each.state, each.job_id) for each in listed]
     elif with_ended:
         raise ValueError("only a dashboard knows the jobs that have ended; give its URL as --address")
@@ -75,26 +75,23 @@ def status(
 def logs(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The service's name, or its job's id.")],
     address: ClusterOption = None,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    follows: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
     timeout: TimeoutOption = 5,
 ) -> None:
     """Print the log of a service's job, with its learner's, even after it has ended."""
     from stepstream.runtime.ray.discovery import find_dashboard
+    from stepstream.runtime.submit.api import JobsClient
     from stepstream.runtime.submit.remote import find_service
 
-    jobs = open_dashboard(dashboard_address(address, name) or find_dashboard(name, address))
+    jobs = JobsClient(dashboard_address(address, name) or find_dashboard(name, address))
     if (job := find_service(jobs, name, timeout, lambda _: True).job_id) is None:
         raise ValueError(
             f"{name!r} is not a Ray job, so its log is the output of the process that started it"
         )
-    if not follow:
+    if follows:
+        follow(jobs, job, sys.stdout)
+    else:
         print(jobs.log(job), end="")
-        return
-    try:
-        info = jobs.follow(job, lambda text: print(text, end="", flush=True), say)
-    except KeyboardInterrupt:
-        raise typer.Exit(130) from None
-    say(f"job {job} {info.status.value.lower()}")
 
 
 def checkpoint(name: NameArgument, address: ClusterOption = None, timeout: TimeoutOption = 5) -> None:
@@ -115,8 +112,6 @@ def scale(
     timeout: Annotated[float, duration("How long to wait for the workers: 30, 30s or 10m.")] = 600,
 ) -> None:
     """Add or retire workers of a running service, and wait until it runs that many."""
-    from stepstream.support.arguments import whole
-
     if len(given := {count, workers} - {None}) != 1:
         raise ValueError("give one number of workers, as in `stepstream scale NAME --workers 4`")
     workers = whole("--workers", given.pop(), 1)

@@ -1,12 +1,17 @@
 """The arguments and options that several commands share."""
 
+from __future__ import annotations
+
 import math
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stepstream.support.units import parse_duration
+
+if TYPE_CHECKING:
+    from stepstream.config import Config
 
 
 def interrupt(number: int, frame: object) -> None:
@@ -30,7 +35,16 @@ def learner_command(words: list[str] | None) -> list[str]:
     return words or []
 
 
-def duration(help: str) -> Any:
+def refuse_inline(command: str, config: Config) -> None:
+    """Raises ValueError if the config's backend is one that this command cannot run."""
+    if config.backend == "inline":
+        raise ValueError(
+            f"`stepstream {command}` needs other processes, and backend=inline runs everything inside the "
+            "learner's; add --set backend=ray, or call stepstream.start in the learner"
+        )
+
+
+def duration(help: str) -> object:
     """An option that takes `90`, `90s`, `5m`, `1.5h` or `inf`, and gives seconds."""
     return typer.Option(parser=_seconds, metavar="TIME", help=help)
 

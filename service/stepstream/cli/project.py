@@ -1,6 +1,5 @@
 """`stepstream init` and `stepstream schema`. The files that `init` copies are in `template/`."""
 
-import importlib.resources
 import json
 import os
 import shlex
@@ -9,14 +8,16 @@ from typing import Annotated
 
 import typer
 
-_TEMPLATE = {
+_TEMPLATE = Path(__file__).with_name("template")
+_SCHEMA = "config.schema.json"
+_FILES = {
     "environment.py": "the task, as two pure functions",
     "policy.py": "the network, and how workers act with it",
     "train.py": "the learner",
     "config.yaml": "the settings",
     "test_project.py": "its tests, for pytest",
+    _SCHEMA: "lets an editor complete and check the settings",
 }
-_SCHEMA = "config.schema.json"
 
 
 def init(
@@ -26,19 +27,13 @@ def init(
     folder = Path(os.path.expanduser(folder))
     if os.path.lexists(folder) and not folder.is_dir():
         raise ValueError(f"{folder} is not a folder; name a folder, or a new one")
-    if taken := [name for name in (*_TEMPLATE, _SCHEMA) if os.path.lexists(folder / name)]:
+    if taken := [name for name in _FILES if os.path.lexists(folder / name)]:
         raise ValueError(f"{folder.absolute()} has {', '.join(taken)} already; name another folder")
-    template = importlib.resources.files(__package__) / "template"
-    contents = {name: (template / name).read_bytes() for name in _TEMPLATE} | {
-        _SCHEMA: _schema_text().encode()
-    }
     folder.mkdir(parents=True, exist_ok=True)
-    for name, data in contents.items():
+    print(f"writing to {typer.format_filename(folder.absolute())}:")
+    for name, job in _FILES.items():
         with (folder / name).open("xb") as file:
-            file.write(data)
-
-    print(f"wrote to {typer.format_filename(folder.absolute())}:")
-    for name, job in (_TEMPLATE | {_SCHEMA: "lets an editor complete and check the settings"}).items():
+            file.write(_schema_text().encode() if name == _SCHEMA else (_TEMPLATE / name).read_bytes())
         print(f"  {name:20}{job}")
     print("next:")
     if not folder.samefile("."):

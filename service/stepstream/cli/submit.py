@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from stepstream.cli.dashboard import default_address
+from stepstream.cli.dashboard import default_address, follow
 from stepstream.cli.options import (
     ConfigArgument,
     JsonOption,
@@ -16,8 +16,10 @@ from stepstream.cli.options import (
     SetOption,
     duration,
     learner_command,
+    refuse_inline,
     say,
 )
+from stepstream.support.units import parse_count
 
 
 def submit(
@@ -34,14 +36,13 @@ def submit(
     resume: Annotated[bool, typer.Option("--resume", help="Continue a checkpoint or a dataset.")] = False,
     learner_gpus: Annotated[float, typer.Option(metavar="N", help="GPUs for the learner, on one node.")] = 0,
     serve: Annotated[
-        bool | None,
-        typer.Option(help="Start the service for the learner. Default: unless its script starts one."),
-    ] = None,
+        bool, typer.Option(help="Start the service. Give --no-serve if the learner calls stepstream.start.")
+    ] = True,
     as_json: JsonOption = False,
 ) -> None:
     """Run serve as a Ray job, with a learner if one follows --; with --steps and --out, collect."""
     from stepstream.config import load_config
-    from stepstream.runtime.submit.api import JobsClient, dashboard_url
+    from stepstream.runtime.submit.api import JobsClient
     from stepstream.runtime.submit.job import exit_code, new_job_id, submit_job
     from stepstream.runtime.submit.learner import plan_learner
 
@@ -50,14 +51,17 @@ def submit(
     command = learner_command(command)
     if command and not serves:
         raise ValueError("a job that collects has no learner; leave out --steps and --out, or the command")
-    if not command and (learner_gpus or serve is False):
+    if not command and (learner_gpus or not serve):
         raise ValueError("--learner-gpus and --no-serve need a learner; add one, as in `-- python train.py`")
+    if not serve and (overrides or resume or seconds):
+        raise ValueError(
+            "--set, --seconds and --resume cannot reach a service that the learner starts itself; pass the "
+            "setting to its stepstream.start, or have it call stepstream.connect() and leave out --no-serve"
+        )
     settings = load_config(config, overrides, replay=serves, suites=False, relative=not serves)
+    refuse_inline("submit", settings)
     learner = plan_learner(command, settings, config, learner_gpus, serve) if command else None
-    if learner and learner.starts_service:
-        _refuse_for_own_service({"--set": overrides, "--resume": resume, "--seconds": seconds})
-        say("the learner calls stepstream.start, so the job starts no other service")
-        serves = False
+    serves = serves and serve
     if learner and not learner.runs_python and not settings.runtime_env.get("working_dir"):
         say("only the files that the command names are shipped; for all, set runtime_env.working_dir=.")
     if serves and resume and settings.checkpoint.dir is None and settings.record.dir is None:
@@ -65,7 +69,7 @@ def submit(
     job = new_job_id(settings.name)
     if serves and settings.name is None:  # A learner needs to know it, and nothing may be following the log.
         settings = settings.model_copy(update={"name": job})
-    jobs = JobsClient(dashboard_url(address or default_address()))
+    jobs = JobsClient(address or default_address())
     submit_job(jobs, job, settings, arguments, say, learner)
 
     if as_json:
@@ -74,24 +78,14 @@ def submit(
         print(f"submitted job {job}" + f", which is to serve {settings.name!r}" * serves, flush=True)
     target = shlex.join(["--address", jobs.url, job])
     hint = f"follow it: stepstream logs --follow {target}\nstop it:   stepstream stop {target}"
-    if not wait:
-        say(hint)
-        return
-    log = sys.stderr if as_json else sys.stdout
-    try:
-        info = jobs.follow(job, lambda text: print(text, end="", file=log, flush=True), say)
-    except KeyboardInterrupt:
-        say(f"\nthe job is still running\n{hint}")
-        raise typer.Exit(130) from None
-    code = exit_code(info)
-    say(f"job {job} {info.status.value.lower()}")
-    raise typer.Exit(code)
+    if wait:
+        info = follow(jobs, job, sys.stderr if as_json else sys.stdout, f"\nthe job is still running\n{hint}")
+        raise typer.Exit(exit_code(info))
+    say(hint)
 
 
 def job_arguments(seconds: float | None, steps: str | None, out: str | None, resume: bool) -> list[str]:
     """The command for the cluster, less its config. What it would refuse is refused here, sooner."""
-    from stepstream.config.values import count
-
     flags = ["--resume"] * resume
     if steps is None and out is None:
         if seconds is not None and not 0 < seconds < math.inf:
@@ -105,17 +99,9 @@ def job_arguments(seconds: float | None, steps: str | None, out: str | None, res
             "give a URI, or an absolute path that every node shares"
         )
     try:
-        return ["collect", *flags, f"--steps={count(1)(steps)}", f"--out={out}"]
+        return ["collect", *flags, f"--steps={parse_count(steps, low=1)}", f"--out={out}"]
     except ValueError as error:
         raise ValueError(f"--steps={steps} {error}") from None
-
-
-def _refuse_for_own_service(options: dict[str, object]) -> None:
-    if given := [name for name, value in options.items() if value]:
-        raise ValueError(
-            f"{' and '.join(given)} cannot reach a service that the learner starts itself; pass the setting "
-            "to its stepstream.start, or have it call stepstream.connect() instead"
-        )
 
 
 COMMANDS = [submit]

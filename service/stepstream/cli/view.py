@@ -1,20 +1,29 @@
 """How `serve` and `status` show a service."""
 
+from __future__ import annotations
+
 import collections
+import contextlib
 import dataclasses
 import json
 import math
 import sys
 import time
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from stepstream.cli.options import say
+from stepstream.errors import ServiceStopped
 from stepstream.stats import Stats
 from stepstream.support.units import by_agent, short_count, short_size
+
+if TYPE_CHECKING:
+    from stepstream.run import Run
 
 _ADVICE = {
     "workers": "they compute all the time; more workers or GPUs give more steps",
@@ -39,7 +48,7 @@ class Rates:
             self.stored, self.sampled = stored / seconds, sampled / seconds
 
 
-def as_data(name: str, stats: Stats, rates: Rates) -> dict[str, Any]:
+def as_data(name: str, stats: Stats, rates: Rates) -> dict[str, object]:
     """One reading, as `--json` prints it."""
     actors = {kind: getattr(stats, kind) for kind in ("workers", "eval_workers", "shards")}
     return {
@@ -97,31 +106,32 @@ def panel(name: str, stats: Stats, rates: Rates, most_actors: int | None = 12) -
     return Group(Text(name, "bold"), summary, Text(), actors)
 
 
-class LiveView:
-    """Shows each reading of a service: as a panel on a terminal, and elsewhere as a line or as JSON."""
+@contextlib.contextmanager
+def live_view(run: Run, as_json: bool, *, beside_learner: bool) -> Iterator[Callable[[], None]]:
+    """Gives a function that shows a reading if one is due: as a panel on a terminal, else as a line or JSON.
 
-    def __init__(self, name: str, as_json: bool) -> None:
-        self._name, self._as_json, self._rates = name, as_json, Rates()
-        self._live = Live(auto_refresh=False) if sys.stdout.isatty() and not as_json else None
-        self.every_s = 0.5 if self._live else 2.0
+    Beside a learner, which has the output, readings are rarer and go to standard error.
+    """
+    live = Live(auto_refresh=False) if sys.stdout.isatty() and not (as_json or beside_learner) else None
+    rates, due = Rates(), 0.0
 
-    def show(self, stats: Stats) -> None:
-        self._rates.add(stats)
-        if self._live is not None:
-            self._live.update(panel(self._name, stats, self._rates), refresh=True)
-        elif self._as_json:
-            print(json.dumps(as_data(self._name, stats, self._rates)), flush=True)
-        else:
-            print(line(stats, self._rates), flush=True)
+    def show_if_due() -> None:
+        nonlocal due
+        if time.monotonic() < due:
+            return
+        due = time.monotonic() + (10 if beside_learner else 0.5 if live else 2)
+        with contextlib.suppress(TimeoutError, ServiceStopped):  # An actor restarts, or all are gone.
+            rates.add(stats := run.stats(timeout=1))
+            text = json.dumps(as_data(run.name, stats, rates)) if as_json else line(stats, rates)
+            if live:
+                live.update(panel(run.name, stats, rates), refresh=True)
+            elif beside_learner:
+                say(text if as_json else f"[{run.name}] {text}")
+            else:
+                print(text, flush=True)
 
-    def __enter__(self) -> Self:
-        if self._live is not None:
-            self._live.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._live is not None:
-            self._live.stop()
+    with live or contextlib.nullcontext():
+        yield show_if_due
 
 
 def _return(stats: Stats) -> str:

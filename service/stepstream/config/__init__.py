@@ -1,37 +1,10 @@
-"""A run's settings: their schema, and loading them from a file, a dict and overrides. No Ray, no JAX."""
+"""A run's settings: their schema, and loading them from a file, a dict and overrides. No Ray, no JAX.
+
+`parse` reads text, `merge` lays overrides over it, Pydantic validates the result by `schema` and `values`,
+and `checks` has the rules that span keys. `load` runs them in that order.
+"""
 
 from stepstream.config.load import ConfigSource, Overrides, load_config
-from stepstream.config.schema import (
-    CheckpointConfig,
-    ClusterConfig,
-    Config,
-    DatasetConfig,
-    EnvConfig,
-    EvalConfig,
-    FrameStackConfig,
-    PolicyConfig,
-    ReplayConfig,
-    SequenceConfig,
-    WorkersConfig,
-    WrapperConfig,
-)
-from stepstream.support.units import parse_count
+from stepstream.config.schema import Config
 
-__all__ = [
-    "CheckpointConfig",
-    "ClusterConfig",
-    "Config",
-    "ConfigSource",
-    "DatasetConfig",
-    "EnvConfig",
-    "EvalConfig",
-    "FrameStackConfig",
-    "Overrides",
-    "PolicyConfig",
-    "ReplayConfig",
-    "SequenceConfig",
-    "WorkersConfig",
-    "WrapperConfig",
-    "load_config",
-    "parse_count",
-]
+__all__ = ["Config", "ConfigSource", "Overrides", "load_config"]

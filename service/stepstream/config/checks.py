@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stepstream.config.messages import Key
-from stepstream.config.schema import Config
+from stepstream.config.schema import Config, Section
 from stepstream_workers.loading.ids import HOST_SUITES
 
 Fault = tuple[Key, str]
@@ -15,6 +15,18 @@ HOST_ENVS = 32
 def worker_faults(config: Config) -> Iterator[Fault]:
     """Settings that no worker could run, with or without replay."""
     workers = config.workers
+    if config.backend == "inline" and config.runtime_env:
+        yield (
+            ("runtime_env",),
+            "runtime_env sets up Ray's processes, and backend=inline starts none; give this process those "
+            "packages and variables and remove it, or set backend=ray",
+        )
+    if config.backend == "inline" and (workers.max_count or 0) > workers.count:
+        yield (
+            ("workers", "max_count"),
+            f"workers.max_count={workers.max_count} leaves room to scale, which backend=inline cannot do; "
+            "remove it, or set backend=ray",
+        )
     if config.chunk_steps > MAX_CHUNK_STEPS:
         yield (
             ("workers", "envs"),
@@ -49,7 +61,7 @@ def replay_faults(config: Config) -> Iterator[Fault]:
             f"workers.max_count={workers.max_count} is below workers.count={workers.count}; raise it, or "
             "leave it out",
         )
-    if replay.offline.data is None and replay.offline.share != type(replay.offline)().share:
+    if replay.offline.data is None and replay.offline.share != Config().replay.offline.share:
         yield ("replay", "offline", "share"), "replay.offline.share needs replay.offline.data, a dataset"
     for name, path in (
         ("replay.prefill", replay.prefill),
@@ -83,25 +95,26 @@ def check_scale(config: Config, workers: int) -> None:
 
 def with_host_lanes(config: Config) -> Config:
     """The config with a default `workers.envs` that suits simulators, where the id shows that it has them."""
-    workers = config.workers
-    if "envs" in workers.model_fields_set or str(config.env.id).partition("/")[0] not in HOST_SUITES:
-        return config
-    fewer = workers.model_copy(update={"envs": HOST_ENVS})
-    fewer.model_fields_set.discard("envs")
-    return config.model_copy(update={"workers": fewer})
+    is_host = str(config.env.id).partition("/")[0] in HOST_SUITES
+    return _with_default(config, "workers", "envs", HOST_ENVS) if is_host else config
 
 
 def with_enough_capacity(config: Config) -> Config:
     """The config with a default `replay.capacity` raised, if need be, to the least that works."""
-    replay = config.replay
-    if "capacity" in replay.model_fields_set:
+    size = config.chunk_steps
+    chunks = max(config.workers.count * _slots_needed(config), _ceil_div(config.replay.min_size, size))
+    return (
+        _with_default(config, "replay", "capacity", chunks * size) if sum(config.slots) < chunks else config
+    )
+
+
+def _with_default(config: Config, name: str, key: str, value: int) -> Config:
+    """The config with another default for `name.key`. It stays unset, so an override works it out anew."""
+    section: Section = getattr(config, name)
+    if key in section.model_fields_set:
         return config
-    chunks = max(config.workers.count * _slots_needed(config), _ceil_div(replay.min_size, config.chunk_steps))
-    if sum(config.slots) >= chunks:
-        return config
-    grown = replay.model_copy(update={"capacity": chunks * config.chunk_steps})
-    grown.model_fields_set.discard("capacity")  # Still a default, to be worked out anew after an override.
-    return config.model_copy(update={"replay": grown})
+    changed = section.model_construct(set(section.model_fields_set), **dict(section) | {key: value})
+    return config.model_copy(update={name: changed})
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -148,7 +161,7 @@ def _capacity_faults(config: Config) -> Iterator[Fault]:
 def _queue_faults(config: Config) -> Iterator[Fault]:
     replay = config.replay
     for name in ("sampler", "sequence", "n_step", "samples_per_insert", "prefill", "offline"):
-        if (value := getattr(replay, name)) != getattr(type(replay)(), name):
+        if (value := getattr(replay, name)) != getattr(Config().replay, name):
             setting = f"replay.{name}" if name in ("sequence", "offline") else f"replay.{name}={value}"
             yield (
                 ("replay", name),

@@ -1,7 +1,10 @@
-"""The answer to "may this resume?", for checkpoints and datasets alike.
+"""Fingerprints: the settings that give stored steps their meaning, by dotted key.
 
-A fingerprint is the settings that give stored steps their meaning, by dotted key. A run may resume what
-another stored if their fingerprints have no changes between them.
+A run may resume a checkpoint or a dataset if their fingerprints have no changes between them. `backend` is in
+none, so either backend resumes what the other stored.
+
+In kwargs a NaN equals a NaN, and a function counts by its name. An object counts by its `repr` or, where that
+holds an address or leaves something out, by the state that pickle would send; inside a set, by its `repr`.
 """
 
 import json
@@ -9,13 +12,13 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stepstream.config.messages import clip
 from stepstream.config.plain import ADDRESS, HASHED, unordered
 from stepstream.config.schema import Config
 
-Fingerprint = dict[str, Any]
+Fingerprint = dict[str, object]
 
 STEP_KEYS = (
     *("seed", "env", "frame_stack", "policy.id", "policy.kwargs"),
@@ -34,13 +37,13 @@ class SettingChange(NamedTuple):
     before: str
 
 
-def fingerprint(config: Mapping[str, Any], keys: tuple[str, ...]) -> Fingerprint:
+def fingerprint(config: Mapping[str, object], keys: tuple[str, ...]) -> Fingerprint:
     """The settings at or under `keys`, out of what `Config.to_dict` gave."""
     prefixes = tuple(f"{key}." for key in keys)
     return {key: value for key, value in _flatten(config, "") if f"{key}.".startswith(prefixes)}
 
 
-def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[SettingChange]:
+def changes(stored: Mapping[str, object], current: Mapping[str, object]) -> list[SettingChange]:
     """The settings that differ. A key that is newer than `stored` counts only once it leaves its default."""
     defaults = dict(_flatten(Config().to_dict(), ""))
     before, now = ({ADDRESS.sub("", key): value for key, value in side.items()} for side in (stored, current))
@@ -49,15 +52,15 @@ def changes(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[Setti
     return [change for change in found if change]
 
 
-def _flatten(value: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping) or prefix == "env.wrappers.":
+def _flatten(value: object, prefix: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping) or (isinstance(value, list) and prefix == "env.wrappers."):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _flatten(item, f"{prefix}{key}.")
     else:
         yield prefix[:-1], value
 
 
-def _first_change(key: str, now: Any, before: Any) -> SettingChange | None:
+def _first_change(key: str, now: object, before: object) -> SettingChange | None:
     if isinstance(now, list) and isinstance(before, list) and len(now) == len(before):
         inner = ((f"{key}[{index}]", *pair) for index, pair in enumerate(zip(now, before, strict=True)))
     elif isinstance(now, dict) and isinstance(before, dict):
@@ -67,7 +70,7 @@ def _first_change(key: str, now: Any, before: Any) -> SettingChange | None:
     return next(filter(None, (_first_change(*each) for each in inner)), None)
 
 
-def _is_same(now: Any, before: Any) -> bool:
+def _is_same(now: object, before: object) -> bool:
     """Whether two values from `plain` mean the same, whichever release stored the older."""
     now, before = _comparable(now), _comparable(before)
     if not (isinstance(now, str) and isinstance(before, str)):
@@ -81,7 +84,7 @@ def _is_same(now: Any, before: Any) -> bool:
     return unordered(new[1]) == unordered(before)
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: object) -> object:
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)  # A manifest has these as text, and NaN would not equal itself.
     if isinstance(value, str) and ".py:" in value and not HASHED.fullmatch(value):
@@ -89,5 +92,5 @@ def _comparable(value: Any) -> Any:
     return value
 
 
-def _show(value: Any) -> str:
+def _show(value: object) -> str:
     return "unset" if value is _UNSET else clip(json.dumps(value, ensure_ascii=False), _MAX_SHOWN)

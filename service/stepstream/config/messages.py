@@ -3,8 +3,9 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
+
+from pydantic_core import ErrorDetails
 
 Key = tuple[str | int, ...]
 """The path to a setting: `env.wrappers[0].id` is `("env", "wrappers", 0, "id")`."""
@@ -13,19 +14,22 @@ _MAX_CHARACTERS = 200
 
 
 def clip(text: str, most: int = _MAX_CHARACTERS) -> str:
+    """`text`, without its middle if it has over `most` characters."""
     return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
 
 
 def dotted(key: Key) -> str:
+    """A key as users write it."""
     return clip("".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip("."))
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """A value on one short line, spelled as in YAML."""
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
-    is_bare = isinstance(value, str) and value.isprintable() and value.strip()
-    return clip(value if is_bare else reprlib.repr(value))
+    return clip(
+        value if isinstance(value, str) and value.isprintable() and value.strip() else reprlib.repr(value)
+    )
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
@@ -33,8 +37,15 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(clip(word).lower().replace("-", "_"), list(known), n=1)), None)
 
 
-def broken_rule(fault: Mapping[str, Any]) -> str:
-    """One of pydantic's errors, as the rest of a sentence that starts with `key=value`."""
+def broken_rule(fault: ErrorDetails) -> str:
+    """One of Pydantic's errors, as a sentence that gives the key, its value and the rule."""
+    key = dotted(fault["loc"])
+    if fault["type"] == "missing":
+        return f"{key} is missing and has no default; add it"
+    return f"{key}={show(fault['input'])} {_rule(fault)}"
+
+
+def _rule(fault: ErrorDetails) -> str:
     match fault.get("ctx"):
         case {"ge": low}:
             return f"must be at least {low:g}"
@@ -48,4 +59,4 @@ def broken_rule(fault: Mapping[str, Any]) -> str:
             return f"must be one of {', '.join(words)}" + (f"; did you mean {near}?" if near else "")
         case {"error": error}:
             return str(error)
-    return str(fault["msg"]).replace("Input should", "must")
+    return fault["msg"].replace("Input should", "must")

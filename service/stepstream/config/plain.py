@@ -19,7 +19,7 @@ _UNRELIABLE = re.compile(r"0x[0-9a-fA-F]{6}|\{|\.\.\.|[aA]rray|tensor")
 _SCALARS = (type(None), bool, int, float, str)
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> object:
     """`value` as lists, dicts and scalars. A function becomes its name, whatever its code."""
     if isinstance(value, enum.Enum):
         return ADDRESS.sub("", repr(value))
@@ -47,14 +47,15 @@ def unordered(text: str) -> str:
     return text
 
 
-def _name(function: Any) -> str:
+def _name(function: object) -> str:
+    """A function's `module:qualname`, or that of an object's class."""
     if isinstance(function, functools.partial):
         return _name(function.func)
     named = function if hasattr(function, "__qualname__") else type(function)
     return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
 
 
-def _with_hash(text: str, root: Any) -> str:
+def _with_hash(text: str, root: object) -> str:
     """Adds a hash of all that `root` holds. Objects are numbered as they are met, so each is visited once."""
     met, numbers, digest = [root], {id(root): 0}, hashlib.sha256()
     for value in met:
@@ -66,7 +67,7 @@ def _with_hash(text: str, root: Any) -> str:
     return f"{text} (content {digest.hexdigest()[:16]})"
 
 
-def _parts(value: Any) -> Sequence[Any]:
+def _parts(value: Any) -> Sequence[object]:
     """What `value` consists of, in an order that is the same in every process."""
     if isinstance(value, bytes | os.PathLike):
         return [repr(value)]

@@ -1,5 +1,7 @@
 """Every key, with its type and its default. Rules that span keys are in `checks`."""
 
+import inspect
+import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -12,23 +14,39 @@ from stepstream.config.values import Choice, Count, Duration, Flag, Id, Natural,
 MAX_WORKERS = 65_535
 EpisodeSteps = Annotated[Whole, Field(ge=1, le=2**31 - 1)]
 Interval = Annotated[Duration, Field(gt=0)]
+_DEFAULTS = Field(default={}, validate_default=True)
+"""A section's default. Its parent validates it, so only one validator is ever built."""
 
 
 class Section(BaseModel):
     """A frozen group of keys that refuses unknown ones."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-    # The key that a bare value stands for: `env: pendulum-control` sets `env.id`.
     main_key: ClassVar[str | None] = None
+    """The key that a bare value stands for: `env: pendulum-control` sets `env.id`."""
+
+    @classmethod
+    def sections(cls) -> dict[str, type["Section"]]:
+        """The sections inside this one, by key. `env.wrappers` holds a list of its section."""
+        return {
+            name: each
+            for name, field in cls.model_fields.items()
+            for each in typing.get_args(field.annotation) or [field.annotation]
+            if inspect.isclass(each) and issubclass(each, Section)
+        }
 
 
 class WrapperConfig(Section):
+    """A function that wraps the environment."""
+
     main_key = "id"
     id: Id
     kwargs: values.Kwargs = {}
 
 
 class EnvConfig(Section):
+    """The environment, and what is stored of it."""
+
     main_key = "id"
     id: Id = "cartpole-control"
     kwargs: values.Kwargs = {}
@@ -41,6 +59,8 @@ class EnvConfig(Section):
 
 
 class FrameStackConfig(Section):
+    """The stacking of frames into observations."""
+
     main_key = "n_frames"
     n_frames: Nullable[Annotated[Whole, Field(ge=1, le=256)]] = None
     padding: Choice[Literal["zero", "repeat"]] = "zero"
@@ -48,6 +68,8 @@ class FrameStackConfig(Section):
 
 
 class PolicyConfig(Section):
+    """The policy that workers act with."""
+
     main_key = "id"
     id: Id = "random"
     kwargs: values.Kwargs = {}
@@ -55,6 +77,8 @@ class PolicyConfig(Section):
 
 
 class WorkersConfig(Section):
+    """The workers, which step the environment."""
+
     main_key = "count"
     count: Annotated[Whole, Field(ge=1, le=MAX_WORKERS)] = 2
     max_count: Nullable[Annotated[Whole, Field(ge=1, le=MAX_WORKERS)]] = None
@@ -68,6 +92,8 @@ class WorkersConfig(Section):
 
 
 class SequenceConfig(Section):
+    """The windows of steps that `sequences()` gives."""
+
     main_key = "length"
     length: Count
     period: values.CountOrZero = 0  # The length, unless it is given.
@@ -82,12 +108,16 @@ class SequenceConfig(Section):
 
 
 class OfflineConfig(Section):
+    """A dataset that gives a share of every batch."""
+
     main_key = "data"
     data: Nullable[values.PathText] = None
     share: values.Share = 0.5
 
 
 class ReplayConfig(Section):
+    """How steps are stored and drawn."""
+
     mode: Choice[Literal["buffer", "queue"]] = "buffer"
     capacity: Count = 1_000_000
     min_size: Natural = 1
@@ -104,19 +134,25 @@ class ReplayConfig(Section):
     shared_memory: Flag = True
     lease_s: Annotated[Duration, Field(ge=1)] = 6.0
     prefill: Nullable[values.PathText] = None
-    offline: OfflineConfig = Field(default_factory=OfflineConfig)
+    offline: OfflineConfig = _DEFAULTS
 
 
 class RecordConfig(Section):
+    """The recording of a service's steps."""
+
     main_key = "dir"
     dir: Nullable[values.Folder] = None
 
 
 class DatasetConfig(Section):
+    """The files that `collect` and a recording write."""
+
     part_steps: Nullable[Count] = None
 
 
 class EvalConfig(Section):
+    """The evaluation of published weights."""
+
     workers: Annotated[Whole, Field(ge=0, le=MAX_WORKERS)] = 0
     envs: Count = 32
     every: Natural = 1
@@ -124,6 +160,8 @@ class EvalConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """Where checkpoints are saved, and how often."""
+
     main_key = "dir"
     dir: Nullable[values.Folder] = None
     every_s: Interval = 300.0
@@ -131,26 +169,37 @@ class CheckpointConfig(Section):
 
 
 class ClusterConfig(Section):
+    """How long to wait for a cluster."""
+
     start_timeout_s: Interval = 600.0
     autoscale_timeout_s: Annotated[Duration, Field(ge=0)] = 600.0
 
 
 class Config(Section):
-    """A run's settings. Make one with `load_config`, which also checks ids and the rules that span keys."""
+    """A run's settings, frozen, with an attribute for each key of the manual's config page.
+
+    Make one with `load_config`, which also checks ids and the rules that span keys.
+
+    Example:
+        ```python
+        config = stepstream.load_config("run.yaml", {"workers.count": 4})
+        config.replay.gamma
+        ```
+    """
 
     name: values.Name | None = None
     backend: Choice[Literal["ray", "inline"]] = "ray"
     seed: Natural = 0
-    env: EnvConfig = Field(default_factory=EnvConfig)
-    frame_stack: FrameStackConfig = Field(default_factory=FrameStackConfig)
-    policy: PolicyConfig = Field(default_factory=PolicyConfig)
-    workers: WorkersConfig = Field(default_factory=WorkersConfig)
-    replay: ReplayConfig = Field(default_factory=ReplayConfig)
-    record: RecordConfig = Field(default_factory=RecordConfig)
-    dataset: DatasetConfig = Field(default_factory=DatasetConfig)
-    eval: EvalConfig = Field(default_factory=EvalConfig)
-    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    env: EnvConfig = _DEFAULTS
+    frame_stack: FrameStackConfig = _DEFAULTS
+    policy: PolicyConfig = _DEFAULTS
+    workers: WorkersConfig = _DEFAULTS
+    replay: ReplayConfig = _DEFAULTS
+    record: RecordConfig = _DEFAULTS
+    dataset: DatasetConfig = _DEFAULTS
+    eval: EvalConfig = _DEFAULTS
+    checkpoint: CheckpointConfig = _DEFAULTS
+    cluster: ClusterConfig = _DEFAULTS
     runtime_env: values.RuntimeEnv = {}
 
     @property
@@ -175,12 +224,12 @@ class Config(Section):
         return {key: plain(_fields(value)) for key, value in self}
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+    def from_dict(cls, data: Mapping[str, object]) -> Self:
         """Rebuilds what `to_dict` gave, without checking ids or touching files."""
         return cls.model_validate(data)
 
 
-def _fields(value: Any) -> Any:
+def _fields(value: object) -> object:
     """Sections as dicts. Anything else, the user's own models included, is left as it is."""
     if isinstance(value, Section):
         return {key: _fields(item) for key, item in value}

@@ -1,11 +1,10 @@
 """Checks of the numbers that users pass to functions."""
 
 import numbers
-from typing import Any
 
 
-def whole(name: str, value: Any, low: int, high: int | None = None) -> int:
-    """The argument `name` as an int from `low` to `high`. Anything else is a ValueError."""
+def whole(name: str, value: object, low: int, high: int | None = None) -> int:
+    """The argument `name` as an int from `low` to `high`. objectthing else is a ValueError."""
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Integral)
@@ -16,8 +15,8 @@ def whole(name: str, value: Any, low: int, high: int | None = None) -> int:
     return int(value)
 
 
-def fraction(name: str, value: Any) -> float:
-    """The argument `name` as a float from 0 to 1. Anything else is a ValueError."""
+def fraction(name: str, value: object) -> float:
+    """The argument `name` as a float from 0 to 1. objectthing else is a ValueError."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name}={value!r} must be a number from 0 to 1")
     return float(value)

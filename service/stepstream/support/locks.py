@@ -14,7 +14,7 @@ from stepstream.errors import ConfigError
 
 _IN_A_JOBS_FOLDER = "/runtime_resources/working_dir_files/"
 _descriptors: set[int] = set()
-"""Those through which this process holds a lock."""
+"""The file descriptors through which this process holds a lock."""
 
 log = logging.getLogger("stepstream")
 

@@ -8,7 +8,6 @@ import numbers
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from typing import Any
 
 _COUNT_SUFFIXES = {"": 1, "k": 10**3, "K": 10**3, "m": 10**6, "M": 10**6, "G": 10**9, "B": 10**9}
 _TIME_SUFFIXES = _COUNT_SUFFIXES | {"s": 1, "m": 60, "h": 3600}
@@ -19,7 +18,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,' \u00a0\u202f]\d{3})+")
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
-def parse_count(value: Any) -> int:
+def parse_count(value: object, *, low: float = -math.inf, high: float = math.inf) -> int:
     """The whole number meant by `1000000`, `1_000_000`, `1,000,000`, `1e6` or `1M`. A bool is not one."""
     if isinstance(value, str):
         value = value.strip()
@@ -30,17 +29,19 @@ def parse_count(value: Any) -> int:
     number = _exact(value, _COUNT_SUFFIXES)
     if number is None or number != number.to_integral_value():
         raise ValueError("must be a whole number, such as 8, 100k or 1e6")
+    if not low <= int(number) <= high:
+        raise ValueError(f"must be at least {low:_}" if int(number) < low else f"must be at most {high:_}")
     return int(number)
 
 
-def parse_real(value: Any) -> float:
+def parse_real(value: object) -> float:
     """The number meant by `0.5`, `1e-3` or `2k`."""
     if (number := _exact(value, _COUNT_SUFFIXES)) is None:
         raise ValueError("must be a number, written like 0.5 or 1e-3")
     return float(number)
 
 
-def parse_duration(value: Any) -> float:
+def parse_duration(value: object) -> float:
     """The seconds meant by `90`, `90s`, `1.5m` or `2h`."""
     if (seconds := _exact(value, _TIME_SUFFIXES)) is None:
         raise ValueError("must be a number of seconds, or a duration such as 30s, 5m or 1.5h")
@@ -49,8 +50,8 @@ def parse_duration(value: Any) -> float:
     return float(seconds)
 
 
-def _exact(value: Any, suffixes: Mapping[str, int]) -> Decimal | None:
-    """None for whatever is not a finite number."""
+def _exact(value: object, suffixes: Mapping[str, int]) -> Decimal | None:
+    """The number that `value` is or spells, or None if that is not a finite number."""
     if isinstance(value, bool):
         return None
     if isinstance(value, numbers.Integral):
@@ -62,7 +63,7 @@ def _exact(value: Any, suffixes: Mapping[str, int]) -> Decimal | None:
 
 
 def short_count(number: float) -> str:
-    """Such as `1.25M`."""
+    """A count in a few characters, such as `1.25M`."""
     for scale, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if number >= scale:
             return f"{number / scale:.2f}{unit}"
@@ -70,7 +71,7 @@ def short_count(number: float) -> str:
 
 
 def short_size(nbytes: int) -> str:
-    """Such as `1.3 MB`."""
+    """A size in a few characters, such as `1.3 MB`."""
     for scale, unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
@@ -78,11 +79,11 @@ def short_size(nbytes: int) -> str:
 
 
 def counted(number: float, noun: str) -> str:
-    """Such as `1 lane` or `1,024 lanes`."""
+    """A number with its noun, such as `1 lane` or `1,024 lanes`."""
     return f"{number:,.12g} {noun}{'' if number == 1 else 's'}"
 
 
 def by_agent(returns: Sequence[float]) -> str:
-    """Such as ` (by agent 0.25, -0.25)`, to follow their mean. Without agents it is empty."""
+    """Each agent's return, to follow their mean: ` (by agent 0.25, -0.25)`. Without agents it is empty."""
     shown = [f"{value:.4g}" for value in returns[:_AGENTS_SHOWN]] + ["..."] * (len(returns) > _AGENTS_SHOWN)
     return f" (by agent {', '.join(shown)})" if shown else ""

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=config.schema.json
 name: reach                # what `connect`, `status` and `stop` find the service by
+backend: ray               # `inline` runs everything in train.py's own process, where breakpoints are hit
 env:
   id: environment.py:make
   kwargs: {radius: 0.15}

@@ -1,12 +1,15 @@
 """Ray's Jobs and State APIs, with a time limit on every request and failures explained."""
 
+from __future__ import annotations
+
 import asyncio
+import contextlib
 import logging
 import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -15,6 +18,11 @@ import requests
 from stepstream.errors import ClusterError, ConfigError
 from stepstream.runtime.ray import driver
 
+if TYPE_CHECKING:
+    from ray.job_submission import JobDetails as JobDetails
+    from ray.job_submission import JobSubmissionClient
+
+T = TypeVar("T")
 _HANDSHAKE_TIMEOUT_S = (5, 120)  # To connect, and for the reply.
 _REPLY_TIMEOUT_S = 120
 _UPLOAD_TIMEOUT_S = 1800
@@ -32,21 +40,19 @@ def dashboard_url(address: str | None) -> str:
         raise ValueError(f"--address is missing; {_FIX}")
     url = address.strip().rstrip("/")
     url = url if "://" in url else f"http://{url}"
-    try:
+    with contextlib.suppress(ValueError):
         parts = urlsplit(url)
         has_port = parts.port is not None or "://" in address
         if parts.scheme in ("http", "https") and parts.hostname and has_port:
             return url
-    except ValueError:
-        pass
     raise ValueError(f"{address!r} is not the address of Ray's Jobs API; {_FIX}")
 
 
 class JobsClient:
     """One cluster's Jobs API. Every method raises ClusterError if it cannot be reached or refuses."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, address: str | None) -> None:
+        self.url = url = dashboard_url(address)
         token = _token_header()
         # The token goes in a header of ours, and Ray would let the address variable override its argument.
         with driver.variables({"RAY_API_SERVER_ADDRESS": url, "RAY_AUTH_MODE": "disabled"}):
@@ -54,10 +60,10 @@ class JobsClient:
             for name in _CHATTY_LOGGERS:
                 logging.getLogger(name).setLevel(logging.WARNING)
             headers, self.ray_version = self._handshake(token)
-            self._client = self._call(sdk.JobSubmissionClient, url, headers=headers)
+            self._client: JobSubmissionClient = self._call(sdk.JobSubmissionClient, url, headers=headers)
             self._state = driver.load("ray.util.state").StateApiClient(url, headers=dict(headers))
 
-    def start(self, job: str, command: str, runtime_env: Mapping[str, Any], **options: Any) -> None:
+    def start(self, job: str, command: str, runtime_env: Mapping[str, object], **options: object) -> None:
         """Uploads the local files that `runtime_env` names, and submits the job."""
         settings = {"submission_id": job, "entrypoint": command, "runtime_env": runtime_env, **options}
         try:
@@ -65,13 +71,13 @@ class JobsClient:
         except (TypeError, ValueError) as error:
             raise ConfigError(f"Ray refuses the runtime_env: {error}") from None
 
-    def info(self, job: str) -> Any:
-        """The job's state, as Ray's `JobDetails`."""
+    def info(self, job: str) -> JobDetails:
+        """The job's state."""
         return self._call(self._client.get_job_info, job)
 
-    def all(self) -> list[Any]:
-        """The `JobDetails` of every job that the cluster remembers."""
-        return list(self._call(self._client.list_jobs))
+    def all(self) -> list[JobDetails]:
+        """Every job that the cluster remembers."""
+        return self._call(self._client.list_jobs)
 
     def live(self, kind: str, *states: str, **equal: str) -> list[Any]:
         """The cluster's `actors` or `nodes` that are in one of `states`, and have those attributes."""
@@ -84,7 +90,7 @@ class JobsClient:
 
     def log(self, job: str) -> str:
         """What the job has printed so far."""
-        return str(self._call(self._client.get_job_logs, job))
+        return self._call(self._client.get_job_logs, job)
 
     def stop(self, job: str) -> None:
         """Has Ray signal the job, and returns at once."""
@@ -99,21 +105,22 @@ class JobsClient:
             time.sleep(_POLL_S)
         return True
 
-    def output(self, job: str, timeout_s: float, fix: str) -> str:
-        """Waits for a short job, and returns what it printed. Ctrl-C stops it."""
+    def run(
+        self, job: str, command: str, runtime_env: Mapping[str, object], timeout_s: float, fix: str
+    ) -> str:
+        """Runs a short job, and returns what it printed. Ctrl-C stops it."""
+        self.start(job, command, runtime_env)
         try:
-            has_ended = self.wait(job, timeout_s)
-        except KeyboardInterrupt:
+            if not self.wait(job, timeout_s):
+                why = self.info(job).message
+                raise TimeoutError(f"waited {timeout_s:g} s for the cluster to run a job ({why}); {fix}")
+        except (KeyboardInterrupt, TimeoutError):
             self.stop(job)
             raise
-        if not has_ended:
-            message = self.info(job).message
-            self.stop(job)
-            raise TimeoutError(f"waited {timeout_s:g} s for the cluster to run a job ({message}); {fix}")
         return self.log(job) or str(self.info(job).message)
 
-    def follow(self, job: str, write: Callable[[str], None], report: Callable[[str], None]) -> Any:
-        """Writes the job's log once, even across a broken connection. Returns its final `JobDetails`.
+    def follow(self, job: str, write: Callable[[str], None], report: Callable[[str], None]) -> JobDetails:
+        """Writes the job's log once, even across a broken connection. Returns its final state.
 
         While the job is pending, `report` is told why now and then.
         """
@@ -169,7 +176,9 @@ class JobsClient:
             "set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on the head"
         )
 
-    def _call(self, method: Any, *args: Any, limit_s: float = _REPLY_TIMEOUT_S, **kwargs: Any) -> Any:
+    def _call(
+        self, method: Callable[..., T], *args: object, limit_s: float = _REPLY_TIMEOUT_S, **kwargs: object
+    ) -> T:
         try:
             return driver.in_background(lambda: method(*args, **kwargs)).result(limit_s)
         except (

@@ -4,22 +4,22 @@ Ray copies it to every node and puts it on the import path.
 """
 
 import ast
-import contextlib
 import importlib.machinery
 import importlib.util
 import os
+import shutil
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from stepstream.checkpoints.weight_files import load_params
 from stepstream.config import Config
-from stepstream.config.schema import Section
+from stepstream.config.load import text_ids, weight_files
+from stepstream.config.merge import assign
 from stepstream.errors import ConfigError
 from stepstream.runtime.submit.learner import Learner
 from stepstream_proto.params import save_params
@@ -38,76 +38,84 @@ main()
 
 def write_bundle(config: Config, folder: Path, learner: Learner | None = None) -> None:
     """Fills `folder`. Its `stepstream_job/config.yaml` points at the copies, and has no `runtime_env`."""
-    settings = _settings(config)
-    bundle = _JobFiles(settings.pop("runtime_env", {}).get("working_dir"))
-    env, policy = settings.get("env", {}), settings.get("policy", {})
-    ids = [(env, "id"), (env, "obs_to_array"), (env, "randomize"), (policy, "id")]
-    for section, key in ids + [(wrapper, "id") for wrapper in env.get("wrappers", [])]:
-        if isinstance(section.get(key), str):
-            section[key] = bundle.add_id(section[key])
-    if weights := policy.get("weights"):
-        is_one = isinstance(weights, str)
-        files = {"weights": weights} if is_one else {f"weights-{i}": file for i, file in enumerate(weights)}
-        for name, file in files.items():
-            if os.path.isdir(file):  # a checkpoint, whose replay stays behind
-                (folder / PACKAGE).mkdir(parents=True, exist_ok=True)
-                save_params(folder / PACKAGE / name, load_params(file))
-            else:
-                bundle.add(f"{PACKAGE}/{name}", Path(file))
-        policy["weights"] = "weights" if is_one else list(files)
-    if learner is not None:
-        bundle.add_learner(learner)
+    settings = config.model_dump(exclude={"runtime_env"}, exclude_unset=True, warnings=False)
+    bundle, own = _JobFiles(), folder / PACKAGE
+    own.mkdir(parents=True)
+    for name in _OWN:
+        bundle.add_tree(name, Path(importlib.import_module(name).__path__[0]))
+    bundle.add(f"{PACKAGE}/inventory.py", Path(__file__).with_name("inventory.py"))
+    for key, id, _ in text_ids(config):
+        where, _, function = id.rpartition(":")
+        if where.endswith(".py"):
+            name = bundle.add_file(Path(where).resolve(), config.runtime_env.get("working_dir"))
+            assign(settings, key, f"{name}:{function}")
+        else:
+            bundle.add_module(where.partition(".")[0], [*sys.path, os.getcwd()])
+    weights = {f"weights-{index}": file for index, file in enumerate(weight_files(config))}
+    for name, file in weights.items():
+        if os.path.isdir(file):  # a checkpoint, whose replay stays behind
+            save_params(own / name, load_params(file))
+        else:
+            bundle.add(f"{PACKAGE}/{name}", Path(file))
+        settings["policy"]["weights"] = list(weights)
+    if learner is not None:  # As Python has it, a module beside the script hides an installed one.
+        for name, path in learner.files.items():
+            bundle.add(name, path, [str(path.parent), *sys.path])
+        bundle.add_module(learner.module or "", [os.getcwd(), *sys.path])
+    bundle.copy_to(folder)
     # Quoted, so that the text "1e3" is not read back as a number.
-    bundle.write(folder, yaml.safe_dump(settings, default_style='"', sort_keys=False))
+    (own / "config.yaml").write_text(yaml.safe_dump(settings, default_style='"', sort_keys=False))
+    (own / "__main__.py").write_text(_MAIN)
 
 
 class _JobFiles:
-    """The files that a job needs, by their names in the bundle."""
+    """The files that a job needs, by their names in the bundle.
 
-    def __init__(self, working_dir: str | None) -> None:
-        self._working_dir = Path(working_dir).resolve() if working_dir else None
+    Given a `search` path, a method also adds the user's modules that the new files import. Those go to the
+    top, where workers find them too.
+    """
+
+    def __init__(self) -> None:
         self._files: dict[str, Path] = {}
-        for name in _OWN:
-            self._add_tree(name, Path(importlib.import_module(name).__path__[0]))
-        self.add(f"{PACKAGE}/inventory.py", Path(__file__).with_name("inventory.py"))
+        self._packages: set[Path] = set()
 
-    def add(self, name: str, path: Path) -> bool:
-        """Adds one file, and returns whether it is new."""
+    def add(self, name: str, path: Path, search: Sequence[str] = ()) -> None:
         if name not in self._files:
             self._files[name] = path
-            return True
-        if not self._files[name].samefile(path):
+            for imported in _imports(path) if search and path.suffix == ".py" else ():
+                self.add_module(imported, search)
+        elif not self._files[name].samefile(path):
             raise ConfigError(f"{self._files[name]} and {path} would both be {name} in the job; rename one")
-        return False
 
-    def add_id(self, id: str) -> str:
-        """Adds the code that `id` needs, and returns what the id is called in the job."""
-        where, _, function = id.rpartition(":")
-        if not where.endswith(".py"):
-            if where:
-                self._add_module(where.partition(".")[0], Path.cwd())
-            return id
-        path = Path(where).resolve()
-        if self._working_dir and path.is_relative_to(self._working_dir):  # There it keeps its data files.
-            return f"./{path.relative_to(self._working_dir)}:{function}"
+    def add_file(self, path: Path, working_dir: str | None) -> str:
+        """Adds the file of an id, and returns its path as the job's config is to give it."""
+        if working_dir and path.is_relative_to(root := Path(working_dir).resolve()):
+            return f"./{path.relative_to(root)}"  # There it keeps its data files.
+        search = [*sys.path, str(path.parent)]
         # At the top, its siblings can import it; but there it must not hide another module.
-        on_top = _own_module(path.stem, path.parent) == path and self._files.get(path.name, path) == path
+        on_top = _own_module(path.stem, search) == path and self._files.get(path.name, path) == path
         name = path.name if on_top else f"{PACKAGE}/{len(self._files)}/{path.name}"
-        self._add_source(name, path, path.parent)
-        return f"../{name}:{function}"
+        self.add(name, path, search)
+        return f"../{name}"
 
-    def add_learner(self, learner: Learner) -> None:
-        """What its code imports goes to the top, where workers find it too."""
-        for name, path in learner.files.items():
-            self.add(name, path)
-            with _first_on_path(path.parent):
-                for imported in _imports(path):
-                    self._add_module(imported, path.parent)
-        if learner.module:
-            with _first_on_path(Path.cwd()):
-                self._add_module(learner.module, Path.cwd())
+    def add_module(self, name: str, search: Sequence[str]) -> None:
+        """Adds a top-level module or package, if it is the user's own."""
+        if (path := _own_module(name, search)) and path.is_file():
+            self.add(path.name, path, search)
+        elif path and path not in self._packages:
+            self._packages.add(path)
+            self.add_tree(name, path, search)
 
-    def write(self, folder: Path, config_text: str) -> None:
+    def add_tree(self, name: str, root: Path, search: Sequence[str] = ()) -> None:
+        """Adds a folder without its hidden files."""
+        for folder, folders, files in os.walk(root):
+            folders[:] = [each for each in folders if each != "__pycache__" and not each.startswith(".")]
+            for path in filter(
+                Path.is_file, (Path(folder, file) for file in files if not file.startswith("."))
+            ):
+                self.add(f"{name}/{path.relative_to(root).as_posix()}", path, search)
+
+    def copy_to(self, folder: Path) -> None:
         sizes = {path: path.stat().st_size for path in self._files.values()}
         if sum(sizes.values()) > _MAX_BYTES:
             largest = max(sizes, key=sizes.__getitem__)
@@ -115,55 +123,16 @@ class _JobFiles:
                 f"the job's files are over {_MAX_BYTES >> 20} MB, and the largest is {largest} "
                 f"({sizes[largest] >> 20} MB); keep large files on storage that the cluster can read"
             )
-        contents = {name: path.read_bytes() for name, path in self._files.items()}
-        contents[f"{PACKAGE}/config.yaml"] = config_text.encode()
-        contents[f"{PACKAGE}/__main__.py"] = _MAIN.encode()
-        for name, data in contents.items():
+        for name, path in self._files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(data)
-
-    def _add_module(self, name: str, folder: Path) -> None:
-        path = _own_module(name, folder)
-        if path is None:
-            return
-        if path.is_file():
-            self._add_source(path.name, path, path.parent)
-            return
-        for file in self._add_tree(name, path):
-            for imported in _imports(file):
-                self._add_module(imported, path.parent)
-
-    def _add_source(self, name: str, path: Path, folder: Path) -> None:
-        if self.add(name, path):
-            for imported in _imports(path):
-                self._add_module(imported, folder)
-
-    def _add_tree(self, name: str, root: Path) -> list[Path]:
-        """Adds a folder without its hidden files, and returns those that are new."""
-        added = []
-        for folder, folders, files in os.walk(root):
-            folders[:] = [each for each in folders if each != "__pycache__" and not each.startswith(".")]
-            for path in (Path(folder, file) for file in files if not file.startswith(".")):
-                if path.is_file() and self.add(f"{name}/{path.relative_to(root).as_posix()}", path):
-                    added.append(path)
-        return added
+            shutil.copyfile(path, folder / name)
 
 
-@contextlib.contextmanager
-def _first_on_path(folder: Path) -> Iterator[None]:
-    """As Python has a script's folder, so that a module there hides an installed one."""
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-
-
-def _own_module(name: str, folder: Path) -> Path | None:
+def _own_module(name: str, search: Sequence[str]) -> Path | None:
     """The file or folder of a top-level module of the user's, or None for an installed or a missing one."""
     if not name.isidentifier() or name in _OWN or name in sys.stdlib_module_names or name == "__main__":
         return None
-    spec = importlib.util.find_spec(name) or importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+    spec = importlib.machinery.PathFinder.find_spec(name, search) or importlib.util.find_spec(name)
     place = spec and next(iter(spec.submodule_search_locations or []), spec.origin)
     if not place:
         return None
@@ -173,8 +142,7 @@ def _own_module(name: str, folder: Path) -> Path | None:
 
 
 def _imports(path: Path) -> Iterator[str]:
-    if path.suffix != ".py":
-        return
+    """The top-level modules that a Python file imports."""
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError):  # If the job loads this file, it reports that with a traceback.
@@ -184,10 +152,3 @@ def _imports(path: Path) -> Iterator[str]:
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module.partition(".")[0]
-
-
-def _settings(value: Any) -> Any:
-    """A config as plain data, with only the keys that were set, so that the rest stay defaults."""
-    if isinstance(value, Section):
-        return {key: _settings(item) for key, item in value if key in value.model_fields_set}
-    return [_settings(item) for item in value] if isinstance(value, tuple) else value

@@ -5,6 +5,7 @@ Any Python may be the one to start it, so it uses only the standard library.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.metadata
 import json
@@ -19,7 +20,7 @@ _FLAG = "--python_worker_command="
 def rays_python() -> str:
     """The Python of Ray's workers, which is on PATH only if its environment was active at `ray start`."""
     pid = os.getppid()
-    try:
+    with contextlib.suppress(OSError):
         while pid:
             with open(f"/proc/{pid}/cmdline", errors="replace") as file:
                 for argument in file.read().split("\0"):
@@ -27,8 +28,6 @@ def rays_python() -> str:
                         return shlex.split(argument[len(_FLAG) :])[0]
             with open(f"/proc/{pid}/stat", errors="replace") as file:
                 pid = int(file.read().rpartition(")")[2].split()[1])
-    except OSError:
-        pass
     return sys.executable
 
 

@@ -1,5 +1,7 @@
 """From a config to a running Ray job, and from the job's end to an exit code."""
 
+from __future__ import annotations
+
 import json
 import re
 import secrets
@@ -8,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepstream.config import Config
 from stepstream.errors import ClusterError, ConfigError
@@ -20,6 +22,9 @@ from stepstream.runtime.submit.inventory import MARK
 from stepstream.runtime.submit.learner import Learner
 from stepstream.runtime.submit.listing import GPUS_KEY, NAME_KEY, PYTHON_KEY, refuse_name_in_use
 from stepstream.support.units import counted
+
+if TYPE_CHECKING:
+    from ray.job_submission import JobDetails
 
 Report = Callable[[str], None]
 
@@ -37,14 +42,14 @@ class JobEnvironment:
     """What a job needs in order to import stepstream on a cluster."""
 
     python: str
-    """As shell text."""
-    runtime_env: Mapping[str, Any]
+    """The command that starts its Python, as shell text."""
+    runtime_env: Mapping[str, object]
 
     def ask(self, jobs: JobsClient, arguments: Sequence[str], timeout_s: float) -> Any:
         """Runs `python ARGUMENTS` as a short job on the head. Returns the JSON that it prints after MARK."""
-        job = new_job_id("command")
-        jobs.start(job, f"exec {self.python} {shlex.join(arguments)}", self.runtime_env)
-        return _read_answer(jobs.output(job, timeout_s, "see its dashboard"))
+        command = f"exec {self.python} {shlex.join(arguments)}"
+        output = jobs.run(new_job_id("command"), command, self.runtime_env, timeout_s, "see its dashboard")
+        return _read_answer(output)
 
 
 def new_job_id(name: str | None) -> str:
@@ -117,7 +122,7 @@ def entrypoint(python: str, arguments: Sequence[str], learner: Learner | None) -
     return f"{variables}exec {command if learner.starts_service else f'{service} -- {command}'}"
 
 
-def exit_code(info: Any) -> int:
+def exit_code(info: JobDetails) -> int:
     """An ended job's exit code, as a shell gives it, or 0 after `ray job stop`. Raises if it has none."""
     if info.status != "FAILED":
         return 0
@@ -155,15 +160,15 @@ def _take_inventory(jobs: JobsClient, job: str, config: Config, learner: Learner
     command = f'"$(command -v python3 || echo python)" -m {PACKAGE}.inventory'
     if config.workers.gpus != 0:  # Only then do the GPU nodes matter, and asking them takes seconds.
         command += " gpus"
+    fix = "see its dashboard, or raise cluster.start_timeout_s"
     with tempfile.TemporaryDirectory() as folder:
         write_bundle(config, Path(folder), learner)  # Not as a zip, which Ray 2.53 cannot upload.
-        jobs.start(job, command, {"working_dir": folder})
-    fix = "see its dashboard, or raise cluster.start_timeout_s"
-    output = jobs.output(job, config.cluster.start_timeout_s, fix)
-    return jobs.info(job).runtime_env["working_dir"], output
+        output = jobs.run(job, command, {"working_dir": folder}, config.cluster.start_timeout_s, fix)
+    return (jobs.info(job).runtime_env or {})["working_dir"], output
 
 
 def _read_answer(output: str) -> Any:
+    """The JSON that a short job printed after MARK."""
     for line in output.splitlines():
         if line.startswith(MARK):
             return json.loads(line.removeprefix(MARK))

@@ -3,16 +3,16 @@
 The job's folder stands for the one that the command was given in, so a relative path keeps its meaning.
 """
 
-import ast
 import math
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from stepstream.config import Config
+from stepstream.config.load import text_ids, weight_files
 
 _OUTSIDE = "stepstream_learner"
 """Where a script from outside the current folder goes."""
@@ -27,41 +27,41 @@ class Learner:
     """Whether the command's first word stands for the job's own Python."""
     gpus: float
     files: Mapping[str, Path]
-    """By their names in the job's folder."""
+    """The user's files that it needs, by their names in the job's folder."""
     module: str | None
     """The top-level module that `python -m` runs."""
     starts_service: bool
-    """Whether it calls `stepstream.start`, so that the job starts none."""
+    """Whether it calls `stepstream.start`, as `--no-serve` says, so that the job starts none."""
 
 
 def plan_learner(
-    command: Sequence[str], config: Config, config_file: str, gpus: float = 0, serve: bool | None = None
+    command: Sequence[str], config: Config, config_file: str, gpus: float = 0, serve: bool = True
 ) -> Learner:
-    """With `serve=None`, the script shows whether it starts its own service. Raises ValueError."""
+    """The learner that `command` runs. With `serve=False` it starts the service itself. Raises ValueError."""
     if not (math.isfinite(gpus) and (gpus == 0 or 0.0001 <= gpus < 1 or (gpus > 0 and gpus % 1 == 0))):
         raise ValueError(f"--learner-gpus={gpus:g} must be a whole number, or a share of one such as 0.5")
     words = ["python", *command] if command[0].endswith(".py") else list(command)
     runs_python = _is_local_python(words[0])
     working_dir = config.runtime_env.get("working_dir")
-    root, files = Path(working_dir or ".").resolve(), {}
-    source, module = None, None
-    kind, index = _entry_point(words) if runs_python else (None, 0)
-    if kind == "module":
-        module, path = words[index].partition(".")[0], root / words[index].replace(".", "/")
-        source = next(filter(os.path.isfile, [Path(f"{path}.py"), path / "__main__.py"]), None)
-    elif (
-        kind == "script" and root.is_dir()
-    ):  # A working_dir may also be an archive, which we cannot see into.
-        source = _place_script(words, index, root, may_move=not working_dir)
-        files = {os.path.normpath(words[index]): source} if source else {}
-    starts_service = (source is not None and _only_starts(source)) if serve is None else not serve
+    root, module = Path(working_dir or ".").resolve(), None
+    files: dict[str, Path] = {}
+    # The first of Python's arguments that says what it is to run.
+    entry = next(
+        (word for word in words[1:] if runs_python and re.fullmatch(r"(?s)-[mc]|[^-].*\.py", word)), ""
+    )
+    if entry == "-m" and entry != words[-1]:
+        module = words[words.index(entry) + 1].partition(".")[0]
+    elif entry.endswith(".py") and root.is_dir():  # We cannot see into a working_dir that is an archive.
+        words[words.index(entry)], files = _place_script(entry, root, may_move=not working_dir)
     if working_dir:  # It goes whole.
-        return Learner(tuple(words), runs_python, gpus, {}, None, starts_service)
+        return Learner(tuple(words), runs_python, gpus, {}, None, not serve)
     named = [name for word in words[runs_python:] for name in (word, word.partition("=")[2])]
-    if starts_service:
-        named += [os.path.relpath(path) for path in (config_file, *_files_of(config))]
-    files |= {os.path.normpath(name): Path(name).absolute() for name in named if _is_file_here(name)}
-    return Learner(tuple(words), runs_python, gpus, files, module, starts_service)
+    if not serve:
+        code = (id.rpartition(":")[0] for _, id, _ in text_ids(config) if ".py:" in id)
+        named += map(os.path.relpath, (config_file, *code, *weight_files(config)))
+    here = (name for name in named if _is_inside(name) and os.path.isfile(name))
+    files |= {os.path.normpath(name): Path(name).absolute() for name in here}
+    return Learner(tuple(words), runs_python, gpus, files, module, not serve)
 
 
 def _is_local_python(program: str) -> bool:
@@ -71,63 +71,22 @@ def _is_local_python(program: str) -> bool:
     return is_here and re.fullmatch(r"python[0-9.]*", name) is not None
 
 
-def _entry_point(words: Sequence[str]) -> tuple[str | None, int]:
-    """Whether Python is to run a script or a module, and which word names it."""
-    for index, word in enumerate(words[1:], 1):
-        if word == "-m" and index + 1 < len(words):
-            return "module", index + 1
-        if word == "-c":
-            break
-        if word.endswith(".py") and not word.startswith("-"):
-            return "script", index
-    return None, 0
-
-
-def _place_script(words: list[str], index: int, root: Path, may_move: bool) -> Path | None:
-    """Makes that word the script's name in the job. Returns its file, or None for one on the cluster."""
-    given = words[index]
+def _place_script(given: str, root: Path, may_move: bool) -> tuple[str, dict[str, Path]]:
+    """The script's name in the job, and its file by that name, unless it is already on the cluster."""
     path = Path(os.path.normpath(root / given))
     if not os.path.isfile(path):
         if os.path.isabs(given):
-            return None
+            return given, {}
         raise ValueError(f"the learner's script {given} is not in {root}; check the path")
     if path.is_relative_to(root):
-        words[index] = given if _is_inside(given) else f"./{path.relative_to(root)}"
+        name = given if _is_inside(given) else f"./{path.relative_to(root)}"
     elif may_move:
-        words[index] = f"{_OUTSIDE}/{path.name}"
+        name = f"{_OUTSIDE}/{path.name}"
     else:
         raise ValueError(f"the learner's script {given} must be inside runtime_env.working_dir, {root}")
-    return path
+    return name, {os.path.normpath(name): path}
 
 
 def _is_inside(name: str) -> bool:
+    """Whether a path stays below the folder that it starts at."""
     return not os.path.isabs(name) and ".." not in Path(name).parts
-
-
-def _is_file_here(name: str) -> bool:
-    return _is_inside(name) and os.path.isfile(name)
-
-
-def _files_of(config: Config) -> Iterator[str]:
-    env, weights = config.env, config.policy.weights or ()
-    for id in (env.id, env.obs_to_array, env.randomize, config.policy.id, *(w.id for w in env.wrappers)):
-        if isinstance(id, str) and (file := id.rpartition(":")[0]).endswith(".py"):
-            yield file
-    yield from [weights] if isinstance(weights, str) else weights
-
-
-def _only_starts(script: Path) -> bool:
-    """Whether the script uses `stepstream.start`, and not `stepstream.connect`."""
-    try:
-        nodes = list(ast.walk(ast.parse(script.read_bytes(), script)))
-    except SyntaxError:  # The cluster's Python may be newer. If not, it reports this with a traceback.
-        return False
-    imports = [alias for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names = {"stepstream"} | {alias.asname for alias in imports if alias.name == "stepstream"}
-    used = set()
-    for node in nodes:
-        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in names:
-            used.add(node.attr)
-        elif isinstance(node, ast.ImportFrom) and node.module == "stepstream":
-            used |= {alias.name for alias in node.names}
-    return "start" in used and "connect" not in used

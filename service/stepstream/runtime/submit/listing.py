@@ -4,14 +4,20 @@ A service that runs has a named actor, however it was started. One that `submit`
 job's metadata, which holds the name before the actor exists, and finds the log after it has gone.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stepstream.control.plan import SEPARATOR
 from stepstream.errors import ClusterError, ConfigError
 from stepstream.runtime.ray.driver import NAMESPACE
 from stepstream.runtime.submit.api import JobsClient
+
+if TYPE_CHECKING:
+    from ray.job_submission import JobDetails
+    from ray.util.state.common import ActorState
 
 NAME_KEY, PYTHON_KEY, GPUS_KEY = "stepstream_name", "stepstream_python", "stepstream_learner_gpus"
 """In a job's metadata. Every job of `submit` has the second."""
@@ -25,8 +31,8 @@ class ListedService:
     name: str
     state: str
     """pending, starting or running; then succeeded, failed or stopped."""
-    job: Any = None
-    """Ray's `JobDetails`, unless it was started outside a job."""
+    job: JobDetails | None = None
+    """Its job, unless it was started outside a job."""
     is_serving: bool = False
     """Whether it has shards, and so answers commands."""
 
@@ -35,8 +41,9 @@ class ListedService:
         return self.job.submission_id if self.job else None
 
     @property
-    def is_submitted(self) -> bool:
-        return self.job is not None and PYTHON_KEY in (self.job.metadata or {})
+    def metadata(self) -> dict[str, str]:
+        """Its job's, which has PYTHON_KEY if `submit` sent it."""
+        return (self.job and self.job.metadata) or {}
 
     @property
     def has_ended(self) -> bool:
@@ -48,12 +55,12 @@ def list_services(jobs: JobsClient) -> list[ListedService]:
     return match(jobs.live("actors", *_LIVE_ACTORS, ray_namespace=NAMESPACE), jobs.all())
 
 
-def match(actors: Sequence[Any], jobs: Sequence[Any]) -> list[ListedService]:
+def match(actors: Sequence[ActorState], jobs: Sequence[JobDetails]) -> list[ListedService]:
     """Pairs stepstream's live actors with the cluster's jobs."""
     jobs = sorted((job for job in jobs if job.submission_id), key=lambda job: -(job.start_time or 0))
     live = [job for job in jobs if not job.status.is_terminal()]
     by_driver, by_name = {job.job_id: job for job in live}, {_name_of(job): job for job in live}
-    with_shards = {actor.name.partition(SEPARATOR)[0] for actor in actors if SEPARATOR in actor.name}
+    with_shards = {a.name.partition(SEPARATOR)[0] for a in actors if a.name and SEPARATOR in a.name}
     listed = []
     for name, driver in sorted(
         {a.name: a.job_id for a in actors if a.name and SEPARATOR not in a.name}.items()
@@ -62,7 +69,7 @@ def match(actors: Sequence[Any], jobs: Sequence[Any]) -> list[ListedService]:
         listed.append(ListedService(name, "running" if is_serving else "starting", job, is_serving))
     paired = {each.job_id for each in listed}
     for job in jobs:
-        if PYTHON_KEY in (job.metadata or {}) and job.submission_id not in paired:
+        if job.submission_id and job.submission_id not in paired and PYTHON_KEY in (job.metadata or {}):
             state = job.status.value.lower()
             state = "starting" if state == "running" and _name_of(job) else state
             listed.append(ListedService(_name_of(job) or job.submission_id, state, job))
@@ -86,5 +93,5 @@ def refuse_name_in_use(jobs: JobsClient, name: str | None) -> None:
             )
 
 
-def _name_of(job: Any) -> str | None:
+def _name_of(job: JobDetails) -> str | None:
     return (job.metadata or {}).get(NAME_KEY)

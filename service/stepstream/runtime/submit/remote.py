@@ -4,9 +4,10 @@ A command runs on the head, as a short job. Where `submit` started the service, 
 own runtime environment, so nothing is uploaded or installed, and both run the same copy of stepstream.
 """
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 from stepstream.config import load_config
 from stepstream.runtime.ray.driver import NAMESPACE
@@ -27,6 +28,14 @@ _KILL_ACTOR = f"""import ray, sys
 ray.init()
 ray.kill(ray.get_actor(*sys.argv[1:]))
 print({MARK!r} + "null")"""
+
+
+class Reply(NamedTuple):
+    """What a command on the head ended with: its exit code, its output and its errors."""
+
+    code: int
+    out: str
+    err: str
 
 
 def find_service(
@@ -53,33 +62,35 @@ def find_service(
     raise TimeoutError(f"waited {timeout:g} s for a service named {name!r}; {why}")
 
 
-def ask_head(
-    jobs: JobsClient, service: ListedService, arguments: Sequence[str], wait_s: float, report: Report
-) -> Any:
-    """`JobEnvironment.ask`, in an environment that suits `service`. `wait_s` adds to its time limit."""
-    if service.is_submitted:
-        environment = JobEnvironment(service.job.metadata[PYTHON_KEY], service.job.runtime_env)
-    else:
-        requirements.check_ray(jobs.ray_version)
-        environment = prepare_environment(
-            jobs, new_job_id("command"), load_config({"workers.gpus": 0}), report
-        )
-    return environment.ask(jobs, arguments, _COMMAND_S + wait_s)
+def run_command(
+    jobs: JobsClient, service: ListedService, arguments: Sequence[str], timeout: float, report: Report
+) -> Reply:
+    """Runs `stepstream ARGUMENTS` for `service` on the head, where it waits up to `timeout` for it."""
+    columns = str(shutil.get_terminal_size().columns)
+    words = [*arguments, "--address=auto", f"--timeout={timeout}", "--", service.name]
+    environment = _environment(jobs, service, report)
+    return Reply(
+        **environment.ask(jobs, ["-m", "stepstream.cli.reply", columns, *words], _COMMAND_S + timeout)
+    )
 
 
-def end_job(jobs: JobsClient, service: ListedService) -> None:
+def end_job(jobs: JobsClient, service: ListedService, job: str) -> None:
     """Returns once its job has ended, and so its name is free. One that served gets time to end by itself."""
-    job = service.job.submission_id
-    if not (service.is_serving and jobs.wait(job, _LEARNER_END_S)):
-        jobs.stop(job)
-        if GPUS_KEY in service.job.metadata:
-            _give_up_waiting_for_gpus(jobs, service)
-        if not jobs.wait(job, _JOB_STOP_S):
-            raise TimeoutError(f"waited {_JOB_STOP_S} s for Ray to stop the job {job}; see its dashboard")
+    if service.is_serving and jobs.wait(job, _LEARNER_END_S):
+        return
+    jobs.stop(job)
+    # Ray hands a stop to the job's own actor, which does not hear it while it waits for the learner's GPUs.
+    for actor in jobs.live("actors", "PENDING_CREATION") if GPUS_KEY in service.metadata else ():
+        if actor.name.endswith(job) and actor.ray_namespace != NAMESPACE:
+            kill = ["-c", _KILL_ACTOR, actor.name, actor.ray_namespace]
+            _environment(jobs, service, lambda _: None).ask(jobs, kill, _COMMAND_S)
+    if not jobs.wait(job, _JOB_STOP_S):
+        raise TimeoutError(f"waited {_JOB_STOP_S} s for Ray to stop the job {job}; see its dashboard")
 
 
-def _give_up_waiting_for_gpus(jobs: JobsClient, service: ListedService) -> None:
-    """Ray hands a stop to the job's own actor, which does not hear it until it is placed. This ends it."""
-    for actor in jobs.live("actors", "PENDING_CREATION"):
-        if actor.name.endswith(service.job_id) and actor.ray_namespace != NAMESPACE:
-            ask_head(jobs, service, ["-c", _KILL_ACTOR, actor.name, actor.ray_namespace], 0, lambda _: None)
+def _environment(jobs: JobsClient, service: ListedService, report: Report) -> JobEnvironment:
+    """An environment for commands about `service`: its own, if `submit` sent it."""
+    if service.job and PYTHON_KEY in service.metadata:
+        return JobEnvironment(service.metadata[PYTHON_KEY], service.job.runtime_env or {})
+    requirements.check_ray(jobs.ray_version)
+    return prepare_environment(jobs, new_job_id("command"), load_config({"workers.gpus": 0}), report)
