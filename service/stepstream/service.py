@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
+import os
 import secrets
 from typing import TYPE_CHECKING
 
@@ -63,6 +64,7 @@ def start(
             "publishes; give one file, or use collect"
         )
     refuse_address(settings, address)
+    _refuse_a_second_service()
     _check_offline(settings)
     name = settings.name or f"run-{secrets.token_hex(4)}"
     settings = settings.model_copy(update={"name": name})
@@ -117,6 +119,15 @@ def stop(name: str, address: str | None = None, timeout: float | None = 60) -> N
     services.stop(name, address, timeout)
 
 
+def _refuse_a_second_service() -> None:
+    """Refuses a start in the learner of a job that `submit` has already given a service."""
+    if "STEPSTREAM_SUBMITTED" in os.environ and (name := os.environ.get("STEPSTREAM_NAME")):
+        raise ConfigError(
+            f"this job already runs the service {name!r} for its learner; attach with stepstream.connect(), "
+            "or submit with --no-serve. For a second on purpose, take STEPSTREAM_NAME out of os.environ"
+        )
+
+
 def _refuse_inline(call: str, name: str | None) -> None:
     if isinstance(name, str) and name in _inline_names:
         raise ConfigError(
@@ -136,7 +147,7 @@ def _prepare_recording(
 ) -> RecordingSetup | None:
     if config.record.dir is None:
         return None
-    from stepstream.datasets.write.recording import recording  # likewise
+    from stepstream.datasets.write.recording import recording  # loads PyArrow
     from stepstream.datasets.write.settings import recording_settings
 
     settings = recording_settings(config, job)
@@ -154,7 +165,7 @@ def _prepare_checkpoints(config: Config, resume: bool, held: contextlib.ExitStac
         return FRESH
     store = Checkpoints(config.checkpoint.dir)
     held.enter_context(store.claimed())
-    resumed = store.prepare(config.to_dict(), resume=resume)
+    resumed = store.prepare(config, resume=resume)
     if resumed.passed_over:
         names = ", ".join(store.path(number).name for number in resumed.passed_over)
         log.warning("passing over %s, saved without the learner's state", names)

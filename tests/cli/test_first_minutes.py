@@ -90,13 +90,19 @@ def test_init_refuses_a_file_as_its_folder(command, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_project_passes_its_tests_and_trains(command, tmp_path):
+@pytest.mark.parametrize("backend", ["inline", "ray"])
+def test_the_project_passes_its_tests_and_trains(command, tmp_path, backend):
     def python(*args):
         done = subprocess.run([sys.executable, *args], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
     command("init")
-    assert "2 passed" in python("-m", "pytest", "-q")
+    if backend == "inline":
+        Path("config.yaml").write_text(
+            Path("config.yaml").read_text().replace("backend: ray", "backend: inline")
+        )
+        assert "2 passed" in python("-m", "pytest", "-q")
+    assert load_config("config.yaml").backend == backend
     assert "250 updates" in python("train.py", "--updates=250")
     assert load_params("weights.bin")[0]["w"].shape == (4, 64)

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stepstream import ConfigError
+from stepstream import ConfigError, start
 from stepstream.cli import main
 from stepstream.cli.dashboard import dashboard_address
 from stepstream.config import load_config
@@ -70,6 +70,13 @@ def test_a_learner_that_starts_the_service_finds_the_config_and_its_files_in_pla
     assert learner.starts_service and not plan("python", "-m", "agent.train").starts_service
     expected = {"agent/__init__.py", "agent/train.py", "run.yaml", "envs/maze.py"}
     assert shipped(learner, tmp_path / "job") == expected
+
+
+def test_a_learner_that_was_given_a_service_may_not_start_another(monkeypatch):
+    monkeypatch.setenv("STEPSTREAM_SUBMITTED", "1")
+    monkeypatch.setenv("STEPSTREAM_NAME", "first")
+    with pytest.raises(ConfigError, match=r"already runs the service 'first'.* --no-serve"):
+        start({"backend": "inline"})
 
 
 def test_the_script_is_named_as_the_job_will_find_it(project):

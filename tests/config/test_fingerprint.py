@@ -43,7 +43,7 @@ def save(store, number, config):
 def resume(request, tmp_path):
     def checkpoint(stored, config):
         save(store := Checkpoints(tmp_path), 1, stored["checkpoint"])
-        return store.prepare(config.to_dict(), resume=True).number == 1
+        return store.prepare(config, resume=True).number == 1
 
     def dataset(stored, config):
         manifest = types.SimpleNamespace(settings=stored["dataset"], origin="collect")
@@ -133,9 +133,9 @@ def test_a_graph_whose_nodes_hold_sets_of_each_other_is_hashed():
 
 
 def test_a_damaged_checkpoints_number_stays_taken(tmp_path, caplog):
-    store, config = Checkpoints(tmp_path), load_config().to_dict()
+    store, config = Checkpoints(tmp_path), load_config()
     for number in (1, 2):
-        save(store, number, config)
+        save(store, number, config.to_dict())
     store.shard_file(2, 0).write_bytes(b"damaged")
     assert store.prepare(config, resume=True).number == 1
     store.prune(keep=1)

@@ -9,6 +9,6 @@ def test_the_environment_and_the_policy_have_no_fault():
 
 
 def test_the_learner_reaches_most_goals():
-    with stepstream.start(CONFIG, {"name": None}) as run:  # unnamed, so that it can run beside train.py
+    with stepstream.start(CONFIG, {"backend": "inline"}) as run:  # in this process, so it repeats exactly
         train(run)
         assert run.stats().mean_info["success"] > 0.8  # over the latest episode of each copy
