@@ -19,6 +19,7 @@ import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
+"""A NumPy array, of any dtype."""
 Buffer = bytes | bytearray | memoryview | Array
 
 VERSION = 1
@@ -35,6 +36,7 @@ class DecodeError(ValueError):
 
 
 def aligned(n_bytes: int) -> int:
+    """The least multiple of ALIGNMENT that holds that many bytes."""
     return -(-n_bytes // ALIGNMENT) * ALIGNMENT
 
 
@@ -46,7 +48,7 @@ def empty_bytes(n_bytes: int) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
-def dtype_named(name: str) -> np.dtype[Any]:
+def dtype_named(name: str) -> np.dtype[np.generic]:
     """The numeric dtype of that name; anything else is refused."""
     if _NUMPY_DTYPE.fullmatch(name):
         return np.dtype(name)
@@ -54,66 +56,73 @@ def dtype_named(name: str) -> np.dtype[Any]:
         import ml_dtypes
 
         if hasattr(ml_dtypes, name):
-            dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
-            return dtype
+            return np.dtype(name)  # a name that NumPy learns from ml_dtypes
     raise ValueError(f"arrays of dtype {name} cannot be sent or stored; use a numeric or boolean dtype")
 
 
 @functools.lru_cache(maxsize=4096)
-def _reference(dtype: np.dtype[Any], shape: tuple[int, ...], offset: int) -> tuple[np.dtype[Any], Any]:
-    """The dtype in which an array is stored, and its entry in the header."""
-    return dtype_named(dtype.name), msgpack.ExtType(_ARRAY, msgpack.packb((dtype.name, shape, offset)))
+def _place(
+    dtype: np.dtype[np.generic], shape: tuple[int, ...], after: int
+) -> tuple[np.dtype[np.generic], msgpack.ExtType, int, int]:
+    """For an array that follows byte `after`: its stored dtype, its header entry, its start and its end."""
+    offset = aligned(after)
+    reference = msgpack.ExtType(_ARRAY, msgpack.packb((dtype.name, shape, offset)))
+    return dtype_named(dtype.name), reference, offset, offset + math.prod(shape) * dtype.itemsize
 
 
-def _plan(value: Any) -> tuple[bytes, list[tuple[int, Array]], int]:
-    """The prefix and header, each array with its offset from the start, and the whole length."""
+def _plan(value: object) -> tuple[bytes, list[tuple[int, Array]], int]:
+    """The prefix and header, each array with its offset from their end, and the arrays' length."""
     arrays: list[tuple[int, Array]] = []
     end = 0
 
-    def refer(item: Any) -> Any:
+    def refer(item: object) -> object:
         nonlocal end
-        if isinstance(item, np.generic):
-            return item.item()
         if not isinstance(item, np.ndarray):
+            if isinstance(item, np.generic):
+                return item.item()
             raise ValueError(f"a {type(item).__name__} cannot be sent or stored; use arrays and plain data")
-        dtype, reference = _reference(item.dtype, item.shape, offset := aligned(end))
-        arrays.append((offset, item.astype(dtype, copy=False)))
-        end = offset + item.nbytes
+        dtype, reference, offset, end = _place(item.dtype, item.shape, end)
+        arrays.append((offset, item if item.dtype is dtype else item.astype(dtype, copy=False)))
         return reference
 
     body = msgpack.packb(value, default=refer)
     head = _PREFIX.pack(_MAGIC, VERSION, len(body)) + body
     head = head.ljust(aligned(len(head)), b"\0")
-    return head, [(len(head) + offset, array) for offset, array in arrays], len(head) + end
+    return head, arrays, end
 
 
-def pack(value: Any) -> Array:
-    """One flat buffer. Each array's bytes are copied once."""
+def pack(value: object) -> Array:
+    """The value as one flat buffer. Each array's bytes are copied once."""
     head, arrays, size = _plan(value)
-    out = empty_bytes(size)
-    end = len(head)
-    out[:end] = np.frombuffer(head, np.uint8)
+    out = empty_bytes(len(head) + size)
+    out.data[: len(head)] = head
+    body, end = out.data[len(head) :], 0
     for offset, array in arrays:
         if end < offset:
-            out[end:offset] = 0
+            body[end:offset] = bytes(offset - end)
         end = offset + array.nbytes
-        np.ndarray(array.shape, array.dtype, out.data, offset)[...] = array
+        np.ndarray(array.shape, array.dtype, body, offset)[...] = array
     return out
 
 
-def pieces(value: Any) -> Iterator[memoryview]:
+def pieces(value: object) -> Iterator[memoryview]:
     """The bytes of `pack(value)` in order, without copying contiguous arrays: for writing to a file."""
     head, arrays, _ = _plan(value)
     yield memoryview(head)
-    end = len(head)
+    end = 0
     for offset, array in arrays:
         yield memoryview(bytes(offset - end))
         yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         end = offset + array.nbytes
 
 
+def array_bytes(packed: Array) -> Array:
+    """The part of a packed value that holds its arrays, with zeros between them."""
+    return packed[aligned(_PREFIX.size + _PREFIX.unpack_from(packed.data)[2]) :]
+
+
 def header(packed: Array) -> tuple[bytes, int]:
-    """All but the arrays' contents: two values with equal headers differ in nothing else."""
+    """All of a packed value but its arrays' contents. Two with equal headers differ in nothing else."""
     return packed[: _PREFIX.size + _PREFIX.unpack_from(packed.data)[2]].tobytes(), packed.size
 
 

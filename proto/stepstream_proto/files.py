@@ -38,17 +38,18 @@ class FileFormat(abc.ABC):
     version: int
 
     @abc.abstractmethod
-    def encode(self, content: Mapping[str, Any]) -> Iterator[memoryview]:
+    def encode(self, content: Mapping[str, object]) -> Iterator[memoryview]:
         """The file's bytes, in pieces."""
 
     @abc.abstractmethod
     def decode(self, data: Array) -> dict[str, Any]:
         """The content of a file's bytes (`uint8[n]`), with arrays as views. Raises only DecodeError."""
 
-    def write(self, path: PathLike, content: Mapping[str, Any]) -> None:
+    def write(self, path: PathLike, content: Mapping[str, object]) -> None:
+        """Writes the file, whole or not at all."""
         write_atomically(path, self.encode(content))
 
-    def _of_this_version(self, value: Any) -> dict[str, Any]:
+    def _of_this_version(self, value: object) -> dict[str, Any]:
         if not isinstance(value, dict) or type(version := value.get(self.version_key)) is not int:
             raise DecodeError(f"it has no {self.version_key}, so it is another kind of file")
         if version != self.version:
@@ -57,9 +58,9 @@ class FileFormat(abc.ABC):
 
 
 class EnvelopeFormat(FileFormat):
-    """The content is packed, and put in an envelope with its version and CRC-32: weights and sidecars."""
+    """A file of packed content in an envelope with its version and CRC-32: weights and sidecars."""
 
-    def encode(self, content: Mapping[str, Any]) -> Iterator[memoryview]:
+    def encode(self, content: Mapping[str, object]) -> Iterator[memoryview]:
         body = codec.pack(content)
         return codec.pieces({self.version_key: self.version, "crc32": zlib.crc32(body.data), "body": body})
 
@@ -74,9 +75,9 @@ class EnvelopeFormat(FileFormat):
 
 
 class TrailerFormat(FileFormat):
-    """The content and its version, then the CRC-32 of those bytes: checkpoints. No array is copied."""
+    """A file of the content and its version, then their CRC-32: checkpoints. No array is copied."""
 
-    def encode(self, content: Mapping[str, Any]) -> Iterator[memoryview]:
+    def encode(self, content: Mapping[str, object]) -> Iterator[memoryview]:
         crc = 0
         for piece in codec.pieces({self.version_key: self.version, **content}):
             crc = zlib.crc32(piece, crc)

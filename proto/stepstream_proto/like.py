@@ -5,17 +5,21 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Callable, Collection, Container
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from stepstream_proto import tree
+from stepstream_proto.codec import Array
 from stepstream_proto.params import is_key_dtype
-from stepstream_proto.records import GoalBatch, Rollout, Sequence, StepBatch, Transition
 from stepstream_proto.spec import ArraySpec, Spec
 from stepstream_proto.static import is_numeric
 from stepstream_proto.tree import Path, Tree
 
+Record = TypeVar("Record")
+
+_OBSERVATION_FIELDS = "obs", "next_obs", "init_obs", "first_obs", "goal_obs"
+_RECORD_FIELDS = "step", "transitions"
 _AS_IT_IS = "; for a part that changes its form, put None in like"
 
 
@@ -62,7 +66,7 @@ def _leaf_paths(node: Tree, prefix: Path) -> list[Path]:
     return [(*prefix, *path) for path, leaf in tree.items(node) if not callable(leaf)]
 
 
-def observations_like(like: Tree, spec: Spec) -> Callable[[Any], Any]:
+def observations_like(like: Tree, spec: Spec) -> Callable[[Record], Record]:
     """A function that gives a record with its observations in the classes of `like`. It copies no array."""
     if like is None:
         return lambda record: record
@@ -70,24 +74,15 @@ def observations_like(like: Tree, spec: Spec) -> Callable[[Any], Any]:
     _check_paths(stored, own, "the observations", "")
     order, build = [stored.index(path) for path in own], tree.builder_like(like)
 
-    def convert(obs: Tree) -> Tree:
-        return build(map(tree.leaves(obs).__getitem__, order))
+    def convert(record: Tree) -> Tree:
+        fields = record._asdict()
+        for name in fields.keys() & _OBSERVATION_FIELDS:
+            fields[name] = build(map(tree.leaves(fields[name]).__getitem__, order))
+        for name in fields.keys() & _RECORD_FIELDS:
+            fields[name] = convert(fields[name])
+        return record._replace(**fields)
 
-    def replace(record: Any, *names: str) -> Any:
-        return record._replace(**{name: convert(getattr(record, name)) for name in names})
-
-    def convert_record(record: Any) -> Any:
-        if isinstance(record, Sequence | Rollout):
-            return record._replace(transitions=convert_record(record.transitions))
-        if isinstance(record, GoalBatch):
-            return replace(record._replace(transitions=convert_record(record.transitions)), "goal_obs")
-        if isinstance(record, StepBatch):
-            return replace(record._replace(step=replace(record.step, "obs", "init_obs")), "first_obs")
-        return (
-            replace(record, "obs", "next_obs") if isinstance(record, Transition) else replace(record, "obs")
-        )
-
-    return convert_record
+    return convert
 
 
 def _check_paths(stored: Collection[Path], own: Collection[Path], what: str, fix: str = _AS_IT_IS) -> None:
@@ -98,7 +93,8 @@ def _check_paths(stored: Collection[Path], own: Collection[Path], what: str, fix
         raise ValueError(f"like= does not fit {what}: it {' and '.join(faults)}{fix}")
 
 
-def _as(like: Any, value: Any, path: Path, what: str) -> Any:
+def _as(like: Tree, value: Tree, path: Path, what: str) -> Tree:
+    """A stored leaf as a leaf of the kind of `like`."""
     if not (is_numeric(like) and is_numeric(value)):
         return value
     if isinstance(like, enum.Enum):
@@ -106,8 +102,8 @@ def _as(like: Any, value: Any, path: Path, what: str) -> Any:
     if type(like) in (bool, int, float) and not np.ndim(value):
         # A float travels in 32 bits, and one that has not changed should not come back rounded.
         return like if type(like) is float and like == value else np.asarray(value).item()
-    jax: Any = sys.modules.get("jax")
-    if is_key_dtype(getattr(like, "dtype", None)):
+    jax = sys.modules.get("jax")
+    if jax and is_key_dtype(getattr(like, "dtype", None)):
         return typed_key(_checked(jax.eval_shape(jax.random.key_data, like), value, path, what), like)
     if hasattr(like, "detach"):
         return sys.modules["torch"].tensor(_checked(like.detach().cpu().numpy(), value, path, what)).to(like)
@@ -117,7 +113,7 @@ def _as(like: Any, value: Any, path: Path, what: str) -> Any:
     return array
 
 
-def typed_key(words: Any, like: Any) -> Any:
+def typed_key(words: Tree, like: Tree) -> Tree:
     """Raw words as a key of the same implementation as `like`."""
     jax = sys.modules["jax"]
     impls = []  # `like` may be only a shape and dtype, and key_impl wants an array
@@ -125,7 +121,7 @@ def typed_key(words: Any, like: Any) -> Any:
     return jax.random.wrap_key_data(words, impl=impls[0])
 
 
-def _checked(like: Any, value: Any, path: Path, what: str) -> Any:
+def _checked(like: Tree, value: Tree, path: Path, what: str) -> Array:
     array = value if isinstance(value, np.ndarray) else np.asarray(value, np.result_type(like.dtype, value))
     if (found := ArraySpec.of(array)) != (own := ArraySpec.of(like)):
         raise ValueError(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import sys
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypedDict
 
 import numpy as np
+import numpy.typing as npt
 
 from stepstream_proto import codec, tree
 from stepstream_proto.codec import Array, Buffer, DecodeError
@@ -20,37 +22,56 @@ from stepstream_proto.tree import Structure, Tree
 FILE_VERSION = 1
 _FILE = EnvelopeFormat("params_version", FILE_VERSION)
 Signature = dict[tree.Path, ArraySpec]
-_PYTHON_DTYPES: dict[type, Any] = {bool: np.bool_, int: np.int32, float: np.float32}
+"""The shape and dtype of each leaf of a tree."""
+_PYTHON_DTYPES: dict[type, npt.DTypeLike] = {bool: np.bool_, int: np.int32, float: np.float32}
 _PLAIN = bool, float, str, bytes
 _paths = functools.lru_cache(maxsize=8)(Structure.paths)
+_without = functools.lru_cache(maxsize=8)(Structure.without)
+
+
+class _Stored(TypedDict):
+    """A tree as it is packed."""
+
+    structure: Structure
+    leaves: list[Tree]
 
 
 def encode_params(
     params: Tree, expected: Callable[[], Signature] = dict, on_nan: Callable[[str], None] | None = None
 ) -> Array:
-    """Takes JAX arrays, PyTorch tensors and Python numbers for leaves. Static leaves become None.
+    """A tree of JAX arrays, PyTorch tensors or Python numbers as bytes. Static leaves become None.
 
     As in JAX, a number takes on the dtype that is `expected` of it, if that is of its kind or a wider one,
     and otherwise has 32 bits. `on_nan` is given the first leaf's path that has a NaN.
     """
-    data = _to_data(params, lambda path, leaf: _to_numpy(path, leaf, expected))
-    if on_nan is not None:
-        for path, leaf in zip(_paths(data["structure"]), data["leaves"], strict=True):
-            if leaf.dtype.kind not in "biu" and np.isnan(leaf).any():
+    stored = _as_arrays(params, expected)
+    packed = codec.pack(stored)
+    if on_nan is not None and _may_hold_nan(stored["leaves"], packed):
+        for path, leaf in zip(_paths(stored["structure"]), stored["leaves"], strict=True):
+            if np.isnan(leaf).any():
                 on_nan(tree.label(path))
                 break
-    return codec.pack(data)
+    return packed
+
+
+def _may_hold_nan(arrays: list[Array], packed: Array) -> bool:
+    """False if none of the arrays has a NaN, by one pass over them all where their floats are float32."""
+    dtypes = {array.dtype for array in arrays}
+    if any(dtype.kind not in "biu" and dtype != np.float32 for dtype in dtypes):
+        return True
+    data = codec.array_bytes(packed)
+    return math.isnan(data[: data.size // 4 * 4].view(np.float32).max(initial=0))
 
 
 def decode_params(buffer: Buffer) -> Tree:
-    """A tree of views of `buffer`. Raises only DecodeError."""
+    """What `encode_params` was given, as a tree of views of `buffer`. Raises only DecodeError."""
     return _from_data(codec.unpack(buffer))
 
 
 def encode_state(state: Tree) -> Array:
-    """A learner's state. Unlike in weights, Python's numbers and text keep their types and digits."""
+    """A learner's state as bytes. Unlike in weights, Python's numbers and text stay as they are."""
 
-    def convert(path: tree.Path, leaf: Any) -> Any:
+    def convert(path: tree.Path, leaf: Tree) -> object:
         if type(leaf) is int:
             return [hex(leaf)]  # of any size, as in a NumPy generator's state
         if type(leaf) not in _PLAIN and not is_numeric(leaf):
@@ -60,8 +81,9 @@ def encode_state(state: Tree) -> Array:
             )
         return leaf if type(leaf) in _PLAIN else _to_numpy(path, leaf, dict)
 
-    functions = {path for path, leaf in tree.items(state) if _is_function(leaf)}
-    return codec.pack(_to_data(state, convert, functions) | {"static": describe_static(state)})
+    functions = frozenset(path for path, leaf in tree.items(state) if _is_function(leaf))
+    stored = _store(*tree.flatten(state), convert, functions)
+    return codec.pack({**stored, "static": describe_static(state)})
 
 
 def decode_state(buffer: Buffer) -> tuple[Tree, dict[str, str]]:
@@ -73,25 +95,34 @@ def decode_state(buffer: Buffer) -> tuple[Tree, dict[str, str]]:
     return structure.unflatten(leaves), {name: t for name, t in data["static"].items() if name not in stored}
 
 
-def _is_function(leaf: Any) -> bool:
-    """Not an object that can merely be called, which may have a state to lose."""
+def _is_function(leaf: object) -> bool:
+    """Whether it is a function, and not an object that can be called but may have a state to lose."""
     return callable(leaf) and (hasattr(leaf, "__name__") or isinstance(leaf, functools.partial))
 
 
-def _to_data(
-    params: Tree, convert: Callable[[tree.Path, Any], Any], left_out: Collection[tree.Path] | None = None
-) -> dict[str, Any]:
-    """By default the static leaves are left out."""
+def _as_arrays(params: Tree, expected: Callable[[], Signature] = dict) -> _Stored:
+    """The tree with NumPy arrays for leaves, and None for the static ones."""
     leaves, structure = tree.flatten(params)
-    items = list(zip(_paths(structure), leaves, strict=True))
-    if left_out is None:
-        left_out = () if all(map(is_numeric, leaves)) else static_leaves(params)
-    if left_out:
-        structure, items = structure.without(left_out), [item for item in items if item[0] not in left_out]
-    return {"structure": structure, "leaves": [convert(path, leaf) for path, leaf in items]}
+    others = {
+        path: leaf for path, leaf in zip(_paths(structure), leaves, strict=True) if not is_numeric(leaf)
+    }
+    # A function is static wherever it is. Only another object needs a look at the classes around it.
+    static = others if all(map(callable, others.values())) else static_leaves(params)
+    return _store(leaves, structure, lambda path, leaf: _to_numpy(path, leaf, expected), frozenset(static))
 
 
-def _from_data(data: Any) -> Tree:
+def _store(
+    leaves: list[Tree],
+    structure: Structure,
+    convert: Callable[[tree.Path, Tree], object],
+    left_out: frozenset[tree.Path],
+) -> _Stored:
+    items = zip(_paths(structure), leaves, strict=True)
+    kept = [convert(path, leaf) for path, leaf in items if path not in left_out]
+    return {"structure": _without(structure, left_out) if left_out else structure, "leaves": kept}
+
+
+def _from_data(data: Mapping[str, Tree]) -> Tree:
     try:
         structure, leaves = Structure.from_data(data["structure"]), data["leaves"]
         if len(structure.paths()) != len(leaves) or not all(isinstance(a, np.ndarray) for a in leaves):
@@ -102,6 +133,7 @@ def _from_data(data: Any) -> Tree:
 
 
 def signature(params: Tree) -> Signature:
+    """The shape and dtype of each leaf, by its path."""
     return {path: ArraySpec.of(leaf) for path, leaf in tree.items(params)}
 
 
@@ -122,7 +154,7 @@ def check_same(found: Signature, expected: Signature, what: str) -> None:
 
 def save_params(path: str | os.PathLike[str], params: Tree) -> None:
     """Writes a tree of arrays, with a checksum. The file appears whole or not at all."""
-    _FILE.write(path, _to_data(params, lambda path, leaf: _to_numpy(path, leaf, dict)))
+    _FILE.write(path, _as_arrays(params))
 
 
 def load_params(path: str | os.PathLike[str]) -> Tree:
@@ -133,22 +165,25 @@ def load_params(path: str | os.PathLike[str]) -> Tree:
         raise DecodeError(f"{os.fspath(path)} is not a sound file from save_params: {error}") from None
 
 
-def is_key_dtype(dtype: Any) -> bool:
+def is_key_dtype(dtype: object) -> bool:
+    """Whether it is the dtype of JAX's typed random keys."""
     return not isinstance(dtype, np.dtype) and str(dtype).startswith("key<")
 
 
-def _to_numpy(path: tree.Path, leaf: Any, expected: Callable[[], Signature]) -> Array:
+def _to_numpy(path: tree.Path, leaf: Tree, expected: Callable[[], Signature]) -> Array:
+    own = getattr(leaf, "dtype", None)
+    if isinstance(own, np.dtype) and own.kind in "biuf" and hasattr(leaf, "__array__"):
+        return np.asarray(leaf)
     dtype = _PYTHON_DTYPES.get(type(leaf))
     if dtype and (spec := expected().get(path)) and np.result_type(spec.dtype, leaf) == spec.dtype:
         dtype = spec.dtype
     if hasattr(leaf, "detach"):
         leaf = leaf.detach().cpu()
-    if is_key_dtype(getattr(leaf, "dtype", None)):  # which travels as its raw words
+    if is_key_dtype(own):  # which travels as its raw words
         leaf = sys.modules["jax"].random.key_data(leaf)
     try:
         array = np.asarray(leaf, dtype)
-        if array.dtype.kind not in "biu" and array.dtype != np.float32:
-            codec.dtype_named(array.dtype.name)
+        codec.dtype_named(array.dtype.name)
     except OverflowError:
         raise ValueError(f"the leaf at {tree.label(path)} is {leaf}, too large for 32 bits") from None
     except (TypeError, ValueError) as error:

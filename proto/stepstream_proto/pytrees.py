@@ -9,6 +9,7 @@ Params: TypeAlias = Tree
 EnvParams: TypeAlias = Tree
 """The values that an environment takes as an argument, so that they can change with no recompile."""
 EnvState: TypeAlias = Tree
+"""What an environment carries from step to step."""
 Observation: TypeAlias = Tree
 Action: TypeAlias = Tree
 PolicyState: TypeAlias = Tree

@@ -33,8 +33,9 @@ class ChunkSource(Protocol[Pending]):
     layout: Layout
     on_cpu: bool
     seq: int
-    """Of the chunk that it will dispatch next."""
+    """The seq of the chunk that it will dispatch next."""
     policy_version: int
+    """The version of the weights that it has."""
     streak: int
     """How many chunks in a row have had the same policy version."""
 

@@ -7,22 +7,36 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from stepstream_proto import tree
 from stepstream_proto.codec import dtype_named
+from stepstream_proto.pytrees import Action
 from stepstream_proto.tree import Tree
+
+if TYPE_CHECKING:
+    import jax
 
 
 @dataclass(frozen=True, init=False)
 class Discrete:
-    """The integers 0 to `n - 1`."""
+    """The space of the integers 0 to `n - 1`.
+
+    Attributes:
+        n: The number of actions.
+        dtype: That of an action.
+
+    Example:
+        ```python
+        Discrete(3).sample(jax.random.key(0))  # int32[]
+        ```
+    """
 
     n: int
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
     def __init__(self, n: int, dtype: npt.DTypeLike = np.int32) -> None:
         if int(n) != n or n < 1:
@@ -34,21 +48,36 @@ class Discrete:
     def shape(self) -> tuple[int, ...]:
         return ()
 
-    def sample(self, key: Any) -> Any:
+    def sample(self, key: jax.Array) -> jax.Array:
+        """A uniform draw."""
         import jax
 
         return jax.random.randint(key, (), 0, self.n, self.dtype)
 
-    def contains(self, action: Any) -> Any:
-        action = _as_array(action)
-        return action.shape == () and (action >= 0) & (action < self.n) & (action % 1 == 0)
+    def contains(self, action: Action) -> bool | jax.Array:
+        """Whether the action is in the space. It works under `jit`."""
+        value = _as_array(action)
+        return value.shape == () and (value >= 0) & (value < self.n) & (value % 1 == 0)
 
     def __repr__(self) -> str:
         return f"Discrete(n={self.n}{'' if self.dtype == np.int32 else f', dtype={self.dtype}'})"
 
 
 class Box:
-    """Arrays of `shape` between `low` and `high`, both included. An integer `dtype` makes it a grid."""
+    """The space of arrays between `low` and `high`, both included. An integer `dtype` makes it a grid.
+
+    Args:
+        low: The least value of each element, or one for all. It may be `-inf`.
+        high: The greatest, likewise.
+        shape: That of an action; by default, that of the bounds.
+        dtype: That of an action.
+
+    Example:
+        ```python
+        Box(-1, 1, (6,))  # six torques
+        Box(0, [2, 4], dtype=np.int32)  # one choice of three, and one of five
+        ```
+    """
 
     def __init__(
         self,
@@ -66,8 +95,8 @@ class Box:
         if not np.all(self.low <= self.high):
             raise ValueError(f"Box(low={low!r}, high={high!r}) is empty; low must not exceed high")
 
-    def sample(self, key: Any) -> Any:
-        """Uniform where both bounds are finite, else a normal draw folded into the bounds."""
+    def sample(self, key: jax.Array) -> jax.Array:
+        """A draw that is uniform where both bounds are finite, else a normal draw folded into the bounds."""
         import jax
         import jax.numpy as jnp
 
@@ -83,11 +112,12 @@ class Box:
         open_ended = jnp.where(has_low, low + abs(normal), jnp.where(has_high, high - abs(normal), normal))
         return jnp.where(has_low & has_high, uniform, open_ended)
 
-    def contains(self, action: Any) -> Any:
-        action = _as_array(action)
-        return action.shape == self.shape and ((action >= self.low) & (action <= self.high)).all()
+    def contains(self, action: Action) -> bool | jax.Array:
+        """Whether the action is in the space. It works under `jit`."""
+        value = _as_array(action)
+        return value.shape == self.shape and ((value >= self.low) & (value <= self.high)).all()
 
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> tuple[object, ...]:
         return self.shape, self.dtype, self.low.tobytes(), self.high.tobytes()
 
     def __eq__(self, other: object) -> bool:
@@ -104,20 +134,21 @@ class Box:
 class _Composite:
     """Several spaces at once. An action is a tree of the same form as `spaces`."""
 
-    spaces: Any
+    spaces: Tree
 
-    def __getitem__(self, key: Any) -> Space:
-        space: Space = self.spaces[key]
-        return space
+    def __getitem__(self, key: int | str) -> Space:
+        return as_space(self.spaces[key])
 
-    def sample(self, key: Any) -> Any:
+    def sample(self, key: jax.Array) -> Action:
+        """A draw from each of the spaces."""
         import jax
 
         found, structure = tree.flatten(parts(self))
         keys = jax.random.split(key, len(found))
         return structure.unflatten(part.sample(own) for part, own in zip(found, keys, strict=True))
 
-    def contains(self, action: Any) -> Any:
+    def contains(self, action: Action) -> bool | jax.Array:
+        """Whether the action is in the space. It works under `jit`."""
         try:
             inside = tree.leaves(map_actions(lambda part, own: part.contains(own), self, action))
         except ValueError:
@@ -135,16 +166,16 @@ class _Composite:
 
 
 class Tuple(_Composite):
-    """A space whose actions are tuples."""
+    """A space whose actions are tuples, with an action of each of `spaces`."""
 
-    def __init__(self, spaces: Iterable[Any]) -> None:
+    def __init__(self, spaces: Iterable[object]) -> None:
         self.spaces = tuple(map(as_space, spaces))
 
 
 class Dict(_Composite):
-    """A space whose actions are dicts."""
+    """A space whose actions are dicts, with an action of each of `spaces` under its name."""
 
-    def __init__(self, spaces: Mapping[str, Any]) -> None:
+    def __init__(self, spaces: Mapping[str, object]) -> None:
         self.spaces = {name: as_space(spaces[name]) for name in sorted(spaces)}
 
 
@@ -162,7 +193,7 @@ def as_space(space: Any) -> Space:
         return Discrete(int(space.n))
     if all(hasattr(space, name) for name in ("low", "high", "shape")):
         dtype = np.dtype(getattr(space, "dtype", np.float32))
-        if dtype.itemsize == 8 and not computes_in_64_bits():
+        if dtype.itemsize == 8 and not _computes_in_64_bits():
             dtype = np.dtype(f"{dtype.kind}4")
         return Box(np.asarray(space.low), np.asarray(space.high), tuple(space.shape), dtype)
     if is_discrete or hasattr(space, "nvec"):
@@ -180,7 +211,7 @@ def as_space(space: Any) -> Space:
     )
 
 
-def computes_in_64_bits() -> bool:
+def _computes_in_64_bits() -> bool:
     return "jax" in sys.modules and bool(sys.modules["jax"].config.jax_enable_x64)
 
 
@@ -189,7 +220,9 @@ def parts(space: Space | _Composite) -> Tree:
     return tree.map_leaves(parts, space.spaces) if isinstance(space, _Composite) else space
 
 
-def map_actions(function: Callable[[ArraySpace, Any], Any], space: Space | _Composite, action: Any) -> Tree:
+def map_actions(
+    function: Callable[[ArraySpace, Action], Tree], space: Space | _Composite, action: Action
+) -> Tree:
     """`function(part, action)` over a space's parts. Raises ValueError for an action of another form."""
     if not isinstance(space, _Composite):
         return function(space, action)
@@ -200,8 +233,8 @@ def map_actions(function: Callable[[ArraySpace, Any], Any], space: Space | _Comp
     raise ValueError(f"an action of the form {tree.map_leaves(np.shape, action)} is not in {space}")
 
 
-def space_to_data(space: Space) -> dict[str, Any]:
-    """Plain data, fit for msgpack or JSON."""
+def space_to_data(space: Space) -> dict[str, object]:
+    """A space as plain data, fit for msgpack or JSON."""
     if isinstance(space, _Composite):
         return {"spaces": tree.map_leaves(space_to_data, space.spaces)}
     if isinstance(space, Discrete):
@@ -211,6 +244,7 @@ def space_to_data(space: Space) -> dict[str, Any]:
 
 
 def space_from_data(data: dict[str, Any]) -> Space:
+    """The space that `space_to_data` was given."""
     if isinstance(members := data.get("spaces"), dict):
         return Dict({name: space_from_data(member) for name, member in members.items()})
     if members is not None:
@@ -219,6 +253,6 @@ def space_from_data(data: dict[str, Any]) -> Space:
     return Discrete(**fields) if "n" in fields else Box(**fields)
 
 
-def _as_array(value: Any) -> Any:
-    """Leaves JAX arrays and tracers as they are, so that `contains` works under jit."""
-    return value if hasattr(value, "shape") else np.asarray(value)
+def _as_array(value: Action) -> jax.Array:
+    """The value as an array. JAX's arrays and tracers stay, so that `contains` works under jit."""
+    return cast("jax.Array", value if hasattr(value, "shape") else np.asarray(value))

@@ -11,8 +11,7 @@ import enum
 import functools
 import hashlib
 import sys
-from collections.abc import Iterator, Mapping, Set
-from typing import Any
+from collections.abc import Mapping, Set
 
 import numpy as np
 
@@ -20,83 +19,98 @@ from stepstream_proto import tree
 from stepstream_proto.tree import Path, Tree
 
 Numbers = tuple[type, ...]
+"""The types of the Python numbers in an Equinox module that count as static."""
+_SCALARS = bool, int, str, type(None)
 _DEEPEST = 6
 """How far into a static value its text looks."""
 
 
-def is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, int | float | complex) or (hasattr(leaf, "dtype") and not callable(leaf))
+@dataclasses.dataclass
+class _Parts:
+    """What a tree is made of, each part by its path."""
+
+    leaves: dict[Path, Tree] = dataclasses.field(default_factory=dict)
+    static: dict[Path, object] = dataclasses.field(default_factory=dict)
+    """The static leaves, which are among `leaves` too, and the static fields."""
 
 
-def static_leaves(params: Tree, numbers: Numbers = ()) -> dict[Path, Any]:
-    """Functions, a pytree class's other objects, and an Equinox module's Python numbers of those types."""
-    return {path: value for path, value, is_leaf in _static_parts(params, (), (), numbers) if is_leaf}
+def is_numeric(leaf: object) -> bool:
+    """Whether it is a Python number, or an array of any library's."""
+    return (hasattr(leaf, "dtype") and not callable(leaf)) or isinstance(leaf, (int, float, complex))
+
+
+def static_leaves(params: Tree, numbers: Numbers = ()) -> dict[Path, object]:
+    """The leaves that are functions, other objects in a pytree class, or Equinox's numbers of those types."""
+    _collect(params, (), (), numbers, parts := _Parts())
+    return {path: value for path, value in parts.static.items() if path in parts.leaves}
 
 
 def describe_static(params: Tree, numbers: Numbers = ()) -> dict[str, str]:
     """Each static field and leaf as text, by its path."""
-    return {tree.label(path): _text(value) for path, value, _ in _static_parts(params, (), (), numbers)}
+    _collect(params, (), (), numbers, parts := _Parts())
+    return {tree.label(path): _text(value) for path, value in parts.static.items()}
 
 
 def check_static(params: Tree, expected: Mapping[str, str], what: str) -> None:
     """Raises ValueError naming the first static part that differs. One that `params` lacks does not."""
     if not expected:
         return
-    leaves = {tree.label(path): leaf for path, leaf in tree.items(params)}
-    found = {name: _text(leaves[name]) for name in leaves.keys() & expected} | describe_static(params)
+    _collect(params, (), (), (), parts := _Parts())
+    found = {tree.label(path): value for path, value in (parts.leaves | parts.static).items()}
     for name, text in expected.items():
-        if found.get(name, text) != text:
+        if name in found and _text(found[name]) != text:
             raise ValueError(
-                f"{what} differ at {name}, which is static: got {found[name]}, expected {text}; "
+                f"{what} differ at {name}, which is static: got {_text(found[name])}, expected {text}; "
                 "only arrays can change, so set it back or make it an array"
             )
 
 
-def _static_parts(
-    node: Any, path: Path, classes: tuple[Any, ...], numbers: Numbers
-) -> Iterator[tuple[Path, Any, bool]]:
-    """`classes` are the registered nodes around `node`."""
+def _collect(node: Tree, path: Path, classes: tuple[object, ...], numbers: Numbers, parts: _Parts) -> None:
+    """Adds what `node` is made of to `parts`. `classes` are the registered nodes around it."""
     children = tree.children(node)
     if children is None:
-        module = getattr(sys.modules.get("equinox"), "Module", ())
-        is_held = type(node) in numbers and any(isinstance(outer, module) for outer in classes)
+        parts.leaves[path] = node
+        is_held = type(node) in numbers and any(map(_is_equinox_module, classes))
         if is_held or (not is_numeric(node) and (classes or callable(node))):
-            yield path, node, True
+            parts.static[path] = node
         return
-    if not isinstance(node, dict | list | tuple | None):
+    if node is not None and not isinstance(node, (dict, list, tuple)):
         classes = (*classes, node)
         held = set(map(id, children.values()))
+        is_numbered = all(isinstance(key, int) for key in children)
         for name, value in _attributes(node).items():
             # A class may flatten to other keys than its attributes' names, and may copy its containers.
-            is_child = name in children or (all(map(_is_index, children)) and id(value) in held)
+            is_child = name in children or (is_numbered and id(value) in held)
             is_internal = name.startswith("_") and ("__" in name or type(value) not in (int, float, str))
             if not (is_child or is_internal or _holds_any(value, held)):
-                yield (*path, name), value, False
+                parts.static[*path, name] = value
     for key, child in children.items():
-        yield from _static_parts(child, (*path, str(key)), classes, numbers)
+        _collect(child, (*path, str(key)), classes, numbers, parts)
 
 
-def _is_index(key: Any) -> bool:
-    return isinstance(key, int)
+def _is_equinox_module(node: object) -> bool:
+    return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))
 
 
-def _holds_any(value: Any, held: set[int]) -> bool:
+def _holds_any(value: object, held: set[int]) -> bool:
+    if type(value) in _SCALARS:
+        return False
     return any(id(leaf) in held for leaf in tree.leaves(value) if hasattr(leaf, "shape"))
 
 
-def _attributes(node: Any) -> Mapping[str, Any]:
+def _attributes(node: object) -> Mapping[str, object]:
     if dataclasses.is_dataclass(node):
         return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
     return getattr(node, "__dict__", {})
 
 
-def _text(value: Any, depth: int = _DEEPEST) -> str:
-    """The same in every process: no address, and no module, since a script's is `__main__` in only one."""
-    inner = functools.partial(_text, depth=depth - 1)
+def _text(value: object, depth: int = _DEEPEST) -> str:
+    """A value as text that is the same in every process: no address, and no module, such as `__main__`."""
     if not depth:
         return "..."
-    if isinstance(value, enum.Enum | str | bytes | range | np.dtype | None):
+    if type(value) in _SCALARS or isinstance(value, (enum.Enum, str, bytes, range, np.dtype)):
         return repr(value)
+    inner = functools.partial(_text, depth=depth - 1)
     if is_numeric(value) and not str(getattr(value, "dtype", "")).startswith("key<"):
         array = np.asarray(value)
         if array.ndim:

@@ -9,11 +9,13 @@ are plain arithmetic, so they take Python ints or int64 arrays, and Numba compil
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from stepstream_proto.codec import Array
+
+Ints = TypeVar("Ints", int, Array)
 
 WORKER_SHIFT = 48
 MAX_WORKERS = 1 << 63 - WORKER_SHIFT
@@ -23,18 +25,22 @@ MAX_LIVE_STEPS = MAX_STEPS // 2
 """The steps that one worker may make. The ids above these name steps that were loaded from a dataset."""
 
 
-def step_id(worker: Any, seq: Any, lane: Any, t: Any, envs: int, unroll: int) -> Any:
+def step_id(
+    worker: int | Array, seq: int | Array, lane: int | Array, t: int | Array, envs: int, unroll: int
+) -> Any:
+    """The id of a step: an int if all the arguments are, and else an array."""
     return worker << WORKER_SHIFT | (seq * envs + lane) * unroll + t
 
 
-def split_step_id(ids: Any, envs: int, unroll: int) -> tuple[Any, Any, Any, Any]:
+def split_step_id(ids: Ints, envs: int, unroll: int) -> tuple[Ints, Ints, Ints, Ints]:
     """The `(worker, seq, lane, t)` that `step_id` was given. A negative id has a negative worker."""
     line, t = divmod(ids & MAX_STEPS - 1, unroll)
     seq, lane = divmod(line, envs)
     return ids >> WORKER_SHIFT, seq, lane, t
 
 
-def worker_of(ids: Any) -> Any:
+def worker_of(ids: Ints) -> Ints:
+    """The worker that made a step."""
     return ids >> WORKER_SHIFT
 
 

@@ -12,21 +12,29 @@ import dataclasses
 import functools
 import keyword
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 Tree = Any
+"""A pytree. Its form and its leaves are the user's, so Python cannot state its type."""
 Path = tuple[str, ...]
+"""The keys from a tree's root to one of its nodes, as text."""
+Builder = Callable[[Iterator[object]], Tree]
+"""A function that makes a tree of the next leaves."""
+_Level = tuple[str, tuple[Hashable, ...], Iterable[Tree]]
 
 
 class Structure(NamedTuple):
+    """A tree without its leaves."""
+
     kind: str  # leaf | none | dict | list | tuple | named
     name: str = ""
-    keys: tuple[Any, ...] = ()
+    keys: tuple[Hashable, ...] = ()
     children: tuple[Structure, ...] = ()
 
     @staticmethod
-    def from_data(data: Any) -> Structure:
+    def from_data(data: Tree) -> Structure:
+        """Reads one that came back from msgpack or JSON as nested lists."""
         kind, name, keys, children = data
         if kind not in ("leaf", "none", "dict", "list", "tuple", "named") or len(keys) != len(children):
             raise ValueError(f"not a tree structure: {kind!r} with {len(keys)} keys")
@@ -40,16 +48,17 @@ class Structure(NamedTuple):
         return [path for key, child in pairs for path in child.paths((*prefix, str(key)))]
 
     def without(self, paths: Container[Path], prefix: Path = ()) -> Structure:
-        """With None in place of the leaves at `paths`."""
+        """The structure with None in place of the leaves at `paths`."""
         if self.kind == "leaf":
             return Structure("none") if prefix in paths else self
         pairs = zip(self.keys, self.children, strict=True)
         return self._replace(children=tuple(each.without(paths, (*prefix, str(key))) for key, each in pairs))
 
-    def unflatten(self, leaves: Iterable[Any]) -> Tree:
+    def unflatten(self, leaves: Iterable[object]) -> Tree:
+        """The tree of this structure with those leaves."""
         return self.builder()(iter(leaves))
 
-    def builder(self) -> Callable[[Iterator[Any]], Tree]:
+    def builder(self) -> Builder:
         """`unflatten` with the structure walked once, for building many trees of one structure."""
         if self.kind == "leaf":
             return next
@@ -59,35 +68,39 @@ class Structure(NamedTuple):
         if self.kind == "dict":
             pairs = list(zip(keys, parts, strict=True))
             return lambda leaves: {key: part(leaves) for key, part in pairs}
-        make: Any = {"list": list, "tuple": tuple}.get(self.kind) or _named(self.name, keys)._make
+        make = _SEQUENCES.get(self.kind) or _named(self.name, keys)._make
         return lambda leaves: make([part(leaves) for part in parts])
 
 
 _LEAF = Structure("leaf")
-_KNOWN: dict[tuple[str, tuple[Any, ...]], Any] = {}
+_SEQUENCES: dict[str, Callable[[list[Tree]], Tree]] = {"list": list, "tuple": tuple}
+_KNOWN: dict[tuple[str, tuple[Hashable, ...]], type[NamedTuple]] = {}
 
 
-def known(cls: type[Any]) -> None:
+def known(cls: type[NamedTuple]) -> None:
     """Makes trees rebuilt in this process use the named tuple `cls` rather than a look-alike."""
     _KNOWN[cls.__name__, cls._fields] = cls
 
 
-def flatten(tree: Tree) -> tuple[list[Any], Structure]:
+def flatten(tree: Tree) -> tuple[list[Tree], Structure]:
     """The leaves, in JAX's order, and what rebuilds the tree from them."""
-    leaves: list[Any] = []
+    leaves: list[Tree] = []
     return leaves, _visit(tree, leaves)
 
 
-def leaves(tree: Tree) -> list[Any]:
+def leaves(tree: Tree) -> list[Tree]:
+    """The leaves, in JAX's order."""
     return flatten(tree)[0]
 
 
-def items(tree: Tree) -> list[tuple[Path, Any]]:
+def items(tree: Tree) -> list[tuple[Path, Tree]]:
+    """Each leaf with its path."""
     found, structure = flatten(tree)
     return list(zip(structure.paths(), found, strict=True))
 
 
-def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def map_leaves(function: Callable[..., Tree], tree: Tree, *others: Tree) -> Tree:
+    """`jax.tree.map`, with no need of JAX."""
     found, structure = flatten(tree)
     return structure.unflatten(function(*row) for row in zip(found, *map(leaves, others), strict=True))
 
@@ -108,7 +121,7 @@ def label(path: Path) -> str:
     return "/".join(path) or "the root"
 
 
-def builder_like(like: Tree) -> Callable[[Iterator[Any]], Tree]:
+def builder_like(like: Tree) -> Builder:
     """Like `Structure.builder`, but its trees have the very classes and static fields of `like`."""
     if (found := children(like)) is None:
         return next
@@ -136,7 +149,7 @@ def maker(node: Tree) -> Callable[[list[Tree]], Tree]:
     return unflatten
 
 
-def _visit(node: Tree, leaves: list[Any]) -> Structure:
+def _visit(node: Tree, leaves: list[Tree]) -> Structure:
     # Not a closure: one that calls itself is a cycle, and would keep the leaves until a garbage collection.
     opened = _open(node)
     if opened is None:
@@ -144,52 +157,52 @@ def _visit(node: Tree, leaves: list[Any]) -> Structure:
         return _LEAF
     kind, keys, children = opened
     name = type(node).__name__ if kind == "named" else ""
-    return Structure(kind, name, tuple(keys), tuple(_visit(child, leaves) for child in children))
+    return Structure(kind, name, keys, tuple([_visit(child, leaves) for child in children]))
 
 
-def _named(name: str, fields: tuple[Any, ...]) -> Any:
+def _named(name: str, fields: tuple[Hashable, ...]) -> type[NamedTuple]:
     return _KNOWN.get((name, fields)) or _look_alike(name, fields)
 
 
 @functools.lru_cache(maxsize=4096)
-def _look_alike(name: str, fields: tuple[Any, ...]) -> Any:
+def _look_alike(name: str, fields: tuple[Hashable, ...]) -> type[NamedTuple]:
     # One class for each name and fields, or jit would trace again for every batch.
     make: Any = collections.namedtuple
     cls = make(name if name.isidentifier() and not keyword.iskeyword(name) else "Node", fields, rename=True)
     cls._keys = fields  # as they were before any was renamed
     cls.__reduce__ = lambda self: (_rebuild, (name, fields, tuple(self)))
-    return cls
+    return cast(type[NamedTuple], cls)
 
 
-def _rebuild(name: str, fields: tuple[Any, ...], values: tuple[Any, ...]) -> Any:
+def _rebuild(name: str, fields: tuple[Hashable, ...], values: tuple[Tree, ...]) -> NamedTuple:
     return _named(name, fields)._make(values)
 
 
-def _open(node: Any) -> tuple[str, Iterable[Any], Iterable[Any]] | None:
+def _open(node: Tree) -> _Level | None:
     """One level of a node, as (kind, keys, children); None for a leaf."""
     if node is None:
         return "none", (), ()
     if isinstance(node, dict):
-        keys = list(node) if isinstance(node, collections.OrderedDict) else sorted(node)
-        return "dict", keys, [node[key] for key in keys]
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return "named", getattr(node, "_keys", node._fields), node
-    if isinstance(node, list | tuple):
-        return "list" if isinstance(node, list) else "tuple", range(len(node)), node
-    # Without JAX loaded, no node can have been registered with it.
+        keys = tuple(node if isinstance(node, collections.OrderedDict) else sorted(node))
+        return "dict", keys, map(node.__getitem__, keys)
+    if isinstance(node, (list, tuple)):
+        if hasattr(node, "_fields"):
+            return "named", getattr(node, "_keys", node._fields), node
+        return "list" if isinstance(node, list) else "tuple", tuple(range(len(node))), node
+    # Until JAX has been imported, no node can have been registered with it.
     tree_util = sys.modules.get("jax.tree_util")
-    if tree_util is None or not hasattr(tree_util, "all_leaves") or tree_util.all_leaves([node]):
+    if tree_util is None or not hasattr(tree_util, "tree_map"):
         return None
-    pairs, _ = tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
-    entries, children = [path[0] for path, _ in pairs], [child for _, child in pairs]
-    if all(isinstance(entry, tree_util.GetAttrKey) for entry in entries):
-        return "named", [entry.name for entry in entries], children
-    if all(isinstance(entry, tree_util.DictKey) for entry in entries):
-        return "dict", [entry.key for entry in entries], children
+    if (level := tree_util.default_registry.flatten_one_level_with_keys(node)) is None:
+        return None
+    pairs = list(level[0])
+    kinds, children = {type(entry) for entry, _ in pairs}, [child for _, child in pairs]
+    if kinds <= {tree_util.GetAttrKey}:
+        return "named", tuple([entry.name for entry, _ in pairs]), children
+    if kinds == {tree_util.DictKey}:
+        return "dict", tuple([entry.key for entry, _ in pairs]), children
     if dataclasses.is_dataclass(node):
-        names = [field.name for field in dataclasses.fields(node)]
-        if len(names) == len(children) and all(
-            getattr(node, n) is c for n, c in zip(names, children, strict=True)
-        ):
+        names = tuple(field.name for field in dataclasses.fields(node))
+        if [id(getattr(node, name)) for name in names] == list(map(id, children)):
             return "named", names, children
-    return "tuple", range(len(children)), children
+    return "tuple", tuple(range(len(children))), children

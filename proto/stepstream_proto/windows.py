@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepstream_proto.codec import Array
+from stepstream_proto.step_ids import Ints
+
 
 class WindowRule(NamedTuple):
     """A window starts every `period` steps of a lane, and has `length` steps."""
@@ -23,12 +26,12 @@ class WindowRule(NamedTuple):
     """Whether a window stops at its episode's end."""
 
 
-def steps_to_start(t: Any, period: int) -> Any:
+def steps_to_start(t: Ints, period: int) -> Ints:
     """How many steps after a lane's step `t` the next window starts: 0 if one starts at `t`."""
     return -t % period
 
 
-def complete_before(rule: WindowRule, stop: Any, after_end: Any) -> Any:
+def complete_before(rule: WindowRule, stop: int | Array, after_end: int | Array) -> Any:
     """The first step of a lane whose window is not complete, given the lane's steps before `stop`.
 
     `after_end` is the step that follows the latest of them to end an episode, or 0 if none does.
