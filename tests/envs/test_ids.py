@@ -3,13 +3,16 @@
 import pickle
 import subprocess
 import sys
+import threading
 import traceback
 
 import cloudpickle
 import pytest
 
 from stepstream.envs import make_env, register_env
-from stepstream_workers.loading import ids
+from stepstream_workers.loading import ids, registries
+from stepstream_workers.loading.job import Job
+from stepstream_workers.loading.shipping import pack_job, unpack_job
 
 FACTORY = """
 from stepstream.envs import make_env
@@ -36,7 +39,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "my_task.py").write_text(FACTORY)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(ids, "_registered", {})
+    monkeypatch.setattr(registries, "registered", {})
     yield tmp_path
     for name in ("my_task", "my_sibling"):
         sys.modules.pop(name, None)
@@ -148,15 +151,45 @@ def test_checking_an_id_imports_neither_jax_nor_the_users_code():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_registrations_repeat_a_name_elsewhere_and_import_no_suite(monkeypatch):
-    monkeypatch.setattr(ids, "_registered", {})
-    before = len(ids.registrations())
-    ids.register_env("mine", lambda: "made")
-    assert len(ids.registrations()) == before + 1
-    code = (
-        "import pickle, sys; from stepstream_workers import ids\n"
-        "register = pickle.load(sys.stdin.buffer); register(); register()\n"
-        "assert ids.call('mine') == 'made' and len(ids.registrations()) == 1\n"
+def test_a_job_repeats_a_registered_name_elsewhere_and_imports_no_suite_for_it():
+    script = (
+        "import sys, cloudpickle; from stepstream_workers.loading import ids, job, shipping\n"
+        "ids.register_env('mine', lambda: 'made')\n"
+        "sys.stdout.buffer.write(shipping.pack_job(job.Job(), cloudpickle.Pickler))\n"
         "assert not {'jax', *ids.SUITES} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code], input=cloudpickle.dumps(ids.registrations()[0]), check=True)
+    worker = (
+        "import sys; from stepstream_workers.loading import ids, shipping\n"
+        "packed = sys.stdin.buffer.read(); shipping.unpack_job(packed); shipping.unpack_job(packed)\n"
+        "assert ids.call('mine') == 'made' and ids.env_names() == [*ids.BUILTIN_ENVS, 'mine']\n"
+        "assert not ids.SUITES.keys() & sys.modules"
+    )
+    packed = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True).stdout
+    subprocess.run([sys.executable, "-c", worker], input=packed, check=True)
+
+
+def test_a_registration_that_cannot_be_sent_is_refused_if_the_job_names_it_and_else_reported(
+    monkeypatch, caplog
+):
+    import gymnasium
+
+    spec = gymnasium.envs.registration.EnvSpec("Locked-v0", print, kwargs={"lock": threading.Lock()})
+    monkeypatch.setitem(gymnasium.registry, "Locked-v0", spec)
+    with pytest.raises(ValueError, match=r"'gymnasium/Locked-v0' cannot be sent to workers: .*lock"):
+        pack_job(Job(env="gymnasium/Locked-v0"), cloudpickle.Pickler)
+    assert unpack_job(pack_job(Job(), cloudpickle.Pickler)) == Job()
+    [warning] = caplog.messages
+    assert "'gymnasium/Locked-v0' cannot be sent" in warning
+
+
+class Forwarding:
+    def __init__(self, inner):
+        self._inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self._inner, name)
+
+
+def test_a_job_takes_along_an_object_that_forwards_its_attributes():
+    job = Job(env_kwargs={"wrapped": Forwarding(Forwarding(1 + 2j))})
+    assert unpack_job(pack_job(job, cloudpickle.Pickler)).env_kwargs["wrapped"].imag == 2

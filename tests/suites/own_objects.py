@@ -6,6 +6,8 @@ import cloudpickle
 import jax
 import numpy as np
 
+from stepstream_workers.loading.pytree_pickling import dumps
+
 KEY = jax.random.PRNGKey(3)
 
 
@@ -46,7 +48,7 @@ def traced_info(env, action=0):
 
 def sent(env):
     """As a worker would receive it."""
-    return cloudpickle.loads(cloudpickle.dumps(env))
+    return cloudpickle.loads(dumps(env, cloudpickle.Pickler))
 
 
 def ends(flags):

@@ -13,7 +13,6 @@ from stepstream.envs import adapt
 from stepstream_workers.envs import build_env, build_randomizer
 from stepstream_workers.envs.build import env_of
 from stepstream_workers.loading.job import Job
-from stepstream_workers.suites.brax_physics import system_with
 
 pytestmark = pytest.mark.suite
 PUSH = np.ones((6, 1), np.float32)
@@ -96,7 +95,7 @@ def test_what_create_returns_is_taken_with_its_metrics(envs):
     assert traced_info(env, np.zeros(3)) == env.optional_info >= {"x_position", "reward_forward"}
     with pytest.raises(ValueError, match=r"set env\.randomize"):
         adapt(envs.training.wrap(created.unwrapped, randomization_fn=lambda system: (system, None)))
-    for params, message in [({"mas": 1}, "did you mean 'mass'"), ({"gravity": [1, 2]}, "or 3 of them")]:
+    for params, message in [({"mas": 1}, "did you mean 'mass'"), ({"gravity": [1, 2]}, r"shape \(3,\)")]:
         with pytest.raises(ValueError, match=message):
             adapt(created, params)
 
@@ -114,6 +113,8 @@ def test_there_are_params_only_when_it_is_randomised(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["generalized", "mjx"])
 def test_each_param_acts_and_the_defaults_change_nothing(envs, backend):
+    from stepstream_workers.suites.brax_physics import system_with
+
     bare = envs.get_environment("inverted_pendulum", backend=backend)
     env = adapt(bare, {})
 
@@ -145,6 +146,8 @@ def test_a_learner_publishes_params_to_randomised_lanes(cluster):
 
 def test_friction_reaches_the_contacts(envs):
     from brax import contact
+
+    from stepstream_workers.suites.brax_physics import system_with
 
     bare = envs.get_environment("hopper", backend="spring")
 

@@ -10,10 +10,8 @@ from own_objects import KEY, ends, run, sent, traced_info
 
 import stepstream
 from stepstream.envs import adapt, make_env
-from stepstream_workers.compiled.lane import LaneRules
 from stepstream_workers.envs import build_env
 from stepstream_workers.envs.hosted import host_of
-from stepstream_workers.loading.job import Job
 
 pytestmark = pytest.mark.suite
 RIGHT = [1] * 12  # the pole falls within these
@@ -230,21 +228,6 @@ def test_a_later_wrapper_keeps_render_and_the_optional_info():
     bare = make_env("gymnax/Breakout-MinAtar")
     pictures = [e.render(e.reset(KEY, e.params, e.config)[1], e.params, e.config) for e in (env, bare)]
     np.testing.assert_array_equal(*pictures)
-
-
-@pytest.mark.parametrize(("transform", "stored"), [(lambda step: step, ["returned_episode"]), (jax.jit, [])])
-def test_what_a_wrapper_writes_under_an_offered_name_is_stored_by_default(
-    gymnax, cartpole, transform, stored
-):
-    env = adapt(gymnax.wrappers.LogWrapper(cartpole))
-    inner = transform(lambda *arguments: env.step(*arguments, env.config))
-
-    def step(*arguments):
-        *results, info = inner(*arguments[:-1])
-        return *results, info | ({"returned_episode": 1.0} if stored else {})
-
-    spec = LaneRules(Job(lambda: env._replace(step=step))).spec
-    assert list(spec.info) == stored and "returned_episode_returns" in spec.end_info
 
 
 def test_a_wrapped_object_that_a_factory_closes_over_reaches_a_fresh_process(gymnax):

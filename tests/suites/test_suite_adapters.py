@@ -124,7 +124,7 @@ def test_max_episode_steps_outlasts_the_suites_own_limit(id, limit):
         ("jumanji/Maze-v0", {"time_limit": 0}, "no time limit"),
         ("myriad/cartpole-control", {"gravty": 1}, "did you mean 'gravity'"),
         ("navix/Navix-Empty-5x5-v0", {"observation_fn": "symbolc"}, "did you mean 'symbolic'"),
-        ("navix/Navix-Empty-5x5-v0", {"height": 9}, "cannot take height"),
+        ("navix/Navix-Empty-5x5-v0", {"height": 9}, "cannot be made with height=9"),
         ("xminigrid/MiniGrid-Empty-5x5", {"viewsize": 3}, "did you mean 'view_size'"),
     ],
 )

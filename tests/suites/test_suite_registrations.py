@@ -1,6 +1,5 @@
 """Environments that a script registers with a suite, made in the tests' own process."""
 
-import pickle
 import subprocess
 import sys
 
@@ -8,7 +7,8 @@ import pytest
 
 from stepstream.envs import make_env
 from stepstream_workers.loading import ids
-from stepstream_workers.suites.versions import package_name
+from stepstream_workers.loading.shipping import unpack_job
+from stepstream_workers.loading.versions import package_name
 
 pytestmark = pytest.mark.suite
 
@@ -57,22 +57,24 @@ DRIVER = """
 import functools, sys, cloudpickle
 import {name} as suite
 {also}
-from stepstream_workers.loading import ids
-assert ids.registrations() == []
+from stepstream_workers.loading.job import Job
+from stepstream_workers.loading.shipping import pack_job
 {script}
-assert len(ids.registrations()) == 2
-open(sys.argv[1], "wb").write(cloudpickle.dumps(ids.registrations()))
+open(sys.argv[1], "wb").write(pack_job(Job(), cloudpickle.Pickler))
 """
 
 
 @pytest.mark.parametrize("id", SCRIPTS)
-def test_what_a_script_registers_can_be_made_in_another_process(id, tmp_path):
-    name, path = id.split("/")[0], tmp_path / "registrations"
+def test_what_a_script_registers_can_be_made_in_another_process(id, tmp_path, caplog):
+    name, path = id.split("/")[0], tmp_path / "job"
     also = f"import {name}.envs" if name in ("brax", "myriad") else ""
     driver = DRIVER.format(name=package_name(name), also=also, script=SCRIPTS[id])
-    subprocess.run([sys.executable, "-c", driver, path], check=True)
-    before = len(ids.registrations())
-    for register in 2 * pickle.loads(path.read_bytes()):
-        register()
-    assert len(ids.registrations()) == before + 2
-    assert make_env(id, max_steps=3).config.max_steps == 3
+    done = subprocess.run([sys.executable, "-c", driver, path], capture_output=True, text=True)
+    assert done.returncode == 0 and "cannot be sent" not in done.stderr, done.stderr
+    before = set(ids.suite_ids(name))
+    unpack_job(path.read_bytes())
+    unpack_job(path.read_bytes())
+    added = set(ids.suite_ids(name)) ^ before
+    assert len(added) == 2 and id in added and "missing here" not in caplog.text
+    for each in added:
+        assert make_env(each, max_steps=3).config.max_steps == 3

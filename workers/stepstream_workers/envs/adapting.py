@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Mapping
+from typing import TypeGuard
 
-from stepstream_workers.envs.environment import Environment, as_environment, missing_fields
+from stepstream_proto.pytrees import EnvParams
 from stepstream_workers.envs.hosted import copies_of, is_host
 from stepstream_workers.loading import ids
+from stepstream_workers.loading.ids import takes
 from stepstream_workers.loading.job import JobError
+from stepstream_workers.loading.versions import check_version, package_name, package_of
+from stepstream_workers.protocol.environment import Environment, as_environment, missing_fields
 from stepstream_workers.suites import adapter as adapters
-from stepstream_workers.suites.layers import package_of, suite_of, takes
-from stepstream_workers.suites.versions import check_version, package_name
+from stepstream_workers.suites.layers import suite_of
 
 _RESET_ARGUMENTS, _STEP_ARGUMENTS = 3, 5  # of the protocol
 
 
-def adapt(env: Any, params: Any = None) -> Environment:
+def adapt(env: object, params: EnvParams = None) -> Environment:
     """A suite's own environment, wrapped or not, as an Environment.
 
     Every wrapper runs, but for the suite's own that only batch or reset. One that would make steps inexact is
@@ -28,31 +30,50 @@ def adapt(env: Any, params: Any = None) -> Environment:
         env: An object of gymnax, Brax, Jumanji, Craftax, navix, xminigrid, Myriad, MuJoCo Playground, JaxMARL
             or pgx; or an `(env, params)` pair, as `gymnax.make` returns. Or a `gymnasium.Env`, of which each
             lane gets a deep copy.
-        params: The suite's own params; by default, the environment's. For Brax, a dict of physical ones.
-            For Playground, such a dict or a domain randomiser.
+        params: The suite's own params, by the table below. A time limit among them is static, and the
+            other fields can be published.
+
+    Raises:
+        ValueError: If `env` is no environment, or one of its wrappers is refused.
+
+    | Suite | `params` | Time limit |
+    | --- | --- | --- |
+    | gymnax, Craftax | Its `EnvParams`; by default `env.default_params` | That of `params` |
+    | xminigrid | Its `EnvParams`, required | That of `params` |
+    | Myriad | Its params; by default `env.params` | `env.config.max_steps` |
+    | Brax | None, or a dict of physical params | An `EpisodeWrapper`'s, else 1,000 |
+    | Playground | None, a dict of the model's fields, or a domain randomiser | That, else `episode_length` |
+    | JaxMARL, Jumanji, navix | None | The environment's |
+    | pgx | None | None |
+
+    Example:
+        ```python
+        env, params = gymnax.make("Breakout-MinAtar")
+        adapted = adapt(LogWrapper(env), params)
+        ```
     """
     if is_host(env):
         return copies_of(env).environment()
     if _is_pair(env):
-        env, params = env[0], env[1] if params is None else params
+        return adapt(env[0], env[1] if params is None else params)
     suite = suite_of(env)
     if suite is None or (suite != "myriad" and _follows_protocol(env)):
         read = _as_environment(env, "the argument")
         return read if params is None else read._replace(params=params)
     check_version(suite)
-    adapted: Environment = importlib.import_module(f"stepstream_workers.suites.{suite}").adapt(env, params)
-    return adapted
+    importlib.import_module(f"stepstream_workers.suites.{suite}")
+    return adapters.ADAPTERS[suite](env, params).environment()
 
 
-def read_environment(returned: Any, origin: str) -> Environment:
-    """What a factory returned. An object that follows the protocol, as Myriad's do, is taken as it is."""
+def read_environment(returned: object, origin: str) -> Environment:
+    """What a factory returned, as an Environment. One that follows the protocol is taken as it is."""
     env = returned[0] if _is_pair(returned) else returned
     if not _follows_protocol(env) and suite_of(env) is not None:
         return adapt(returned)
     return _as_environment(returned, origin)
 
 
-def apply_wrapper(wrapper: ids.Id, env: Environment, kwargs: Mapping[str, Any]) -> Environment:
+def apply_wrapper(wrapper: ids.Id, env: Environment, kwargs: Mapping[str, object]) -> Environment:
     """Wraps `env`; or for a wrapper of a suite's kind, the suite's object that `env` adapts."""
     if not _is_for_suites(ids.load(wrapper)):
         wrapped = ids.call(wrapper, env, kwargs=kwargs)
@@ -107,22 +128,22 @@ def _inheriting(outer: Environment, inner: Environment) -> Environment:
     return outer._replace(render=outer.render or inner.render, optional_params=params)
 
 
-def _as_environment(env: Any, origin: str) -> Environment:
+def _as_environment(env: object, origin: str) -> Environment:
     try:
         return as_environment(env, origin)
     except JobError as error:
         raise JobError(f"{error}, or give an environment of one of: {', '.join(ids.SUITES)}") from None
 
 
-def _is_pair(value: Any) -> bool:
+def _is_pair(value: object) -> TypeGuard[tuple[object, EnvParams]]:
     return type(value) is tuple and len(value) == 2
 
 
-def _follows_protocol(env: Any) -> bool:
-    return not missing_fields(env) and takes(env.step, _STEP_ARGUMENTS)
+def _follows_protocol(env: object) -> bool:
+    return not missing_fields(env) and takes(as_environment(env).step, _STEP_ARGUMENTS)
 
 
-def _is_for_suites(wrapper: Any) -> bool:
+def _is_for_suites(wrapper: object) -> bool:
     """Whether it comes from a suite, or is a class whose `reset` or `step` cannot be the protocol's."""
     if not inspect.isclass(wrapper):
         return bool(_suites_among([wrapper]))
@@ -135,7 +156,7 @@ def _is_for_suites(wrapper: Any) -> bool:
     return bool(_suites_among(wrapper.__mro__))
 
 
-def _suites_among(definitions: Any) -> list[str]:
-    """Myriad's wrappers follow the protocol."""
+def _suites_among(definitions: Iterable[object]) -> list[str]:
+    """The suites that define any of those classes or functions. Myriad's follow the protocol."""
     suites = {package_name(suite): suite for suite in ids.SUITES if suite != "myriad"}
     return [suites[package] for package in map(package_of, definitions) if package in suites]

@@ -4,27 +4,42 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stepstream_proto.spaces import as_space
+from stepstream_proto.pytrees import EnvParams
+from stepstream_proto.spaces import Space, as_space
 from stepstream_workers.envs.adapting import apply_wrapper, read_environment, tells_wrappers_the_limit
-from stepstream_workers.envs.environment import Environment, as_environment
 from stepstream_workers.envs.hosted import HostEnv, host_of, is_host, least_size
-from stepstream_workers.envs.settings import with_max_steps
 from stepstream_workers.envs.wrappers import as_frame, make_array_obs_env
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.ids import Id
 from stepstream_workers.loading.job import Job, JobError, as_job_error
+from stepstream_workers.protocol.environment import Environment, form_of
+from stepstream_workers.protocol.settings import with_max_steps
 
-Randomizer = Callable[[Any, Any], Any]  # (key, params) -> params
+Randomizer = Callable[[jax.Array, EnvParams], EnvParams]
 
 
-def make_env(id: Id = "cartpole-control", **kwargs: Any) -> Environment:
-    """The environment of a name, `suite/name`, `module:function`, `path/file.py:function` or function."""
+def make_env(id: Id = "cartpole-control", **kwargs: object) -> Environment:
+    """The environment that an id names.
+
+    Args:
+        id: A built-in or registered name, `suite/name`, `module:function`, `path/file.py:function`, or the
+            function itself.
+        **kwargs: The factory's arguments, as in `env.kwargs`.
+
+    Raises:
+        ValueError: If the id or an argument is unknown, or the factory returns no environment.
+
+    Example:
+        ```python
+        env = make_env("cartpole-control", max_steps=200)
+        obs, state = env.reset(jax.random.key(0), env.params, env.config)
+        ```
+    """
     return _make(id, kwargs)
 
 
@@ -39,9 +54,9 @@ def list_envs() -> dict[str, list[str]]:
 
 def build_env(
     id: Id,
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, object] | None = None,
     obs_to_array: Id | None = None,
-    wrappers: Sequence[tuple[Id, Mapping[str, Any]]] = (),
+    wrappers: Sequence[tuple[Id, Mapping[str, object]]] = (),
     *,
     max_episode_steps: int | None = None,
     randomized: bool = False,
@@ -76,7 +91,7 @@ def build_env(
     env = make_array_obs_env(env, as_frame if obs_to_array is None else ids.load(obs_to_array))
     own_space = env.get_action_space
 
-    def get_action_space(config: Any) -> Any:
+    def get_action_space(config: object) -> Space:
         space = own_space(config)
         with as_job_error():
             return as_space(space)
@@ -97,7 +112,9 @@ def env_of(job: Job) -> Environment:
     )
 
 
-def build_randomizer(env_id: Id, randomize: Id | bool | None, env: Any = None) -> Randomizer | None:
+def build_randomizer(
+    env_id: Id, randomize: Id | bool | None, env: Environment | None = None
+) -> Randomizer | None:
     """A `(key, params) -> params` that keeps the structure, shapes and dtypes of `params`.
 
     `randomize=True` takes the `sample_params_fn` of `env`, the built environment. Without `env`, one is
@@ -106,7 +123,7 @@ def build_randomizer(env_id: Id, randomize: Id | bool | None, env: Any = None) -
     if randomize is None or randomize is False:
         return None
     if randomize is True:
-        sample = as_environment(_make(env_id, {}) if env is None else env).sample_params_fn
+        sample = (_make(env_id, {}) if env is None else env).sample_params_fn
         name = f"the sample_params_fn of {ids.describe(env_id)}"
         if sample is None:
             raise JobError(
@@ -118,9 +135,9 @@ def build_randomizer(env_id: Id, randomize: Id | bool | None, env: Any = None) -
         sample, name = ids.load(randomize), ids.describe(randomize)
     takes_params = _takes_params(sample)
 
-    def randomizer(key: Any, params: Any) -> Any:
+    def randomizer(key: jax.Array, params: EnvParams) -> EnvParams:
         drawn = sample(key, params) if takes_params else sample(key)
-        if _layout(drawn) != _layout(params):
+        if form_of(drawn) != form_of(params):
             raise JobError(
                 f"{name} returned the shapes {jax.tree.map(np.shape, drawn)}, but the environment's params "
                 f"have {jax.tree.map(np.shape, params)}; return the same tree with the same shapes"
@@ -130,7 +147,7 @@ def build_randomizer(env_id: Id, randomize: Id | bool | None, env: Any = None) -
     return randomizer
 
 
-def _make(id: Id, kwargs: Mapping[str, Any]) -> Environment:
+def _make(id: Id, kwargs: Mapping[str, object]) -> Environment:
     made = ids.call(id, kwargs={**kwargs, **least_size(id, kwargs)})
     if is_host(made):
         return HostEnv(id, kwargs, spare=[made]).environment()
@@ -138,6 +155,7 @@ def _make(id: Id, kwargs: Mapping[str, Any]) -> Environment:
 
 
 def _limited(env: Environment, max_episode_steps: int | None) -> Environment:
+    """The environment with `config.max_steps` replaced, if it must know of the limit."""
     limit = getattr(env.config, "max_steps", None)
     if max_episode_steps is None or limit is None:
         return env
@@ -146,7 +164,7 @@ def _limited(env: Environment, max_episode_steps: int | None) -> Environment:
     return env
 
 
-def _check_params(params: Any, name: str) -> None:
+def _check_params(params: EnvParams, name: str) -> None:
     for path, leaf in jax.tree_util.tree_leaves_with_path(params):
         if not isinstance(leaf, jax.Array) and not (
             isinstance(leaf, int | float | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biuf"
@@ -157,20 +175,15 @@ def _check_params(params: Any, name: str) -> None:
             )
 
 
-def _takes_params(sample: Callable[..., Any]) -> bool:
-    """Tells `(key, params)` from `(key)` and from `(key, scale=0.1)`."""
+def _takes_params(sample: Callable[..., EnvParams]) -> bool:
+    """Whether a randomiser is `(key, params)`, and neither `(key)` nor `(key, scale=0.1)`."""
     parameters = list(inspect.signature(sample).parameters.values())
     if len(parameters) < 2 or parameters[1].kind in (parameters[1].KEYWORD_ONLY, parameters[1].VAR_KEYWORD):
         return False
     return parameters[1].default is inspect.Parameter.empty or parameters[1].name == "params"
 
 
-def _layout(tree: Any) -> tuple[Any, list[tuple[int, ...]]]:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, [np.shape(leaf) for leaf in leaves]
-
-
-def _like(name: str, path: Any, drawn: Any, given: Any) -> jax.Array:
+def _like(name: str, path: tuple[object, ...], drawn: jax.Array, given: jax.Array) -> jax.Array:
     dtype = jnp.result_type(given)
     if jnp.issubdtype(jnp.result_type(drawn), jnp.floating) and not jnp.issubdtype(dtype, jnp.floating):
         raise JobError(

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import EnvState
 from stepstream_proto.spaces import Discrete
-from stepstream_workers.envs.drawing import ACCENT, INK, Canvas, find_state
-from stepstream_workers.envs.environment import Environment, StepResult
-from stepstream_workers.envs.settings import override, scaled
+from stepstream_workers.envs.drawing import ACCENT, INK, Canvas
+from stepstream_workers.protocol.environment import Environment, StepResult, find_state
+from stepstream_workers.protocol.settings import override, scaled
 
 _WIDEST_VIEW = 10.0  # m to each side, for a track that is longer or endless
 
@@ -24,12 +25,12 @@ class CartPoleConfig(NamedTuple):
 
 
 class CartPoleParams(NamedTuple):
-    gravity: Any = 9.8  # m/s²
-    cart_mass: Any = 1.0  # kg
-    pole_mass: Any = 0.1  # kg
-    pole_length: Any = 0.5  # m, from the hinge to the centre of mass
-    force_magnitude: Any = 10.0  # N
-    dt: Any = 0.02  # s
+    gravity: float | jax.Array = 9.8  # m/s²
+    cart_mass: float | jax.Array = 1.0  # kg
+    pole_mass: float | jax.Array = 0.1  # kg
+    pole_length: float | jax.Array = 0.5  # m, from the hinge to the centre of mass
+    force_magnitude: float | jax.Array = 10.0  # N
+    dt: float | jax.Array = 0.02  # s
 
 
 class CartPoleObs(NamedTuple):
@@ -43,7 +44,7 @@ class CartPoleObs(NamedTuple):
 
 
 class CartPoleState(NamedTuple):
-    """Separate scalars, so that under vmap each is one contiguous vector."""
+    """The state, as separate scalars, so that under vmap each is one contiguous vector."""
 
     x: jax.Array
     x_dot: jax.Array
@@ -52,14 +53,16 @@ class CartPoleState(NamedTuple):
     t: jax.Array
 
 
-def reset(key: Any, params: CartPoleParams, config: CartPoleConfig) -> tuple[CartPoleObs, CartPoleState]:
+def reset(
+    key: jax.Array, params: CartPoleParams, config: CartPoleConfig
+) -> tuple[CartPoleObs, CartPoleState]:
     start = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
     obs = CartPoleObs(start[0], start[1], start[2], start[3])
     return obs, CartPoleState(*obs, t=jnp.int32(0))
 
 
 def step(
-    key: Any, state: CartPoleState, action: Any, params: CartPoleParams, config: CartPoleConfig
+    key: jax.Array, state: CartPoleState, action: jax.Array, params: CartPoleParams, config: CartPoleConfig
 ) -> StepResult:
     """Action 1 pushes right and 0 left. Every step earns 1, the last included."""
     per_mass = 1 / (params.cart_mass + params.pole_mass)
@@ -82,14 +85,14 @@ def step(
     return obs, CartPoleState(*obs, t=t), jnp.float32(1), terminated | truncated, info
 
 
-def sample_params(key: Any, params: CartPoleParams) -> Any:
+def sample_params(key: jax.Array, params: CartPoleParams) -> CartPoleParams:
     return scaled(key, params, ("cart_mass", "pole_mass", "pole_length", "force_magnitude"))
 
 
-def render(state: Any, params: CartPoleParams, config: CartPoleConfig) -> Array:
+def render(state: EnvState, params: CartPoleParams, config: CartPoleConfig) -> Array:
     """The whole track, seen from the side."""
-    state = find_state(state, CartPoleState)
-    x, theta, pole = float(state.x), float(state.theta), 2 * float(params.pole_length)
+    cart = find_state(state, CartPoleState)
+    x, theta, pole = float(cart.x), float(cart.theta), 2 * float(params.pole_length)
     track = min(config.x_threshold, _WIDEST_VIEW)
     canvas = Canvas(height=200, width=480, span=2 * track + 1, centre=(0, 0.55))
     canvas.line((-track, -0.14), (track, -0.14), 0.02, INK)
@@ -98,8 +101,8 @@ def render(state: Any, params: CartPoleParams, config: CartPoleConfig) -> Array:
     return canvas.pixels
 
 
-def make(**kwargs: Any) -> Environment:
-    """Takes any field of CartPoleConfig or CartPoleParams."""
+def make(**kwargs: float) -> Environment:
+    """The environment, with any fields of CartPoleConfig or CartPoleParams changed."""
     config, params = override("cartpole-control", CartPoleConfig(), CartPoleParams(), kwargs)
     return Environment(
         config, params, lambda _: Discrete(2), lambda _: (4,), reset, step, sample_params, render=render

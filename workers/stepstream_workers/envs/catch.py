@@ -7,17 +7,17 @@ that sees one frame wins at most half of its games, and one that sees two can wi
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import EnvState
 from stepstream_proto.spaces import Discrete
-from stepstream_workers.envs.drawing import find_state
-from stepstream_workers.envs.environment import Environment, StepResult
-from stepstream_workers.envs.settings import override
+from stepstream_workers.protocol.environment import Environment, StepResult, find_state
+from stepstream_workers.protocol.settings import override
 
 CELLS, CELL_PIXELS = 12, 7
 LOCKED_STEPS, FREE_STEPS = 2, 3
@@ -31,7 +31,7 @@ class CatchConfig(NamedTuple):
 
 
 class CatchParams(NamedTuple):
-    """There are none."""
+    """The game's params, of which there are none."""
 
 
 class CatchState(NamedTuple):
@@ -41,14 +41,16 @@ class CatchState(NamedTuple):
     t: jax.Array
 
 
-def reset(key: Any, params: CatchParams, config: CatchConfig) -> tuple[jax.Array, CatchState]:
+def reset(key: jax.Array, params: CatchParams, config: CatchConfig) -> tuple[jax.Array, CatchState]:
     start = jax.random.randint(key, (), 0, 2 * (CELLS - 2 * FREE_STEPS), jnp.int32)
     paddle, drift = FREE_STEPS + start // 2, start % 2 * 2 - 1
     state = CatchState(paddle - LOCKED_STEPS * drift, drift, paddle, jnp.int32(0))
     return _draw(state), state
 
 
-def step(key: Any, state: CatchState, action: Any, params: CatchParams, config: CatchConfig) -> StepResult:
+def step(
+    key: jax.Array, state: CatchState, action: jax.Array, params: CatchParams, config: CatchConfig
+) -> StepResult:
     """Actions 0, 1 and 2 are left, stay and right. The landing earns 1 for a catch, else -1."""
     move = jnp.where(state.t < LOCKED_STEPS, 0, jnp.clip(jnp.asarray(action, jnp.int32) - 1, -1, 1))
     state = CatchState(state.ball + state.drift, state.drift, state.paddle + move, state.t + 1)
@@ -59,12 +61,12 @@ def step(key: Any, state: CatchState, action: Any, params: CatchParams, config: 
     return _draw(state), state, reward, terminated | truncated, info
 
 
-def render(state: Any, params: CatchParams, config: CatchConfig) -> Array:
+def render(state: EnvState, params: CatchParams, config: CatchConfig) -> Array:
     """The frame that the policy sees."""
     return np.repeat(np.asarray(_draw(find_state(state, CatchState)))[..., None], 3, axis=-1)
 
 
-def make(**kwargs: Any) -> Environment:
+def make(**kwargs: float) -> Environment:
     config, params = override("catch-pixels", CatchConfig(), CatchParams(), kwargs)
     side = CELLS * CELL_PIXELS
     return Environment(
@@ -75,7 +77,7 @@ def make(**kwargs: Any) -> Environment:
 def _draw(state: CatchState) -> jax.Array:
     cell = jnp.asarray(_CELL_OF_PIXEL)
 
-    def square(row: Any, column: Any, shade: int) -> jax.Array:
+    def square(row: int | jax.Array, column: jax.Array, shade: int) -> jax.Array:
         return jnp.where((cell == row)[:, None] & (cell == column), jnp.uint8(shade), jnp.uint8(0))
 
     ball = square(2 * state.t, state.ball, BALL_SHADE)

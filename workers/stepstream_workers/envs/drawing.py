@@ -1,29 +1,13 @@
-"""What an environment's `render` needs: its own state, and for the built-in ones a canvas."""
+"""The canvas on which the built-in environments draw."""
 
 from __future__ import annotations
 
-from typing import Any
-
-import jax
 import numpy as np
-
-from stepstream_workers.loading.job import JobError
 
 Colour = tuple[int, int, int]
 Point = tuple[float, float]
 
 PAPER, INK, ACCENT = (255, 255, 255), (40, 44, 52), (214, 108, 48)
-
-
-def find_state(state: Any, cls: type) -> Any:
-    """The first `cls` in `state`, which wrappers may have put inside states of their own."""
-    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, cls)):
-        if isinstance(node, cls):
-            return node
-    raise JobError(
-        f"a wrapper's state, a {type(state).__name__}, does not hold the environment's {cls.__name__}; "
-        "keep that in it, or give the wrapped environment a `render` of its own"
-    )
 
 
 class Canvas:

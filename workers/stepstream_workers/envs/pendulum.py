@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import EnvState
 from stepstream_proto.spaces import Box
-from stepstream_workers.envs.drawing import ACCENT, INK, Canvas, find_state
-from stepstream_workers.envs.environment import Environment, StepResult
-from stepstream_workers.envs.settings import override, scaled
+from stepstream_workers.envs.drawing import ACCENT, INK, Canvas
+from stepstream_workers.protocol.environment import Environment, StepResult, find_state
+from stepstream_workers.protocol.settings import override, scaled
 
 
 class PendulumConfig(NamedTuple):
@@ -22,10 +23,10 @@ class PendulumConfig(NamedTuple):
 
 
 class PendulumParams(NamedTuple):
-    gravity: Any = 10.0  # m/s²
-    mass: Any = 1.0  # kg
-    length: Any = 1.0  # m
-    dt: Any = 0.05  # s
+    gravity: float | jax.Array = 10.0  # m/s²
+    mass: float | jax.Array = 1.0  # kg
+    length: float | jax.Array = 1.0  # m
+    dt: float | jax.Array = 0.05  # s
 
 
 class PendulumObs(NamedTuple):
@@ -43,14 +44,16 @@ class PendulumState(NamedTuple):
     t: jax.Array
 
 
-def reset(key: Any, params: PendulumParams, config: PendulumConfig) -> tuple[PendulumObs, PendulumState]:
+def reset(
+    key: jax.Array, params: PendulumParams, config: PendulumConfig
+) -> tuple[PendulumObs, PendulumState]:
     start = jax.random.uniform(key, (2,), jnp.float32, -1, 1)
     state = PendulumState(theta=start[0] * jnp.pi, theta_dot=start[1], t=jnp.int32(0))
     return _observe(state), state
 
 
 def step(
-    key: Any, state: PendulumState, action: Any, params: PendulumParams, config: PendulumConfig
+    key: jax.Array, state: PendulumState, action: jax.Array, params: PendulumParams, config: PendulumConfig
 ) -> StepResult:
     """The action is a torque of shape (1,), clipped to the space. Only the time limit ends an episode."""
     torque = jnp.clip(jnp.asarray(action, jnp.float32).reshape(()), -config.max_torque, config.max_torque)
@@ -64,11 +67,11 @@ def step(
     return _observe(state), state, -cost, truncated, {"terminated": jnp.bool_(False), "truncated": truncated}
 
 
-def sample_params(key: Any, params: PendulumParams) -> Any:
+def sample_params(key: jax.Array, params: PendulumParams) -> PendulumParams:
     return scaled(key, params, ("mass", "length"))
 
 
-def render(state: Any, params: PendulumParams, config: PendulumConfig) -> Array:
+def render(state: EnvState, params: PendulumParams, config: PendulumConfig) -> Array:
     """The rod, scaled to fill the picture. A positive angle is anticlockwise."""
     theta = float(find_state(state, PendulumState).theta)
     canvas = Canvas(height=256, width=256, span=2.4)
@@ -77,8 +80,8 @@ def render(state: Any, params: PendulumParams, config: PendulumConfig) -> Array:
     return canvas.pixels
 
 
-def make(**kwargs: Any) -> Environment:
-    """Takes any field of PendulumConfig or PendulumParams."""
+def make(**kwargs: float) -> Environment:
+    """The environment, with any fields of PendulumConfig or PendulumParams changed."""
     config, params = override("pendulum-control", PendulumConfig(), PendulumParams(), kwargs)
     return Environment(
         config, params, _action_space, lambda _: (3,), reset, step, sample_params, render=render

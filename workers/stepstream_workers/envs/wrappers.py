@@ -3,43 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stepstream_workers.envs.environment import (
+import jax
+
+from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
+from stepstream_proto.tree import Tree
+from stepstream_workers.envs.stacking import Stacker
+from stepstream_workers.loading.job import JobError
+from stepstream_workers.protocol.environment import (
     Environment,
     StepResult,
     as_environment,
     unpack,
     with_true_obs_shape,
 )
-from stepstream_workers.envs.stacking import Stacker
-from stepstream_workers.loading.job import JobError
 
 
 class FrameStackState(NamedTuple):
-    """The wrapped environment's state, and its last `n_frames` frames with the newest in the last slot."""
+    """The state of an environment from `make_frame_stack_env`.
 
-    env_state: Any
-    obs_buffer: Any  # (n_frames, obs_dim), or (n_frames, *obs_shape) in the stacked layout
+    Attributes:
+        env_state: The wrapped environment's state.
+        obs_buffer: Its last frames, oldest first. Each leaf is `(n_frames, obs_dim)` in the flat layout, and
+            `(n_frames, *obs_shape)` in the others.
+    """
+
+    env_state: EnvState
+    obs_buffer: Tree
 
 
-def as_frame(obs: Any) -> Any:
+def as_frame(obs: Observation) -> Observation:
     """`obs.to_array()` where there is such a method, else the array or pytree itself."""
     return obs.to_array() if hasattr(obs, "to_array") else obs
 
 
-def make_array_obs_env(env: Any, obs_to_array: Callable[[Any], Any] | None = None) -> Environment:
-    """Passes every observation through `obs_to_array`, or else its own `.to_array()`. Arrays need neither."""
+def make_array_obs_env(
+    env: object, obs_to_array: Callable[[Observation], Observation] | None = None
+) -> Environment:
+    """The environment with each observation converted to an array.
+
+    It keeps dtypes, composes with `make_frame_stack_env` in any order, and works under `jit`, `vmap` and
+    `scan`.
+
+    Args:
+        env: An `Environment`, or any object with its fields.
+        obs_to_array: A function of one observation. By default, the observation's own `.to_array()` is
+            called, and an array is left as it is.
+
+    Example:
+        ```python
+        env = make_array_obs_env(make_env("cartpole-control"))
+        obs, state = env.reset(jax.random.key(0), env.params, env.config)  # obs is float32[4]
+        ```
+    """
     inner = as_environment(env)
     convert = _to_array if obs_to_array is None else obs_to_array
     if not callable(convert):
         raise JobError(f"obs_to_array={convert!r} cannot be called; pass a function of one observation")
 
-    def reset(key: Any, params: Any, config: Any) -> tuple[Any, Any]:
+    def reset(key: jax.Array, params: EnvParams, config: object) -> tuple[Observation, EnvState]:
         obs, state = unpack("env.reset", inner.reset(key, params, config), "obs, state")
         return convert(obs), state
 
-    def step(key: Any, state: Any, action: Any, params: Any, config: Any) -> StepResult:
+    def step(
+        key: jax.Array, state: EnvState, action: Action, params: EnvParams, config: object
+    ) -> StepResult:
         stepped = inner.step(key, state, action, params, config)
         obs, state, reward, done, info = unpack("env.step", stepped, "obs, state, reward, done, info")
         return convert(obs), state, reward, done, info
@@ -47,26 +76,39 @@ def make_array_obs_env(env: Any, obs_to_array: Callable[[Any], Any] | None = Non
     return with_true_obs_shape(inner._replace(reset=reset, step=step))
 
 
-def make_frame_stack_env(env: Any, n_frames: int, padding: str = "zero", layout: str = "flat") -> Environment:
-    """Makes each observation the last `n_frames` frames, oldest first, and the state a FrameStackState.
+def make_frame_stack_env(
+    env: object, n_frames: int, padding: str = "zero", layout: str = "flat"
+) -> Environment:
+    """The environment whose observation is the last `n_frames` frames, oldest first, as under `frame_stack`.
 
     An observation with `.to_array()` is converted first. Any other pytree is stacked leaf by leaf, but for
-    its `action_mask`. Dtypes are kept.
+    its `action_mask`. The state is a `FrameStackState`. It keeps dtypes, and works under `jit`, `vmap` and
+    `scan`.
 
     Args:
+        env: An `Environment`, or any object with its fields.
+        n_frames: How many frames an observation holds.
         padding: What stands before an episode's first frame: "zero", or "repeat" for that frame.
         layout: "flat" gives `(n_frames * obs_dim,)`, "stacked" `(n_frames, *obs_shape)`, and "channels"
             the frames along the last axis.
+
+    Example:
+        ```python
+        env = make_frame_stack_env(make_env("cartpole-control"), 4)
+        env.get_obs_shape(env.config)  # (16,)
+        ```
     """
     inner = as_environment(env)
     stacker = Stacker(n_frames, padding, layout)
 
-    def reset(key: Any, params: Any, config: Any) -> tuple[Any, FrameStackState]:
+    def reset(key: jax.Array, params: EnvParams, config: object) -> tuple[Observation, FrameStackState]:
         obs, state = inner.reset(key, params, config)
         buffer = stacker.start(as_frame(obs))
         return stacker.view(buffer), FrameStackState(state, buffer)
 
-    def step(key: Any, state: FrameStackState, action: Any, params: Any, config: Any) -> StepResult:
+    def step(
+        key: jax.Array, state: FrameStackState, action: Action, params: EnvParams, config: object
+    ) -> StepResult:
         obs, env_state, reward, done, info = inner.step(key, state.env_state, action, params, config)
         buffer = stacker.push(state.obs_buffer, as_frame(obs))
         return stacker.view(buffer), FrameStackState(env_state, buffer), reward, done, info
@@ -74,7 +116,7 @@ def make_frame_stack_env(env: Any, n_frames: int, padding: str = "zero", layout:
     return with_true_obs_shape(inner._replace(reset=reset, step=step))
 
 
-def _to_array(obs: Any) -> Any:
+def _to_array(obs: Observation) -> Observation:
     frame = as_frame(obs)
     if not hasattr(frame, "dtype"):
         raise JobError(

@@ -13,18 +13,18 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from stepstream_workers.loading.job import JobError
-from stepstream_workers.suites import registries
-from stepstream_workers.suites.versions import check_version, package_name
-from stepstream_workers.suites.versions import install_command as install_command
+from stepstream_workers.loading import registries
+from stepstream_workers.loading.job import FileFunction, JobError
+from stepstream_workers.loading.job import Function as Function
+from stepstream_workers.loading.job import Id as Id
+from stepstream_workers.loading.versions import check_version, package_name
+from stepstream_workers.loading.versions import install_command as install_command
 
-Function = Callable[..., Any]
 Kind = Literal["env", "policy", "function"]
 
 BUILTIN_ENVS = {
@@ -53,62 +53,51 @@ SUITES = {
     )
 }
 HOST_SUITES = "ale", "gymnasium"
-"""Those whose environments run outside JAX."""
+"""The suites whose environments run outside JAX."""
 
 _FORMS = "module:function or path/file.py:function"
-_registered: dict[str, Function] = {}
 _file_modules: dict[str, tuple[str, ModuleType]] = {}  # path -> (source, module)
 _loading = threading.RLock()
 
 
-@dataclass(frozen=True)
-class FileFunction:
-    """A function with its file's text, so that it runs the same where the file is missing or has changed."""
-
-    path: str
-    source: str = field(repr=False)
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.name}"
-
-
-Id = str | Function | FileFunction
-
-
 def register_env(name: str, factory: Function) -> None:
-    """Makes `name` an id in this process and in the runs it starts. Registering it again replaces it."""
+    """Gives an environment a name that is an id in this process, and in the runs that it starts.
+
+    Args:
+        name: Any text without `:` or `/`. Registering it again replaces it.
+        factory: A function that takes `env.kwargs`, and returns an environment.
+
+    Raises:
+        ValueError: If the name is malformed or built in.
+
+    Example:
+        ```python
+        register_env("short-pole", lambda: make_env("cartpole-control", max_steps=50))
+        stepstream.start({"env": "short-pole"})
+        ```
+    """
     if not isinstance(name, str) or not name or ":" in name or "/" in name:
         raise JobError(f"cannot register {name!r}; a name is a string without ':' or '/'")
     if name in BUILTIN_ENVS or name in BUILTIN_POLICIES:
         raise JobError(f"cannot register {name!r}, which is built in; choose another name")
     if not callable(factory):
         raise JobError(f"cannot register {name!r}; pass a function that returns an environment")
-    _registered[name] = factory
-
-
-def registrations() -> list[Callable[[], None]]:
-    """A call for each environment that the user has registered in this process, here or with a suite.
-
-    Each can be pickled with cloudpickle, and registers its environment in the process that calls it, however
-    often. No suite is imported to find them.
-    """
-    own = [functools.partial(register_env, name, factory) for name, factory in _registered.items()]
-    return [*own, *registries.registrations()]
+    registries.registered[name] = factory
 
 
 def env_names() -> list[str]:
     """The built-in and the registered names."""
-    return [*BUILTIN_ENVS, *_registered]
+    return [*BUILTIN_ENVS, *registries.registered]
 
 
 def is_installed(suite: str) -> bool:
+    """Whether a suite can be imported."""
     spec = importlib.util.find_spec(package_name(suite))
     return spec is not None and spec.origin is not None  # a mere folder of that name has no origin
 
 
 def suite_ids(suite: str) -> list[str]:
-    """It imports the suite, which takes seconds."""
+    """The ids of a suite's environments. It imports the suite, which takes seconds."""
     return [f"{suite}/{name}" for name in sorted(load(SUITES[suite].replace(":make", ":names"))())]
 
 
@@ -176,8 +165,8 @@ def portable(id: Id) -> Id:
     """What to send to a worker, which has neither this process's registry nor, perhaps, its files."""
     if not isinstance(id, str):
         return id
-    if id in _registered:
-        return _registered[id]
+    if id in registries.registered:
+        return registries.registered[id]
     if _names_function(id):
         where, name = _split(id)
         if where.endswith(".py"):
@@ -206,12 +195,10 @@ def load(id: Id) -> Function:
     return functools.partial(load(SUITES[suite]), name)
 
 
-def call(id: Id, *args: Any, kwargs: Mapping[str, Any] | None = None) -> Any:
+def call(id: Id, *args: object, kwargs: Mapping[str, object] | None = None) -> Any:
     """Calls what an id names. Arguments that its signature does not take are refused by name."""
     function, kwargs = load(id), dict(kwargs or {})
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):  # some compiled functions have none
+    if (signature := signature_of(function)) is None:
         return function(*args, **kwargs)
     parameters = list(signature.parameters.values())
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
@@ -224,7 +211,26 @@ def call(id: Id, *args: Any, kwargs: Mapping[str, Any] | None = None) -> Any:
     return function(*args, **kwargs)
 
 
+def signature_of(function: Function) -> inspect.Signature | None:
+    """A function's signature. Some compiled functions have none."""
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return None
+
+
+def takes(function: Function, n_arguments: int) -> bool:
+    """Whether it can be called with that many positional arguments, as far as its signature tells."""
+    try:
+        if signature := signature_of(function):
+            signature.bind(*[None] * n_arguments)
+    except TypeError:
+        return False
+    return True
+
+
 def check_kwargs(owner: str, kwargs: Iterable[str], known: Iterable[str]) -> None:
+    """Raises JobError for the first name that is not among those that `owner` takes."""
     known = list(known)
     for name in kwargs:
         if name not in known:
@@ -232,7 +238,7 @@ def check_kwargs(owner: str, kwargs: Iterable[str], known: Iterable[str]) -> Non
 
 
 def _names_function(id: str) -> bool:
-    """Gymnasium's own ids may have a colon too, as in `gymnasium/package:Name-v0`."""
+    """Whether it names a module's or a file's function. `gymnasium/package:Name-v0` does not."""
     return ":" in id and (".py:" in id or not id.startswith("gymnasium/"))
 
 
@@ -257,7 +263,7 @@ def _existing_file(text: str) -> Path:
 
 
 def _function_in(module: ModuleType, name: str, where: str) -> Function:
-    found: Any = module
+    found: object = module
     for part in name.split("."):
         if not hasattr(found, part):
             known = [key for key, value in vars(found).items() if callable(value) and key[0] != "_"]
@@ -265,8 +271,7 @@ def _function_in(module: ModuleType, name: str, where: str) -> Function:
         found = getattr(found, part)
     if not callable(found):
         raise JobError(f"{name!r} in {where} is a {type(found).__name__}; an id must name a function")
-    function: Function = found
-    return function
+    return found
 
 
 def _import(name: str) -> ModuleType:

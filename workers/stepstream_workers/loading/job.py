@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from stepstream_workers.loading.ids import Id
+from typing import Any
 
 JAX_SETTINGS = (
     "jax_enable_x64",
@@ -29,12 +26,12 @@ JAX_SETTINGS = (
 
 
 class JobError(ValueError):
-    """The user's settings, or what their code returned, break a rule. The message says all: no traceback."""
+    """An error in the user's settings, or in what their code returned. Its message needs no traceback."""
 
 
 @contextlib.contextmanager
 def as_job_error() -> Iterator[None]:
-    """Around stepstream_proto's checks of what the user's code made, but never around that code itself."""
+    """Turns a check's ValueError into a JobError. It must never go around the user's own code."""
     try:
         yield
     except ValueError as error:
@@ -42,34 +39,56 @@ def as_job_error() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
+class FileFunction:
+    """A function with its file's text, so that it runs the same where the file is missing or has changed."""
+
+    path: str
+    source: str = field(repr=False)
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.name}"
+
+
+Function = Callable[..., Any]
+"""A function of the user's."""
+Id = str | Function | FileFunction
+"""What a config points at code with. `ids` has the forms that the text may take."""
+
+
+@dataclass(frozen=True)
 class Job:
     """The settings that decide a worker's steps. Each field is the config key of that name."""
 
     env: Id = "cartpole-control"
-    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    env_kwargs: Mapping[str, object] = field(default_factory=dict)
     obs_to_array: Id | None = None
-    wrappers: tuple[tuple[Id, Mapping[str, Any]], ...] = ()
+    wrappers: tuple[tuple[Id, Mapping[str, object]], ...] = ()
     max_episode_steps: int | None = None
     randomize: Id | bool | None = None
     randomize_on_reset: bool = False
     info: tuple[str, ...] | None = None
     keeps_end_info: bool = True
     """Whether a chunk has room for each episode's last `info`, beyond what it has with each step."""
+    resumed_spec: Mapping[str, object] | None = None
+    """`Spec.to_data()` of the checkpoint or dataset that it carries on. Its chunks hold the same `info`."""
 
     n_frames: int | None = None
     padding: str = "zero"
     layout: str = "flat"
 
     policy: Id = "random"
-    policy_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    policy_kwargs: Mapping[str, object] = field(default_factory=dict)
     weights: bytes | None = field(default=None, repr=False)
     """Encoded parameters that replace the policy's own as version 0."""
     dealt_weights: tuple[bytes, ...] = field(default=(), repr=False)
-    """Several sets of them, among which the lanes are dealt. `weights` is then the first."""
+    """Several sets of weights, among which the lanes are dealt. `weights` is then the first."""
 
     seed: int = 0
     workers: int = 1
     envs: int = 1024
+    envs_is_default: bool = False
+    """Whether the user left `workers.envs` unset."""
     unroll: int = 128
     reset: str = "auto"
     state_period: int | None = None
@@ -79,5 +98,5 @@ class Job:
     """Whether every run must give the same bits, which on a GPU costs some speed."""
     has_fixed_weights: bool = False
     """Whether the weights never change, so that a source may take steps ahead of its chunks."""
-    jax_settings: Mapping[str, Any] = field(default_factory=dict)
-    """Those of the process that made the job, which a worker takes on as it unpacks it."""
+    jax_settings: Mapping[str, object] = field(default_factory=dict)
+    """The JAX_SETTINGS of the process that made the job, which a worker takes on as it unpacks it."""

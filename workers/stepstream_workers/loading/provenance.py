@@ -5,8 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 
-from stepstream_workers.loading.ids import FileFunction
-from stepstream_workers.loading.job import Job
+from stepstream_workers.loading.job import FileFunction, Job
 
 
 def code_files(job: Job) -> dict[str, str]:
@@ -25,9 +24,10 @@ def code_files(job: Job) -> dict[str, str]:
 
 
 def jax_settings_text(job: Job) -> dict[str, str]:
-    """For storing. A process without JAX has none, so compare only those that both sides have."""
+    """The job's JAX settings as text. A process without JAX has none, so compare those that both have."""
     return {name: str(value) for name, value in job.jax_settings.items()}
 
 
 def short_hash(data: bytes) -> str:
+    """The first 16 digits of its SHA-256."""
     return hashlib.sha256(data).hexdigest()[:16]

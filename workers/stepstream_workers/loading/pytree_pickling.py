@@ -9,37 +9,42 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import io
 import logging
+import pickle
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
-from stepstream_workers.suites.layers import put_together, suite_of, take_apart
-
-Register = Callable[[type], Any]
+Register = Callable[[type], object]
 _arrived: dict[int, type] = {}
-"""By their ids in the sender, so that a class is one class though it comes in several pickles."""
+"""The classes that have arrived, by their ids in the sender, so that one in several pickles is one class."""
+
+_OWN_PICKLING = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__slots__"
 
 log = logging.getLogger("stepstream")
 
 
-def with_pytree_classes(pickler: Any) -> Any:
-    """A subclass of cloudpickle's Pickler, or of Ray's copy of it."""
+def dumps(value: object, pickler: type[pickle.Pickler]) -> bytes:
+    """The value, pickled by cloudpickle's Pickler or Ray's copy of it, with its pytree classes."""
+    _with_pytree_classes(pickler)(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
-    def reducer_override(self: Any, value: Any) -> Any:
-        if _forwards(value) and suite_of(value):
-            bare, layers = take_apart(value)
-            if layers:  # pickle would ask an empty wrapper for `__setstate__`, which it forwards for ever
-                return put_together, (bare, layers)
+
+def _with_pytree_classes(pickler: type[pickle.Pickler]) -> type[pickle.Pickler]:
+    def reducer_override(self: pickle.Pickler, value: object) -> object:
+        if _forwards(value) and type(value) not in self.dispatch_table:
+            # pickle would ask the empty wrapper for `__setstate__`, which it forwards for ever.
+            return _blank, (type(value),), vars(value), None, None, _set_attributes
         if isinstance(value, getattr(sys.modules.get("jax"), "custom_vjp", ())):
             return _blank, (type(value),), vars(value)  # its `__new__` cannot be called without arguments
-        reduced = pickler.reducer_override(self, value)
-        is_by_value = isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6
-        if not (is_by_value and _is_registered(value)):
+        reduced: Any = pickler.reducer_override(self, value)
+        is_by_value = isinstance(reduced, tuple) and len(reduced) == 6
+        if not (isinstance(value, type) and is_by_value and _is_registered(value)):
             return reduced
         make, arguments, state, _, _, set_state = reduced
-        if _is_dataclass(value):
+        if dataclasses.is_dataclass(value):
             fields = {each.name: (each.init, dict(each.metadata)) for each in dataclasses.fields(value)}
             bases = vars(value).get("__orig_bases__", value.__bases__)
             make, arguments = (
@@ -51,21 +56,29 @@ def with_pytree_classes(pickler: Any) -> Any:
     return type("PytreePickler", (pickler,), {"reducer_override": reducer_override})
 
 
-def _forwards(value: Any) -> bool:
-    return not isinstance(value, type | types.ModuleType) and hasattr(type(value), "__getattr__")
+def _forwards(value: object) -> bool:
+    """Whether it has a `__getattr__`, as a suite's wrappers do, and would be pickled as its `__dict__`."""
+    cls = type(value)
+    if not hasattr(cls, "__getattr__") or _builtin_base(cls) is not object:
+        return False
+    return not any(vars(base).get(name) for base in cls.__mro__[:-1] for name in _OWN_PICKLING)
 
 
-def _is_dataclass(cls: Any) -> bool:
-    return dataclasses.is_dataclass(cls)
+def _set_attributes(instance: object, attributes: dict[str, object]) -> None:
+    vars(instance).update(attributes)
 
 
-def _blank(cls: type) -> Any:
+def _builtin_base(cls: type) -> type[object]:
+    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
+
+
+def _blank(cls: type) -> object:
     """An instance on which none of the class's own code has run."""
-    builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    return builtin.__new__(cls)
+    return _builtin_base(cls).__new__(cls)
 
 
 def _is_registered(cls: type) -> bool:
+    """Whether JAX knows the class as a pytree."""
     if "jax" not in sys.modules or (issubclass(cls, tuple) and not hasattr(cls, "tree_unflatten")):
         return False
     try:
@@ -74,7 +87,7 @@ def _is_registered(cls: type) -> bool:
         return False
 
 
-def _registration(cls: Any) -> Register | None:
+def _registration(cls: type) -> Register | None:
     """What registers the class as it is registered here, if that can be told from the outside."""
     import jax
 
@@ -94,11 +107,11 @@ def _registration(cls: Any) -> Register | None:
     return None
 
 
-def _as_dataclass(cls: Any) -> Register | None:
-    """Flattens an instance whose fields are markers, to see which become leaves and which stay static."""
+def _as_dataclass(cls: type) -> Register | None:
+    """What registers a dataclass again. An instance of markers shows which fields are leaves."""
     import jax
 
-    fields = dataclasses.fields(cls) if _is_dataclass(cls) else ()
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     instance, markers = _blank(cls), {field.name: object() for field in fields}
     try:
         for name, marker in markers.items():
@@ -113,15 +126,10 @@ def _as_dataclass(cls: Any) -> Register | None:
     data = [name for (key, *_), leaf in pairs if markers.get(name := getattr(key, "name", "")) is leaf]
     meta = [name for name, marker in markers.items() if marker in jax.tree.leaves(static)]
     dropped = [field.name for field in fields if field.init and field.name not in data + meta]
-    if len(data) != len(pairs) or not _is_dataclass(cls):
+    if len(data) != len(pairs) or not dataclasses.is_dataclass(cls):
         return None
-    return functools.partial(_register_dataclass, data, meta, dropped)
-
-
-def _register_dataclass(data: list[str], meta: list[str], dropped: list[str], cls: type) -> None:
-    import jax
-
-    jax.tree_util.register_dataclass(cls, data, meta, dropped)
+    register = jax.tree_util.register_dataclass
+    return functools.partial(register, data_fields=data, meta_fields=meta, drop_fields=dropped)
 
 
 def _empty_class(
@@ -130,7 +138,7 @@ def _empty_class(
     name: str,
     bases: tuple[type, ...],
     module: str,
-    fields: dict[str, tuple[bool, Any]],
+    fields: dict[str, tuple[bool, dict[str, object]]],
 ) -> type:
     body = {key: dataclasses.field(init=init, metadata=m, kw_only=True) for key, (init, m) in fields.items()}
     body |= {"__module__": module, "__annotations__": dict.fromkeys(fields, Any)}
@@ -141,7 +149,7 @@ def _empty_class(
     return _arrived[identity]
 
 
-def _finish(cls: type, state: tuple[Callable[[type, Any], Any], Any, Register | None]) -> None:
+def _finish(cls: type, state: tuple[Callable[[type, object], object], object, Register | None]) -> None:
     set_state, attributes, register = state
     set_state(cls, attributes)
     if register is not None and not _is_registered(cls):

@@ -6,63 +6,64 @@ That is JAX's settings, and the environments that were registered here. A wish f
 
 from __future__ import annotations
 
-import contextlib
-import io
+import importlib.util
 import logging
 import os
 import pickle
 import sys
 from collections.abc import Container
-from typing import Any
 
 from stepstream_workers import tracebacks
-from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import JAX_SETTINGS, Job, JobError
-from stepstream_workers.loading.pytree_pickling import with_pytree_classes
-from stepstream_workers.suites.registries import gymnasium_registration
+from stepstream_workers.loading.pytree_pickling import dumps
+from stepstream_workers.loading.registries import registrations
 
 log = logging.getLogger("stepstream")
 
 
-def pack_job(job: Job, pickler: Any) -> bytes:
-    """`pickler` is cloudpickle's Pickler, or Ray's copy of it."""
-    pickler = with_pytree_classes(pickler)
-
-    def dumps(value: Any) -> bytes:
-        pickler(file := io.BytesIO()).dump(value)
-        return file.getvalue()
-
-    registrations = [dumps(tracebacks.show_all_frames)] if tracebacks.shows_all_frames() else []
-    for registration in (*ids.registrations(), *gymnasium_registration(job.env)):
-        with contextlib.suppress(Exception):  # most jobs do not need it, and one that does fails by its name
-            registrations.append(dumps(registration))
+def pack_job(job: Job, pickler: type[pickle.Pickler]) -> bytes:
+    """The job as bytes. `pickler` is cloudpickle's Pickler, or Ray's copy of it."""
     try:
-        return pickle.dumps((job.jax_settings, registrations, dumps(job)))
+        pickled = dumps(job, pickler)
     except Exception as error:
         raise JobError(
             f"the environment, the policy or their kwargs cannot be sent to workers: {error}"
         ) from error
+    registered = []
+    for registration in registrations(job.env):
+        package = registration.registry.module.partition(".")[0]
+        try:
+            registered.append((registration.id, package, dumps(registration, pickler)))
+        except Exception as error:  # each object has its own way to refuse
+            fault = f"the environment registered as {registration.id!r} cannot be sent to workers: {error}"
+            if registration.id == job.env:
+                raise JobError(fault) from error
+            log.warning("%s; code that makes it there will fail", fault)
+    return pickle.dumps((job.jax_settings, tracebacks.shows_all_frames(), registered, pickled))
 
 
-def unpack_job(packed: Any) -> Job:
-    """Sets this process up like the one that packed it. Choose JAX's device first."""
+def unpack_job(packed: bytes | memoryview) -> Job:
+    """The packed job. It sets this process up like the one that packed it, so choose JAX's device first."""
     import jax
 
-    settings, registrations, pickled = pickle.loads(packed)
+    settings, shows_all_frames, registered, pickled = pickle.loads(packed)
     for name, value in settings.items():  # before any array is unpickled
         if name in jax.config.values:
             jax.config.update(name, value)
-    for registration in registrations:
+    if shows_all_frames:
+        tracebacks.show_all_frames()
+    for id, package, registration in registered:
         try:
-            pickle.loads(registration)()
+            if importlib.util.find_spec(package):  # or nothing here can ask for it
+                pickle.loads(registration).repeat()
         except Exception as error:
-            log.warning("an environment that the script registered is missing here: %r", error)
+            log.warning("an environment that the script registered is missing here: %s: %r", id, error)
     job: Job = pickle.loads(pickled)
     return job
 
 
-def jax_settings(variables: Container[str]) -> dict[str, Any]:
-    """This process's, but for those that the `variables` of its workers set."""
+def jax_settings(variables: Container[str]) -> dict[str, object]:
+    """This process's JAX_SETTINGS, but for those that the `variables` of its workers set."""
     if "jax" not in sys.modules and not any(name.upper() in os.environ for name in JAX_SETTINGS):
         return {}
     import jax

@@ -3,50 +3,65 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from stepstream_proto.spaces import as_space, map_actions
-from stepstream_workers.envs.drawing import find_state
-from stepstream_workers.envs.environment import Environment, StepResult, with_true_obs_shape
-from stepstream_workers.info import note_offer
+from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
+from stepstream_proto.spaces import Space, as_space, map_actions
+from stepstream_proto.tree import Tree
 from stepstream_workers.leaves import is_key, raw, zero_action
+from stepstream_workers.loading.ids import takes
 from stepstream_workers.loading.job import JobError, as_job_error
-from stepstream_workers.suites.layers import Layer, Proxy, package_of, put_together, take_apart, takes
-from stepstream_workers.suites.versions import package_name
+from stepstream_workers.loading.versions import package_name, package_of
+from stepstream_workers.protocol.environment import Environment, StepResult, find_state, with_true_obs_shape
+from stepstream_workers.protocol.settings import with_max_steps
+from stepstream_workers.suites.layers import Env, Layer, Proxy, put_together, take_apart
 
 _BOOKKEEPING = "terminated", "truncated", "discount", "final_observation"
 """Entries of a suite's info that repeat what a step already holds."""
 _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
+ADAPTERS: dict[str, type[Adapter[object]]] = {}
+"""The adapter of each suite whose module has been imported."""
+
+
 class SuiteConfig(NamedTuple):
-    max_steps: int | None  # None where every episode ends by itself
+    """An adapted environment's config."""
+
+    max_steps: int | None
+    """The time limit, or None where every episode ends by itself."""
 
 
 class SuiteState(NamedTuple):
-    inner: Any  # the suite's own state
-    t: jax.Array  # steps so far in this episode
+    """An adapted environment's state."""
+
+    inner: EnvState
+    """The suite's own state."""
+    t: jax.Array
+    """The steps so far in this episode."""
 
 
 class SuiteStep(NamedTuple):
     """One step of a suite's environment, with no reset."""
 
-    obs: Any
-    state: Any
-    reward: Any
+    obs: Observation
+    state: EnvState
+    reward: ArrayLike
     """One number, or a vector with one for each agent."""
-    terminated: Any
-    info: Mapping[str, Any]
-    truncated: Any = False
+    terminated: ArrayLike
+    info: Mapping[str, Tree]
+    truncated: ArrayLike = False
     """Whether the environment or a wrapper cut the episode short. The adapter adds the time limit."""
 
 
-class Adapter(abc.ABC):
+class Adapter(abc.ABC, Generic[Env]):
     """A suite's own object behind the protocol. It truncates at `config.max_steps`, and keeps its types.
 
     A subclass sets `config`, `params` and `action_space` as it is constructed. Keys are passed to the suite
@@ -55,44 +70,50 @@ class Adapter(abc.ABC):
 
     suite: ClassVar[str]
     n_arguments: ClassVar[tuple[int, int]]
-    """How many the suite's `reset` and `step` take."""
+    """How many arguments the suite's `reset` and `step` take."""
     resetting: ClassVar[tuple[type, ...]] = ()
     """The suite's wrappers that only reset. Workers do that, so these are taken off."""
     batching: ClassVar[tuple[type, ...]] = ()
-    """Likewise, those that only batch."""
+    """The suite's wrappers that only batch, which are taken off too."""
     limit_shapes_reward: ClassVar[bool] = False
+    """Whether rewards depend on the time limit, so that a lower one must be kept from the suite."""
     borrows_from: ClassVar[tuple[str, ...]] = ()
     """Other suites whose wrappers this one uses as its own."""
 
-    config: Any
-    params: Any = None
-    action_space: Any
+    config: SuiteConfig
+    params: EnvParams = None
+    action_space: Space
 
-    def __init__(self, env: Any, params: Any = None) -> None:
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "suite" in vars(cls):
+            ADAPTERS[cls.suite] = cast("type[Adapter[object]]", cls)
+
+    def __init__(self, env: Env, params: EnvParams = None) -> None:
         self.bare, layers = take_apart(env)
         self.layers = self._kept(layers)
         self.given_params = params
         self.optional_info: set[str] = set()
-        self._by_limit: dict[int | None, Any] = {}
+        self._built: dict[Hashable, Env] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_by_limit": {}}
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_built": {}}
 
     @property
-    def env(self) -> Any:
+    def env(self) -> Env:
         """The suite's object, less the wrappers that were taken off."""
         return put_together(self.bare, self.layers)
 
-    def is_own(self, definition: Any) -> bool:
+    def is_own(self, definition: object) -> bool:
         """Whether a class or function comes with the suite."""
         return package_of(definition) in map(package_name, (self.suite, *self.borrows_from))
 
-    def rewrapped(self, env: Any) -> Self:
+    def rewrapped(self, env: Env) -> Self:
         """The adapter of `env`, which is a wrapper around `self.env`."""
         return type(self)(env, self.given_params)
 
     def environment(self, max_steps: int | None = None) -> Environment:
-        """`max_steps` replaces the suite's own time limit."""
+        """The Environment. `max_steps` replaces the suite's own time limit."""
         with as_job_error():
             space = self.action_space = as_space(self.action_space)
         for index, layer in enumerate(self.layers):
@@ -110,61 +131,76 @@ class Adapter(abc.ABC):
         )
         return with_true_obs_shape(env)
 
-    def reset(self, key: Any, params: Any, config: Any) -> tuple[Any, SuiteState]:
+    def reset(self, key: jax.Array, params: EnvParams, config: SuiteConfig) -> tuple[Observation, SuiteState]:
         begun = self._reset(self._running(params, config), raw(key), params, config)
         obs, inner = jax.tree.map(_strong, begun)
         return obs, SuiteState(inner, jnp.int32(0))
 
-    def step(self, key: Any, state: SuiteState, action: Any, params: Any, config: Any) -> StepResult:
+    def step(
+        self, key: jax.Array, state: SuiteState, action: Action, params: EnvParams, config: SuiteConfig
+    ) -> StepResult:
         action = map_actions(lambda part, own: jnp.asarray(own, part.dtype), self.action_space, action)
         out = self._advance(raw(key), state.inner, action, params, config)
         state = SuiteState(jax.tree.map(_strong, out.state), state.t + 1)
-        terminated, truncated = as_flag(out.terminated), as_flag(out.truncated)
+        terminated, truncated = _as_flag(out.terminated), _as_flag(out.truncated)
         if config.max_steps is not None:
             truncated |= state.t >= config.max_steps
-        # Copies, so that a wrapper that takes the same value from the state has still replaced it.
-        note_offer(state.t, offered := jax.tree.map(jnp.copy, self._offer(out.info)))
-        info = offered | {"terminated": terminated, "truncated": truncated}
+        info = self._offer(out.info) | {"terminated": terminated, "truncated": truncated}
         reward = jnp.asarray(out.reward, jnp.float32)
         reward = reward.reshape(()) if reward.size == 1 else reward
         return jax.tree.map(_strong, out.obs), state, reward, terminated | truncated, info
 
-    def render(self, state: Any, params: Any, config: Any) -> Any:
+    def render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
         return self._render(find_state(state, SuiteState).inner, params, config)
 
     @abc.abstractmethod
-    def _reset(self, env: Any, key: Any, params: Any, config: Any) -> tuple[Any, Any]:
+    def _reset(
+        self, env: Env, key: jax.Array, params: EnvParams, config: SuiteConfig
+    ) -> tuple[Observation, EnvState]:
         """The first observation and state, by the suite's own call of `env`."""
 
     @abc.abstractmethod
-    def _step(self, env: Any, key: Any, state: Any, action: Any, params: Any, config: Any) -> SuiteStep: ...
+    def _step(
+        self,
+        env: Env,
+        key: jax.Array,
+        state: EnvState,
+        action: Action,
+        params: EnvParams,
+        config: SuiteConfig,
+    ) -> SuiteStep: ...
 
     @abc.abstractmethod
-    def _render(self, state: Any, params: Any, config: Any) -> Any: ...
+    def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
+        """A picture of the suite's state: `uint8[height, width, 3]`."""
 
-    def _advance(self, key: Any, state: Any, action: Any, params: Any, config: Any) -> SuiteStep:
+    def _advance(
+        self, key: jax.Array, state: EnvState, action: Action, params: EnvParams, config: SuiteConfig
+    ) -> SuiteStep:
         """One step of the whole environment, wrappers included."""
         return self._step(self._running(params, config), key, own_copy(state), action, params, config)
 
     def _can_render(self) -> bool:
         return True
 
-    def _core(self, max_steps: int | None) -> Any:
+    def _core(self, max_steps: int | None) -> Env:
         """What stands for the bare environment inside the wrappers. Its `step` never resets."""
         return self.bare
 
     def _layers(self, max_steps: int | None) -> list[Layer]:
+        """The wrappers, as they run under that time limit."""
         return self.layers
 
-    def _running(self, params: Any, config: Any) -> Any:
+    def _running(self, params: EnvParams, config: SuiteConfig) -> Env:
         """The wrappers around the core. It is kept, as a wrapper's jitted methods compile per object."""
         limit = config.max_steps
-        if limit not in self._by_limit:
+        if limit not in self._built:
             with jax.ensure_compile_time_eval():
-                self._by_limit[limit] = put_together(self._core(limit), self._layers(limit))
-        return self._by_limit[limit]
+                self._built[limit] = put_together(self._core(limit), self._layers(limit))
+        return self._built[limit]
 
-    def _offer(self, info: Mapping[str, Any]) -> dict[str, Any]:
+    def _offer(self, info: Mapping[str, Tree]) -> dict[str, Tree]:
+        """The entries of the suite's info that a user may store, which are noted as optional."""
         offered = dict(_arrays({name: value for name, value in info.items() if name not in _BOOKKEEPING}))
         self.optional_info.update(offered)
         return offered
@@ -176,7 +212,7 @@ class Adapter(abc.ABC):
             )
 
     def _refuse_overrides(self, *methods: str, instead: str) -> None:
-        """For the methods that the core stands in for, which would be skipped in silence."""
+        """Refuses a subclass that overrides methods that the core stands in for, as they would be skipped."""
         for method in methods:
             owner = next((cls for cls in type(self.bare).__mro__ if method in vars(cls)), None)
             inherited = [cls for cls in type(self.bare).__mro__[1:] if package_of(cls) == self.suite]
@@ -187,6 +223,7 @@ class Adapter(abc.ABC):
                 )
 
     def _kept(self, layers: list[Layer]) -> list[Layer]:
+        """The wrappers but for those that only batch or reset. Refuses any that cannot run."""
         kept = []
         for index, layer in enumerate(layers):
             if layer.cls in self.batching:
@@ -219,14 +256,14 @@ class Adapter(abc.ABC):
         """Traces one wrapper that is not the suite's own, to see what it asks of what it wraps."""
         limit = self.config.max_steps
         *inside, layer = self._layers(limit)[: index + 1]
-        calls = _Calls(put_together(self._core(limit), inside))
-        env = layer.around(calls)
+        calls = _Calls(put_together(self._core(limit), inside), may_jit=True)
+        env = _Calls(layer.around(calls), may_jit=False)  # or a call that JAX has cached would go unseen
 
-        def first_step(key: Any, action: Any) -> Any:
-            with jax.disable_jit():  # or a call that JAX has cached would go unseen
-                _, state = self._reset(env, key, self.params, self.config)
-                calls.resets = calls.steps = 0
-                out = self._step(env, key, state, action, self.params, self.config)
+        def first_step(key: jax.Array, action: Action) -> jax.Array:
+            _, state = self._reset(cast(Env, env), key, self.params, self.config)
+            calls.resets = calls.steps = 0
+            out = self._step(cast(Env, env), key, state, action, self.params, self.config)
+            self._compare_results(calls.result, env.result)
             return jnp.asarray(out.terminated)
 
         try:
@@ -248,7 +285,11 @@ class Adapter(abc.ABC):
                 f"stepstream cannot keep that from resetting; call self.{layer.slot}.step in its `step`"
             )
 
+    def _compare_results(self, given: Tree, returned: Tree) -> None:
+        """Is shown, as they are traced, what a user's wrapper got from `step`, and what it returned."""
+
     def _hint(self, error: Exception) -> str:
+        """The likely fix for a wrapper that raised that error."""
         return "If it batches, leave it out: stepstream batches and resets by itself."
 
 
@@ -256,38 +297,51 @@ class _Calls(Proxy):
     """An environment that counts the calls made of it."""
 
     resets = steps = 0
+    result: Tree = ()
+    """What the last `step` returned."""
+
+    def __init__(self, env: object, may_jit: bool) -> None:
+        super().__init__(env)
+        self._may_jit = may_jit
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)
         if name not in ("init", "reset", "reset_env", "step", "step_env", "_step"):
             return found
 
-        def counted(*args: Any, **kwargs: Any) -> Any:
+        def counted(*args: object, **kwargs: object) -> object:
             self.resets += "step" not in name
             self.steps += "step" in name
-            with jax.disable_jit(False):
-                return found(*args, **kwargs)
+            with jax.disable_jit(not self._may_jit):
+                result = found(*args, **kwargs)
+            self.result = result if name == "step" else ()
+            return result
 
         return counted
 
 
-def adapter_of(env: Environment) -> Adapter | None:
+def adapter_of(env: Environment) -> Adapter[object] | None:
     """The adapter whose own `reset` and `step` these are."""
     adapter = getattr(env.step, "__self__", None)
     return adapter if isinstance(adapter, Adapter) and env.reset == adapter.reset else None
 
 
-def bare_state(state: Any, reset: Callable[[Any], Any]) -> Any:
+def bare_state(state: EnvState, reset: Callable[[jax.Array], EnvState]) -> EnvState:
     """The bare environment's state inside its wrappers'. `reset(key)` gives a state of that class."""
     return find_state(state, type(jax.eval_shape(reset, _KEY)))
 
 
-def as_flag(value: Any) -> jax.Array:
+def one_step_later(config: SuiteConfig) -> SuiteConfig:
+    """The config with a time limit that is not reached, so that a `done` under it is a termination."""
+    return config if config.max_steps is None else with_max_steps(config, config.max_steps + 1)
+
+
+def _as_flag(value: ArrayLike) -> jax.Array:
     return jnp.asarray(value, bool).reshape(())
 
 
-def own_copy(state: Any) -> Any:
-    """Some suites change their dicts in place."""
+def own_copy(state: EnvState) -> EnvState:
+    """A copy of a state's containers, since some suites change their dicts in place."""
     return jax.tree.map(lambda leaf: leaf, state)
 
 
@@ -297,7 +351,7 @@ def _refusal(layer: Layer, reason: str) -> JobError:
     )
 
 
-def _arrays(info: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, jax.Array]]:
+def _arrays(info: Mapping[str, Tree], prefix: str = "") -> Iterator[tuple[str, jax.Array]]:
     """The numeric entries. Those of a nested dict are named `outer/inner`."""
     for name, value in info.items():
         if isinstance(value, Mapping):
@@ -308,7 +362,7 @@ def _arrays(info: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, ja
             yield f"{prefix}{name}", _strong(value)
 
 
-def _strong(leaf: Any) -> jax.Array:
-    """A weak type in the state would cost a second compile."""
+def _strong(leaf: ArrayLike) -> jax.Array:
+    """The leaf as an array with no weak type, which in a state would cost a second compile."""
     array = jnp.asarray(leaf)
     return array.astype(array.dtype) if array.weak_type else array

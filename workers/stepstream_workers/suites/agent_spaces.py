@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from stepstream_proto.spaces import Box, Dict, Discrete, Space, as_space
 
 
-def joint_space(spaces: Mapping[str, Any]) -> Space:
-    """One array with a row for each agent where all have the same kind and shape of action, else a Dict."""
+def joint_space(spaces: Mapping[str, object]) -> Space:
+    """The agents' spaces as one: a Box with a row for each, if they have one kind and shape, or a Dict."""
     own = {agent: _as_space(space) for agent, space in spaces.items()}
     first, *others = members = list(own.values())
     if isinstance(first, Discrete) and all(other == first for other in others):
@@ -23,7 +22,7 @@ def joint_space(spaces: Mapping[str, Any]) -> Space:
     return Dict(own)
 
 
-def _as_space(space: Any) -> Space:
+def _as_space(space: object) -> Space:
     if hasattr(space, "num_categories"):  # JaxMARL's MultiDiscrete
         return Box(0, np.asarray(space.num_categories) - 1, dtype=np.int32)
     return as_space(space)

@@ -13,13 +13,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from stepstream_workers.envs.settings import time_limit
 from stepstream_workers.loading.ids import nearest
 from stepstream_workers.loading.job import JobError
+from stepstream_workers.protocol.settings import field_names, time_limit
 
 
 def check_name(suite: str, name: str, names: Iterable[str], refused: Mapping[str, str] | None = None) -> str:
-    """Returns the whole id. `refused` gives the reason for each name that cannot be supported."""
+    """The whole id, if the suite has that name. `refused` says why each other one is unsupported."""
     if refused and name in refused:
         raise JobError(f"{suite}/{name} is not supported: {refused[name]}")
     if name not in names:
@@ -27,7 +27,7 @@ def check_name(suite: str, name: str, names: Iterable[str], refused: Mapping[str
     return f"{suite}/{name}"
 
 
-def pop_limit(id: str, kwargs: dict[str, Any], own_name: str = "max_steps") -> int | None:
+def pop_limit(id: str, kwargs: dict[str, object], own_name: str = "max_steps") -> int | None:
     """Takes the time limit out of `kwargs`, where it may be `max_steps` or go by the suite's own name."""
     given = [kwargs.pop(name) for name in {"max_steps", own_name} if name in kwargs]
     if len(given) > 1:
@@ -47,8 +47,8 @@ def constructor_arguments(cls: type) -> list[str]:
 
 
 @contextlib.contextmanager
-def blaming_kwargs(id: str, kwargs: Mapping[str, Any]) -> Iterator[None]:
-    """Around a constructor that reports a bad argument by whatever error it happens to cause."""
+def blaming_kwargs(id: str, kwargs: Mapping[str, object]) -> Iterator[None]:
+    """Blames `kwargs` for any error, around a constructor that does not check its arguments."""
     try:
         yield
     except JobError:
@@ -58,10 +58,6 @@ def blaming_kwargs(id: str, kwargs: Mapping[str, Any]) -> Iterator[None]:
             raise
         given = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in kwargs.items())
         raise JobError(f"{id} cannot be made with {given}: {type(error).__name__}: {error}") from error
-
-
-def field_names(record: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(record)]
 
 
 def with_fields(id: str, record: Any, kwargs: Mapping[str, Any]) -> Any:

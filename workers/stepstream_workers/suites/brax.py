@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from brax import base, envs, fluid
 from brax.envs.wrappers import training
 
-from stepstream_proto.spaces import Box
-from stepstream_workers.envs.drawing import find_state
-from stepstream_workers.envs.environment import Environment
+from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import EnvParams, EnvState
 from stepstream_workers.loading.ids import check_kwargs
-from stepstream_workers.loading.job import JobError
+from stepstream_workers.protocol.environment import Environment, find_state
 from stepstream_workers.suites import brax_physics
-from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep
+from stepstream_workers.suites.adapter import SuiteConfig
 from stepstream_workers.suites.arguments import check_name, pop_limit
-from stepstream_workers.suites.brax_episodes import episode_limit, step_of, with_episode_limit
 from stepstream_workers.suites.brax_physics import BraxParams
-from stepstream_workers.suites.layers import Layer, copy_with, put_together
+from stepstream_workers.suites.layers import copy_with
 from stepstream_workers.suites.mujoco_pictures import draw
-
-DEFAULT_MAX_STEPS = 1000  # that of brax.envs.create
+from stepstream_workers.suites.physics import PhysicsAdapter
 
 REFUSED: dict[str, str] = {}
 if "a_min=" in inspect.getsource(fluid) and "a_min" not in inspect.signature(jnp.clip).parameters:
@@ -34,8 +31,8 @@ def names() -> list[str]:
     return [name for name in envs._envs if name not in REFUSED]
 
 
-def make(name: str, /, **kwargs: Any) -> Environment:
-    """Takes the constructor's arguments, such as `backend`."""
+def make(name: str, /, **kwargs: object) -> Environment:
+    """The environment of that name. It takes the constructor's arguments, such as `backend`."""
     id = check_name("brax", name, names(), REFUSED)
     limit = pop_limit(id, kwargs, "episode_length")
     parameters = inspect.signature(envs._envs[name]).parameters.values()
@@ -44,27 +41,17 @@ def make(name: str, /, **kwargs: Any) -> Environment:
     return BraxAdapter(envs.get_environment(name, **kwargs)).environment(limit)
 
 
-def adapt(env: Any, params: Any) -> Environment:
-    return BraxAdapter(env, params).environment()
+class BraxAdapter(PhysicsAdapter):
+    """Brax's adapter. Its params are a BraxParams."""
 
+    suite, resetting = "brax", (training.AutoResetWrapper,)
+    randomizing = (
+        training.DomainRandomizationVmapWrapper,
+        "and set env.randomize to true, or to a function (key, params) -> params",
+    )
 
-class BraxAdapter(Adapter):
-    """It has params only where they are asked for, since a system of constants compiles to other code."""
-
-    suite, n_arguments = "brax", (1, 2)
-    resetting, batching = (training.AutoResetWrapper,), (training.VmapWrapper,)
-
-    def __init__(self, env: Any, params: Any = None) -> None:
+    def __init__(self, env: envs.Env, params: EnvParams = None) -> None:
         super().__init__(env, params)
-        if any(issubclass(layer.cls, training.DomainRandomizationVmapWrapper) for layer in self.layers):
-            raise JobError(
-                "the wrapper DomainRandomizationVmapWrapper batches the environment; leave it out, "
-                "and set env.randomize to true, or to a function (key, params) -> params"
-            )
-        limit = episode_limit(self.layers)
-        self._has_timer = limit is not None
-        self.config = SuiteConfig(limit or DEFAULT_MAX_STEPS)
-        self.action_space = Box(-1, 1, (self.env.action_size,))
         has_system = isinstance(getattr(self.bare, "sys", None), base.System)
         self._physics = brax_physics.params_of(self.bare.sys) if has_system else None
         if self._physics is None:
@@ -78,28 +65,17 @@ class BraxAdapter(Adapter):
             return env
         return env._replace(sample_params_fn=brax_physics.sample_params, optional_params=self._physics)
 
-    def _layers(self, max_steps: Any) -> list[Layer]:
-        return with_episode_limit(self.layers, max_steps)
-
-    def _running(self, params: Any, config: Any) -> Any:
-        if not isinstance(params, BraxParams):  # None, or the params of a wrapper that passes them on
-            return super()._running(params, config)
-        system = brax_physics.system_with(self.bare.sys, params, self.bare.backend)
-        return put_together(copy_with(self.bare, sys=system), self._layers(config.max_steps))
-
-    def _reset(self, env: Any, key: Any, params: Any, config: Any) -> tuple[Any, Any]:
-        state = env.reset(key)
-        return state.obs, state
-
-    def _step(self, env: Any, key: Any, state: Any, action: Any, params: Any, config: Any) -> SuiteStep:
-        return step_of(env.step(state, action), self._has_timer)
+    def _with_params(self, params: EnvParams) -> envs.Env | None:
+        if not isinstance(params, BraxParams):
+            return None
+        return copy_with(self.bare, sys=brax_physics.system_with(self.bare.sys, params, self.bare.backend))
 
     def _can_render(self) -> bool:
         render = getattr(type(self.bare), "render", None)
         return self._physics is not None if render is envs.PipelineEnv.render else render is not None
 
-    def _render(self, state: Any, params: Any, config: Any) -> Any:
+    def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
         pose = jax.device_get(find_state(state, envs.State).pipeline_state)
         if type(self.bare).render is not envs.PipelineEnv.render:
-            return self.bare.render([pose])[0]
+            return np.asarray(self.bare.render([pose])[0])
         return draw(self.bare.sys.mj_model, pose.q, pose.qd, pose)

@@ -3,62 +3,61 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from brax.base import System
 
-from stepstream_workers.envs.settings import scaled
-from stepstream_workers.loading.ids import check_kwargs
+from stepstream_proto.codec import Array
 from stepstream_workers.loading.job import JobError
+from stepstream_workers.protocol.settings import scaled
+from stepstream_workers.suites.physics import filled
 
 
 class BraxParams(NamedTuple):
-    mass: Any
+    """The physical params of a Brax environment."""
+
+    mass: Array | jax.Array
     """`f32[links]`, in kg. Each link's rotational inertia follows its mass."""
-    friction: Any
+    friction: Array | jax.Array
     """`f32[geoms]`: the coefficient of sliding friction."""
-    gear: Any
+    gear: Array | jax.Array
     """`f32[actuators]`: the force or torque of a full action."""
-    damping: Any
-    """`f32[dofs]`."""
-    armature: Any
-    """`f32[dofs]`."""
-    gravity: Any
+    damping: Array | jax.Array
+    """`f32[dofs]`: the force or torque for each unit of speed, as in MuJoCo."""
+    armature: Array | jax.Array
+    """`f32[dofs]`: the inertia that a rotor adds, as in MuJoCo."""
+    gravity: Array | jax.Array
     """`f32[3]`, in m/s²."""
 
 
-def params_of(system: Any) -> BraxParams:
+def params_of(system: System) -> BraxParams:
+    """A system's own params."""
     friction = np.asarray(system.geom_friction)[:, 0]
     link, dof = system.link, system.dof
     values = link.inertia.mass, friction, system.actuator.gear, dof.damping, dof.armature, system.gravity
     return BraxParams(*(np.asarray(value, friction.dtype) for value in values))  # some gears are integers
 
 
-def with_changes(params: BraxParams, changes: Any) -> BraxParams:
-    """`changes` is a BraxParams, or a dict of some fields. One number stands for a whole field."""
+def with_changes(params: BraxParams, changes: object) -> BraxParams:
+    """The params with `changes`, which is a BraxParams or a dict of some of its fields."""
     changes = changes._asdict() if hasattr(changes, "_asdict") else changes
     if not isinstance(changes, Mapping):
         raise JobError(
             f"params is a {type(changes).__name__}; "
             f"for Brax, give a dict with any of {', '.join(params._fields)}"
         )
-    check_kwargs("Brax's params", changes, params._fields)
-    for name, value in changes.items():
-        own = getattr(params, name)
-        try:
-            params = params._replace(**{name: np.broadcast_to(np.asarray(value, own.dtype), own.shape)})
-        except (TypeError, ValueError):
-            raise JobError(f"Brax's {name} is {value!r}; give one number, or {own.size} of them") from None
-    return params
+    return params._replace(**filled("Brax", params._asdict(), changes))
 
 
-def sample_params(key: Any, params: BraxParams) -> Any:
+def sample_params(key: jax.Array, params: BraxParams) -> BraxParams:
     return scaled(key, params, ("mass", "friction", "gear"))
 
 
-def system_with(system: Any, params: BraxParams, backend: str) -> Any:
-    """MJX reads MuJoCo's copy of each value, and Brax's own backends read Brax's."""
+def system_with(system: System, params: BraxParams, backend: str) -> System:
+    """The system with those params. MJX reads MuJoCo's copy of each value, and Brax's backends Brax's."""
     inertia = system.link.inertia
     params = BraxParams(*map(jnp.asarray, params))
     heavier = params.mass / jnp.where(inertia.mass > 0, inertia.mass, 1)

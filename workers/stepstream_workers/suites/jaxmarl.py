@@ -9,12 +9,18 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+
+from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
+from stepstream_proto.tree import Tree
+from stepstream_workers.protocol.environment import form_of
+from stepstream_workers.suites.adapter import SuiteConfig, one_step_later
 
 # As it is imported, it sets both streams back to the process's first ones, and then prints.
 with mock.patch.multiple(sys, stdout=io.StringIO(), __stdout__=io.StringIO(), stderr=sys.stderr):
@@ -23,16 +29,14 @@ from jaxmarl import environments as games
 from jaxmarl.environments.smax import map_name_to_scenario
 
 from stepstream_proto.spaces import Dict
-from stepstream_workers.envs.drawing import find_state
-from stepstream_workers.envs.environment import Environment
 from stepstream_workers.loading.ids import check_kwargs, nearest
 from stepstream_workers.loading.job import JobError, as_job_error
-from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep
+from stepstream_workers.protocol.environment import Environment, find_state
+from stepstream_workers.suites.adapter import Adapter, SuiteStep
 from stepstream_workers.suites.agent_spaces import joint_space
 from stepstream_workers.suites.arguments import blaming_kwargs, check_name, constructor_arguments, pop_limit
 from stepstream_workers.suites.jaxmarl_limits import TimedGame, is_late, own_limit
 from stepstream_workers.suites.jaxmarl_pictures import draw
-from stepstream_workers.suites.layers import instance_of
 
 _MABRAX = "JaxMARL has deprecated its Brax games, which reset inside their step"
 REFUSED = {
@@ -65,8 +69,8 @@ def names() -> list[str]:
     return [name for name in jaxmarl.registered_envs if name not in REFUSED]
 
 
-def make(name: str, /, **kwargs: Any) -> Environment:
-    """Takes the constructor's arguments. SMAX's `scenario` and Overcooked's `layout` may be names."""
+def make(name: str, /, **kwargs: object) -> Environment:
+    """The game of that name. It takes the constructor's arguments; a `scenario` or `layout` may be a name."""
     id = check_name("jaxmarl", name, names(), REFUSED)
     limit = pop_limit(id, kwargs)
     game = jaxmarl.make(name)
@@ -77,16 +81,12 @@ def make(name: str, /, **kwargs: Any) -> Environment:
     return JaxMarlAdapter(game).environment(limit)
 
 
-def adapt(env: Any, params: Any) -> Environment:
-    return JaxMarlAdapter(env, params).environment()
-
-
-class JaxMarlAdapter(Adapter):
-    """An observation is a dict: `observation`, with `action_mask` and `world_state` if the game has them."""
+class JaxMarlAdapter(Adapter[games.MultiAgentEnv]):
+    """JaxMARL's adapter. An observation has `observation`, and any `action_mask` and `world_state`."""
 
     suite, n_arguments = "jaxmarl", (1, 3)
 
-    def __init__(self, env: Any, params: Any = None) -> None:
+    def __init__(self, env: games.MultiAgentEnv, params: EnvParams = None) -> None:
         super().__init__(env, params)
         self._refuse_params()
         self._refuse_overrides("step", instead="`step_env`")
@@ -99,7 +99,6 @@ class JaxMarlAdapter(Adapter):
                     "resets by itself"
                 )
         self.config = SuiteConfig(own_limit(self.bare))
-        self._has_limit = self.config.max_steps is not None
         self._agents = list(self._attribute(self.env, "agents"))
         spaces = {agent: self._attribute(self.env, "action_space")(agent) for agent in self._agents}
         with as_job_error():
@@ -108,34 +107,36 @@ class JaxMarlAdapter(Adapter):
         self._state_class = type(state)
         self._mask_method = self._find_mask_method(state, spaces)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """SMAX with a scripted enemy forwards by `__getattr__`, so it can be unpickled only in parts."""
-        forwards = hasattr(type(self.bare), "__getattr__")
-        return super().__getstate__() | ({"bare": (type(self.bare), vars(self.bare))} if forwards else {})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if isinstance(self.bare, tuple):
-            self.bare = instance_of(*self.bare)
-
-    def _core(self, max_steps: int | None) -> Any:
+    def _core(self, max_steps: int | None) -> games.MultiAgentEnv:
         return TimedGame(self.bare, max_steps)
 
-    def _reset(self, env: Any, key: Any, params: Any, config: Any) -> tuple[Any, Any]:
+    def _reset(
+        self, env: games.MultiAgentEnv, key: jax.Array, params: EnvParams, config: SuiteConfig
+    ) -> tuple[Observation, EnvState]:
         obs, state = env.reset(key)
         return self._observation(env, obs, state), state
 
-    def _advance(self, key: Any, state: Any, action: Any, params: Any, config: Any) -> SuiteStep:
-        if not self._has_limit:
+    def _advance(
+        self, key: jax.Array, state: EnvState, action: Action, params: EnvParams, config: SuiteConfig
+    ) -> SuiteStep:
+        if self.config.max_steps is None:
             return super()._advance(key, state, action, params, config)
-        unhurried = super()._advance(key, state, action, params, SuiteConfig(config.max_steps + 1))
+        unhurried = super()._advance(key, state, action, params, one_step_later(config))
         if is_late(self.bare) and not self.layers:  # then nothing else sees the limit
             return unhurried
         timed = super()._advance(key, state, action, params, config)
         info = {**timed.info, "agent_terminated": unhurried.info["agent_terminated"]}
         return timed._replace(terminated=unhurried.terminated, info=info)
 
-    def _step(self, env: Any, key: Any, state: Any, action: Any, params: Any, config: Any) -> SuiteStep:
+    def _step(
+        self,
+        env: games.MultiAgentEnv,
+        key: jax.Array,
+        state: EnvState,
+        action: Action,
+        params: EnvParams,
+        config: SuiteConfig,
+    ) -> SuiteStep:
         obs, state, rewards, dones, info = env.step(key, state, self._own_actions(action))
         each_done = [
             jnp.asarray(dones.get(agent, False), bool) | (dones[_ALL] != 0) for agent in self._agents
@@ -145,17 +146,17 @@ class JaxMarlAdapter(Adapter):
         reward = jnp.stack([jnp.asarray(rewards[agent], jnp.float32).reshape(()) for agent in self._agents])
         return SuiteStep(self._observation(env, obs, state), state, reward, dones[_ALL], info)
 
-    def _render(self, state: Any, params: Any, config: Any) -> Any:
+    def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
         return draw(self.bare, jax.tree.map(jnp.asarray, self._bare_state(state)))
 
-    def _own_actions(self, action: Any) -> Any:
+    def _own_actions(self, action: Action) -> Tree:
         if isinstance(self.action_space, Dict):
             return {agent: action[str(agent)] for agent in self._agents}
         if self._are_numbered():
             return action
         return dict(zip(self._agents, action, strict=True))
 
-    def _observation(self, env: Any, obs: Any, state: Any) -> dict[str, Any]:
+    def _observation(self, env: games.MultiAgentEnv, obs: Observation, state: EnvState) -> dict[str, Tree]:
         by_name = isinstance(obs, Mapping) and self._has_each(obs)
         seen = {name: obs[name] for name in obs if name not in self._agents} if by_name else {}
         if isinstance(obs, tuple) and self._are_numbered():
@@ -169,30 +170,30 @@ class JaxMarlAdapter(Adapter):
             seen["action_mask"] = self._joined({agent: masks[agent] != 0 for agent in self._agents})
         return seen
 
-    def _joined(self, values: Any) -> Any:
+    def _joined(self, values: Tree) -> Tree:
         """A dict by agent as arrays with a row for each, if all have one form. Anything else is left."""
         if not isinstance(values, Mapping) or not self._has_each(values):
             return values
         first, *others = members = [values[agent] for agent in self._agents]
-        if all(_form(other) == _form(first) for other in others):
+        if all(form_of(other) == form_of(first) for other in others):
             return jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
         return dict(zip(map(str, self._agents), members, strict=True))
 
-    def _has_each(self, values: Mapping[Any, Any]) -> bool:
+    def _has_each(self, values: Mapping[Hashable, object]) -> bool:
         return all(agent in values for agent in self._agents)
 
     def _are_numbered(self) -> bool:
-        """STORM's agents are 0, 1 and so on, and it has arrays or tuples where the others have dicts."""
+        """Whether the agents are 0, 1 and so on, as STORM's are. It has arrays or tuples for dicts."""
         return self._agents == list(range(len(self._agents)))
 
-    def _bare_state(self, state: Any) -> Any:
+    def _bare_state(self, state: EnvState) -> EnvState:
         return find_state(state, self._state_class) if self.layers else state
 
-    def _attribute(self, env: Any, name: str) -> Any:
-        """That of the outermost wrapper, or the game's if the wrappers do not pass it on."""
+    def _attribute(self, env: games.MultiAgentEnv, name: str) -> Any:
+        """An attribute of the outermost wrapper, or the game's if the wrappers do not pass it on."""
         return getattr(env if hasattr(env, name) else self.bare, name)
 
-    def _find_mask_method(self, state: Any, spaces: Mapping[Any, Any]) -> str | None:
+    def _find_mask_method(self, state: EnvState, spaces: Mapping[Hashable, object]) -> str | None:
         """The method that gives a flag for each discrete action. JaxNav's has no such meaning."""
         shapes = {agent: (getattr(space, "n", None),) for agent, space in spaces.items()}
         for name in "get_avail_actions", "get_legal_moves":  # the second is Hanabi's
@@ -204,19 +205,14 @@ class JaxMarlAdapter(Adapter):
         return None
 
 
-def _form(value: Any) -> Any:
-    leaves, structure = jax.tree.flatten(value)
-    return structure, [jnp.shape(leaf) for leaf in leaves]
-
-
-def _arguments(game: Any) -> list[str]:
+def _arguments(game: games.MultiAgentEnv) -> list[str]:
     own = constructor_arguments(type(game))
     if isinstance(game, games.HeuristicEnemySMAX):
         return own + constructor_arguments(games.SMAX)
     return [*own, *_MPE_PHYSICS] if isinstance(game, games.SimpleMPE) else own
 
 
-def _read(id: str, game: Any, name: str, value: Any) -> Any:
+def _read(id: str, game: games.MultiAgentEnv, name: str, value: object) -> object:
     """An argument as a config file spells it, in the form that the constructor takes."""
     if name == "scenario" and isinstance(value, str):
         return map_name_to_scenario(value)
@@ -224,5 +220,9 @@ def _read(id: str, game: Any, name: str, value: Any) -> Any:
         if value not in games.overcooked_layouts:
             raise JobError(f"{id} has no layout {value!r}; {nearest(value, games.overcooked_layouts)}")
         return games.overcooked_layouts[value]
-    is_array = isinstance(value, list) and (name in _MPE_PHYSICS or name.startswith("unit_type_"))
-    return jnp.asarray(value) if is_array and not isinstance(value[0], str) else value
+    is_array = name in _MPE_PHYSICS or name.startswith("unit_type_")
+    return (
+        jnp.asarray(value)
+        if is_array and isinstance(value, list) and not isinstance(value[0], str)
+        else value
+    )

@@ -12,14 +12,15 @@ import numpy as np
 from jaxmarl import environments as games
 
 from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import EnvState
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.figures import figure_pixels
 
 _SIZE_INCHES = 4.8
 
 
-def draw(game: Any, state: Any) -> Array:
-    """`uint8[height, width, 3]`. The visualisers import Matplotlib's pyplot, so a worker leaves them out."""
+def draw(game: games.MultiAgentEnv, state: EnvState) -> Array:
+    """A picture, `uint8[height, width, 3]`. The visualisers import pyplot, so a worker leaves them out."""
     if isinstance(game, games.HeuristicEnemySMAX | games.LearnedPolicyEnemySMAX):
         inner = next(value for value in vars(game).values() if isinstance(value, games.SMAX))
         return draw(inner, state.state)
@@ -27,7 +28,7 @@ def draw(game: Any, state: Any) -> Array:
         from jaxmarl.environments.mpe import MPEVisualizer
 
         with contextlib.redirect_stdout(io.StringIO()):  # it prints for each picture
-            return _closing(MPEVisualizer(game, [state]).fig)
+            return figure_pixels(MPEVisualizer(game, [state]).fig, close=True)
     if isinstance(game, games.SMAX):
         axes, shots = _axes(), dict(zip(game.agents, state.prev_attack_actions, strict=True))
         game.init_render(axes, (None, state, shots), 0, int(state.step)).remove()  # a copy of the figure
@@ -40,7 +41,7 @@ def draw(game: Any, state: Any) -> Array:
 
         visualizer = OvercookedVisualizer()
         visualizer.render(game.agent_view_size, state, highlight=False)
-        return _closing(visualizer.window.fig)
+        return figure_pixels(visualizer.window.fig, close=True)
     if isinstance(game, games.OvercookedV2):
         return np.asarray(_kitchens()(jax.tree.map(lambda leaf: leaf[None], state))[0], np.uint8)
     drawn = game.render(state) if hasattr(game, "render") else None
@@ -64,12 +65,3 @@ def _axes() -> Any:
     from matplotlib.figure import Figure
 
     return Figure((_SIZE_INCHES, _SIZE_INCHES)).add_subplot()
-
-
-def _closing(figure: Any) -> Array:
-    from matplotlib import pyplot
-
-    try:
-        return figure_pixels(figure)
-    finally:
-        pyplot.close(figure)

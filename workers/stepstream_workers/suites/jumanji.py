@@ -6,7 +6,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,13 @@ import jumanji
 import numpy as np
 from jumanji import registration, specs, wrappers
 from jumanji.environments import MultiCVRP, SearchAndRescue
-from jumanji.types import StepType
+from jumanji.types import StepType, TimeStep
 
+from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
 from stepstream_proto.spaces import Box, Discrete, Space
-from stepstream_workers.envs.environment import Environment
 from stepstream_workers.loading.ids import check_kwargs
+from stepstream_workers.protocol.environment import Environment
 from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep, bare_state
 from stepstream_workers.suites.arguments import check_name, pop_limit
 from stepstream_workers.suites.figures import figure_pixels
@@ -31,8 +33,8 @@ def names() -> list[str]:
     return [name for name in jumanji.registered_environments() if _family(name) not in REFUSED]
 
 
-def make(name: str, /, **kwargs: Any) -> Environment:
-    """Takes the constructor's arguments. Observations stay NamedTuples, with their `action_mask`."""
+def make(name: str, /, **kwargs: object) -> Environment:
+    """The environment of that name. It takes the constructor's arguments."""
     reason = REFUSED.get(_family(name))
     id = check_name("jumanji", name, names(), {name: reason} if reason else None)
     limit = pop_limit(id, kwargs, "time_limit")
@@ -44,17 +46,18 @@ def make(name: str, /, **kwargs: Any) -> Environment:
     return JumanjiAdapter(env, build=build if rebuilds else None).environment(limit)
 
 
-def adapt(env: Any, params: Any) -> Environment:
-    return JumanjiAdapter(env, params).environment()
-
-
-class JumanjiAdapter(Adapter):
-    """`build(time_limit=...)` makes the bare environment anew, since MMST sizes its state by that limit."""
+class JumanjiAdapter(Adapter[jumanji.Environment]):
+    """Jumanji's adapter. `build(time_limit=...)` remakes the environment: MMST sizes its state by that."""
 
     suite, n_arguments = "jumanji", (1, 2)
     resetting, batching = (wrappers.AutoResetWrapper,), (wrappers.VmapWrapper, wrappers.VmapAutoResetWrapper)
 
-    def __init__(self, env: Any, params: Any = None, build: Callable[..., Any] | None = None) -> None:
+    def __init__(
+        self,
+        env: jumanji.Environment,
+        params: EnvParams = None,
+        build: Callable[..., jumanji.Environment] | None = None,
+    ) -> None:
         super().__init__(env, params)
         self._refuse_params()
         self._build = build
@@ -62,10 +65,10 @@ class JumanjiAdapter(Adapter):
         self.config = SuiteConfig(None if limit is None else int(limit))
         self.action_space = self._action_space()
 
-    def rewrapped(self, env: Any) -> Self:
+    def rewrapped(self, env: jumanji.Environment) -> Self:
         return type(self)(env, build=self._build)
 
-    def _core(self, max_steps: int | None) -> Any:
+    def _core(self, max_steps: int | None) -> jumanji.Environment:
         env = self.bare
         if max_steps is not None and self.config.max_steps is not None:
             env = (self._build or functools.partial(copy_with, env))(time_limit=max_steps + 1)
@@ -74,11 +77,21 @@ class JumanjiAdapter(Adapter):
                 env = copy_with(env, _reward_fn=lambda found, step, _: rewards(found, step, max_steps))
         return _Truncating(env, max_steps) if self.layers and max_steps is not None else env
 
-    def _reset(self, env: Any, key: Any, params: Any, config: Any) -> tuple[Any, Any]:
+    def _reset(
+        self, env: jumanji.Environment, key: jax.Array, params: EnvParams, config: SuiteConfig
+    ) -> tuple[Observation, EnvState]:
         state, timestep = env.reset(key)
         return timestep.observation, state
 
-    def _step(self, env: Any, key: Any, state: Any, action: Any, params: Any, config: Any) -> SuiteStep:
+    def _step(
+        self,
+        env: jumanji.Environment,
+        key: jax.Array,
+        state: EnvState,
+        action: Action,
+        params: EnvParams,
+        config: SuiteConfig,
+    ) -> SuiteStep:
         state, timestep = env.step(state, action)
         last, goes_on = timestep.last(), jnp.any(timestep.discount != 0)
         extras = timestep.extras or {}
@@ -89,7 +102,7 @@ class JumanjiAdapter(Adapter):
     def _can_render(self) -> bool:
         return type(self.bare).render is not jumanji.Environment.render
 
-    def _render(self, state: Any, params: Any, config: Any) -> Any:
+    def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
         from matplotlib import pyplot
 
         state = bare_state(state, lambda key: self.bare.reset(key)[0]) if self.layers else state
@@ -111,13 +124,13 @@ class JumanjiAdapter(Adapter):
 
 
 class _Truncating(Proxy):
-    """Shows wrappers the time limit, as a last step whose discount is not 0."""
+    """An environment that shows its wrappers the time limit, as a last step whose discount is not 0."""
 
-    def __init__(self, env: Any, max_steps: int) -> None:
+    def __init__(self, env: jumanji.Environment, max_steps: int) -> None:
         super().__init__(env)
         self._max_steps = max_steps
 
-    def step(self, state: Any, action: Any) -> tuple[Any, Any]:
+    def step(self, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
         state, timestep = self._target.step(state, action)
         steps = state.step if isinstance(self._target, SearchAndRescue) else getattr(state, "step_count", 0)
         at_limit = steps >= self._max_steps

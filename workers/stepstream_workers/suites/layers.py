@@ -6,9 +6,11 @@ wrapper still runs, and the user's own objects are left as they were.
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+Env = TypeVar("Env")
+"""A suite's class of environments. A wrapper counts as one, since it has the same methods."""
 
 _BASE_CLASSES = {
     "brax.envs.base.Env": "brax",
@@ -44,21 +46,22 @@ class Layer(NamedTuple):
     def name(self) -> str:
         return self.cls.__name__
 
-    def around(self, inner: Any) -> Any:
-        return instance_of(self.cls, self.attributes | {self.slot: inner})
+    def around(self, inner: Env) -> Env:
+        """A copy of the wrapper, around `inner`."""
+        return cast(Env, _instance_of(self.cls, self.attributes | {self.slot: inner}))
 
 
 class Proxy:
     """An object that is another in all that a subclass does not define."""
 
-    def __init__(self, target: Any) -> None:
-        self._target = target
+    def __init__(self, target: object) -> None:
+        self._target: Any = target
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)
 
 
-def take_apart(env: Any) -> tuple[Any, list[Layer]]:
+def take_apart(env: Env) -> tuple[Env, list[Layer]]:
     """The bare environment, and its wrappers from the innermost to the outermost."""
     layers: list[Layer] = []
     seen = [env]
@@ -70,55 +73,39 @@ def take_apart(env: Any) -> tuple[Any, list[Layer]]:
     return env, layers
 
 
-def put_together(bare: Any, layers: Sequence[Layer]) -> Any:
+def put_together(bare: Env, layers: Sequence[Layer]) -> Env:
+    """Copies of the wrappers, around `bare`."""
     for layer in layers:
         bare = layer.around(bare)
     return bare
 
 
-def suite_of(env: Any) -> str | None:
+def suite_of(env: object) -> str | None:
     """The suite whose environment this is or wraps, told without importing any."""
     return _suite_of_bare(take_apart(env)[0])
 
 
-def copy_with(env: Any, **changes: Any) -> Any:
+def copy_with(env: Env, **changes: object) -> Env:
     """A shallow copy with other attributes."""
-    return instance_of(type(env), vars(env) | changes)
+    return _instance_of(type(env), vars(env) | changes)
 
 
-def instance_of(cls: type, attributes: dict[str, Any]) -> Any:
+def _instance_of(cls: type[Env], attributes: dict[str, object]) -> Env:
     """An object with those attributes, made without calling its constructor."""
-    instance: Any = object.__new__(cls)
+    instance = object.__new__(cls)
     vars(instance).update(attributes)
     return instance
 
 
-def package_of(definition: Any) -> str:
-    """The top-level package that defines a class or function."""
-    return str(getattr(definition, "__module__", "")).partition(".")[0]
-
-
-def takes(function: Callable[..., Any], n_arguments: int) -> bool:
-    """Whether it can be called with that many positional arguments, as far as its signature tells."""
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):
-        return True
-    try:
-        signature.bind(*[None] * n_arguments)
-    except TypeError:
-        return False
-    return True
-
-
-def _suite_of_bare(env: Any) -> str | None:
+def _suite_of_bare(env: object) -> str | None:
     classes = [f"{cls.__module__}.{cls.__qualname__}" for cls in type(env).__mro__]
     if _WRAPPER_CLASSES.intersection(classes):
         return None
     return next((_BASE_CLASSES[name] for name in classes if name in _BASE_CLASSES), None)
 
 
-def _slot(wrapper: Any, seen: list[Any]) -> str | None:
+def _slot(wrapper: object, seen: Sequence[object]) -> str | None:
+    """The attribute in which a wrapper holds an environment, if it has one."""
     attributes = getattr(wrapper, "__dict__", {})
     for name in (*_USUAL_SLOTS, *attributes):
         value = attributes.get(name)

@@ -7,23 +7,28 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import myriad.envs
+import numpy as np
+from myriad.envs.environment import Environment as MyriadEnvironment
 
-from stepstream_workers.envs.drawing import find_state
-from stepstream_workers.envs.environment import Environment
-from stepstream_workers.envs.settings import with_max_steps
+from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
+from stepstream_proto.tree import Tree
 from stepstream_workers.loading.ids import check_kwargs
-from stepstream_workers.suites.adapter import Adapter, SuiteStep
-from stepstream_workers.suites.arguments import check_name, field_names, pop_limit
-from stepstream_workers.suites.layers import package_of
+from stepstream_workers.loading.versions import package_of
+from stepstream_workers.protocol.environment import Environment, find_state
+from stepstream_workers.protocol.settings import field_names, with_max_steps
+from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep, one_step_later
+from stepstream_workers.suites.arguments import check_name, pop_limit
 
 
 def names() -> list[str]:
     return list(myriad.envs.list_envs())
 
 
-def make(name: str, /, **kwargs: Any) -> Environment:
-    """Takes what Myriad's `make_env` takes, but refuses the unknown kwargs that it would ignore."""
+def make(name: str, /, **kwargs: object) -> Environment:
+    """The environment of that name. It takes what Myriad's `make_env` does, and refuses what that ignores."""
     id = check_name("myriad", name, names())
     limit = pop_limit(id, kwargs)
     env = myriad.envs.make_env(name, **kwargs)
@@ -31,16 +36,12 @@ def make(name: str, /, **kwargs: Any) -> Environment:
     return MyriadAdapter(env).environment(limit)
 
 
-def adapt(env: Any, params: Any) -> Environment:
-    return MyriadAdapter(env, params).environment()
-
-
-class MyriadAdapter(Adapter):
-    """Myriad's wrappers are functions that return another of its environments, so there are no layers."""
+class MyriadAdapter(Adapter[MyriadEnvironment]):
+    """Myriad's adapter, with Myriad's own config. Its wrappers are functions, so there are no layers."""
 
     suite, n_arguments = "myriad", (3, 5)
 
-    def __init__(self, env: Any, params: Any = None) -> None:
+    def __init__(self, env: MyriadEnvironment, params: EnvParams = None) -> None:
         super().__init__(env, params)
         self.config, self.params = env.config, env.params if params is None else params
 
@@ -51,23 +52,33 @@ class MyriadAdapter(Adapter):
         sample = getattr(self.bare, "sample_params_fn", None)
         return super().environment()._replace(get_obs_shape=self.bare.get_obs_shape, sample_params_fn=sample)
 
-    def _reset(self, env: Any, key: Any, params: Any, config: Any) -> tuple[Any, Any]:
+    def _reset(
+        self, env: MyriadEnvironment, key: jax.Array, params: EnvParams, config: SuiteConfig
+    ) -> tuple[Observation, EnvState]:
         obs, state = env.reset(key, params, config)
         return obs, state
 
-    def _step(self, env: Any, key: Any, state: Any, action: Any, params: Any, config: Any) -> SuiteStep:
-        return SuiteStep(*env.step(key, state, action, params, with_max_steps(config, config.max_steps + 1)))
+    def _step(
+        self,
+        env: MyriadEnvironment,
+        key: jax.Array,
+        state: EnvState,
+        action: Action,
+        params: EnvParams,
+        config: SuiteConfig,
+    ) -> SuiteStep:
+        return SuiteStep(*env.step(key, state, action, params, one_step_later(config)))
 
-    def _offer(self, info: Mapping[str, Any]) -> dict[str, Any]:
-        """All of it is stored, as for any environment of this protocol."""
+    def _offer(self, info: Mapping[str, Tree]) -> dict[str, Tree]:
+        """The whole info, which is all stored, as for any environment of this protocol."""
         return dict(info)
 
     def _can_render(self) -> bool:
         return self._rendering() is not None
 
-    def _render(self, state: Any, params: Any, config: Any) -> Any:
+    def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
         rendering = self._rendering()
-        return rendering.render_frame(find_state(state, rendering.ControlTaskState), config)
+        return np.asarray(rendering.render_frame(find_state(state, rendering.ControlTaskState), config))
 
     def _rendering(self) -> Any:
         """The module that draws this task's states. What Myriad registers takes an observation."""
@@ -77,10 +88,10 @@ class MyriadAdapter(Adapter):
         return None
 
 
-def _settings(record: Any) -> list[str]:
+def _settings(record: object) -> list[str]:
     """The names of the innermost fields of nested dataclasses."""
     found = []
-    for name in field_names(record) if dataclasses.is_dataclass(record) else ():
+    for name in field_names(record):
         value = getattr(record, name)
         found += _settings(value) if dataclasses.is_dataclass(value) else [name]
     return found

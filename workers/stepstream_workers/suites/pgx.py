@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import io
-from typing import Any
 
 import jax
 import numpy as np
 import pgx
 
+from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Action, EnvParams, Observation
 from stepstream_proto.spaces import Discrete
-from stepstream_workers.envs.drawing import find_state
-from stepstream_workers.envs.environment import Environment
 from stepstream_workers.loading.ids import check_kwargs
+from stepstream_workers.protocol.environment import Environment, find_state
 from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteStep
 from stepstream_workers.suites.arguments import blaming_kwargs, check_name, constructor_arguments, pop_limit
 
@@ -23,8 +23,8 @@ def names() -> list[str]:
     return list(pgx.available_envs())
 
 
-def make(name: str, /, **kwargs: Any) -> Environment:
-    """Takes the constructor's arguments, such as Go's `size` and `komi`."""
+def make(name: str, /, **kwargs: object) -> Environment:
+    """The environment of that name. It takes the constructor's arguments, such as Go's `size` and `komi`."""
     id = check_name("pgx", name, names(), REFUSED)
     limit = pop_limit(id, kwargs)
     game = pgx.make(name)
@@ -36,32 +36,38 @@ def make(name: str, /, **kwargs: Any) -> Environment:
     return PgxAdapter(game).environment(limit)
 
 
-def adapt(env: Any, params: Any) -> Environment:
-    return PgxAdapter(env, params).environment()
-
-
-class PgxAdapter(Adapter):
-    """An observation is a dict: `current_player`, who moves next, and its `observation` and `action_mask`."""
+class PgxAdapter(Adapter[pgx.Env]):
+    """pgx's adapter. An observation has `current_player`, and that player's view and `action_mask`."""
 
     suite, n_arguments = "pgx", (1, 3)
 
-    def __init__(self, env: Any, params: Any = None) -> None:
+    def __init__(self, env: pgx.Env, params: EnvParams = None) -> None:
         super().__init__(env, params)
         self._refuse_params()
         self.config = SuiteConfig(None)
         state = find_state(jax.eval_shape(self.env.init, jax.random.PRNGKey(0)), pgx.State)
         self.action_space = Discrete(state.legal_action_mask.shape[-1])
 
-    def _reset(self, env: Any, key: Any, params: Any, config: Any) -> tuple[Any, Any]:
+    def _reset(
+        self, env: pgx.Env, key: jax.Array, params: EnvParams, config: SuiteConfig
+    ) -> tuple[Observation, pgx.State]:
         state = env.init(key)
         return _observation(find_state(state, pgx.State)), state
 
-    def _step(self, env: Any, key: Any, state: Any, action: Any, params: Any, config: Any) -> SuiteStep:
+    def _step(
+        self,
+        env: pgx.Env,
+        key: jax.Array,
+        state: pgx.State,
+        action: Action,
+        params: EnvParams,
+        config: SuiteConfig,
+    ) -> SuiteStep:
         state = env.step(state, action, key)
         game = find_state(state, pgx.State)
         return SuiteStep(_observation(game), state, game.rewards, game.terminated, {}, game.truncated)
 
-    def _render(self, state: Any, params: Any, config: Any) -> Any:
+    def _render(self, state: pgx.State, params: EnvParams, config: SuiteConfig) -> Array:
         import resvg_py
         from PIL import Image
 
@@ -70,7 +76,7 @@ class PgxAdapter(Adapter):
             return np.asarray(picture.convert("RGB"))
 
 
-def _observation(state: Any) -> dict[str, Any]:
+def _observation(state: pgx.State) -> dict[str, jax.Array]:
     return {
         "observation": state.observation,
         "action_mask": state.legal_action_mask,

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from mujoco import mjx
 
+from stepstream_proto.tree import Tree
 from stepstream_workers.leaves import raw
-from stepstream_workers.loading.ids import check_kwargs, describe
+from stepstream_workers.loading.ids import describe
 from stepstream_workers.loading.job import JobError
+from stepstream_workers.suites.physics import filled
 
-Params = dict[str, Any]
-ModelRandomizer = Callable[[Any, Any], tuple[Any, Any]]
-"""Playground's form: `(model, keys) -> (model, in_axes)`. What it varies gets a row for each key."""
+Params = dict[str, Tree]
+ModelRandomizer = Callable[[mjx.Model, jax.Array], tuple[mjx.Model, Tree]]
+"""A domain randomiser: `(model, keys) -> (model, in_axes)`. What it varies gets a row for each key."""
 
 USUAL_FIELDS = (
     "actuator_gear",
@@ -30,7 +32,7 @@ USUAL_FIELDS = (
 )
 
 
-def params_of(model: Any, changes: Any) -> Params:
+def params_of(model: mjx.Model, changes: object) -> Params:
     """The usual fields, and any other that `changes` sets. One number stands for a whole field."""
     if not isinstance(changes, Mapping):
         raise JobError(
@@ -38,24 +40,16 @@ def params_of(model: Any, changes: Any) -> Params:
             "as body_mass, or a domain randomiser (model, keys) -> (model, in_axes)"
         )
     fields = _fields(model)
-    check_kwargs("Playground's params", changes, fields)
-    params = {name: np.asarray(fields[name]) for name in (*USUAL_FIELDS, *changes) if fields[name].size}
-    for name, value in changes.items():
-        own = fields[name]
-        try:
-            params[name] = np.broadcast_to(np.asarray(value, own.dtype), own.shape)
-        except (TypeError, ValueError):
-            raise JobError(
-                f"Playground's {name} is {value!r}; give one number, or an array of shape {own.shape}"
-            ) from None
-    return params
+    usual = {name: np.asarray(fields[name]) for name in USUAL_FIELDS if fields[name].size}
+    return usual | filled("Playground", fields, changes)
 
 
-def are_params(value: Any) -> bool:
+def are_params(value: object) -> bool:
+    """Whether it is a model's params, and not None or a wrapper's."""
     return isinstance(value, Mapping) and {"body_mass", "gravity"} <= value.keys()
 
 
-def varied_by(randomizer: ModelRandomizer, model: Any) -> Params:
+def varied_by(randomizer: ModelRandomizer, model: mjx.Model) -> Params:
     """The model's own values of the fields that the randomiser draws."""
     keys, fields = jax.ShapeDtypeStruct((1, *raw(jax.random.key(0)).shape), np.uint32), _fields(model)
     try:
@@ -71,25 +65,26 @@ def varied_by(randomizer: ModelRandomizer, model: Any) -> Params:
     return varied
 
 
-def model_with(model: Any, params: Params) -> Any:
+def model_with(model: mjx.Model, params: Params) -> mjx.Model:
+    """The model with those params."""
     paths = {name if hasattr(model, name) else f"opt.{name}": value for name, value in params.items()}
     return model.tree_replace(jax.tree.map(jnp.asarray, paths))
 
 
-def sample_by(randomizer: ModelRandomizer, model: Any, key: Any, params: Params) -> Params:
+def sample_by(randomizer: ModelRandomizer, model: mjx.Model, key: jax.Array, params: Params) -> Params:
     """One draw of a Playground randomiser, from the model with `params`."""
     drawn = _fields(randomizer(model_with(model, params), raw(key)[None])[0])
     return {name: drawn[name].reshape(np.shape(own)) for name, own in params.items()}
 
 
-def sample_scaled(key: Any, params: Params) -> Params:
+def sample_scaled(key: jax.Array, params: Params) -> Params:
     """Multiplies masses, friction and gears each by a uniform draw from 0.8 to 1.2. Inertia follows mass."""
     mass, friction, gear = jax.random.uniform(key, (3,), np.float32, 0.8, 1.2)
     factors = {"body_mass": mass, "body_inertia": mass, "geom_friction": friction, "actuator_gear": gear}
     return {name: own * factors[name] if name in factors else own for name, own in params.items()}
 
 
-def _fields(model: Any) -> Params:
+def _fields(model: mjx.Model) -> Params:
     """The fields of the model and of its `opt` that JAX traces. The others fix the program's structure."""
     records = model.opt, model
     found = {field.name: getattr(one, field.name) for one in records for field in dataclasses.fields(one)}

@@ -1,47 +1,5 @@
-"""Whether an installed suite is as new as stepstream's extra of that name asks."""
+"""The versions of suites, which are checked in `stepstream_workers.loading`."""
 
-from __future__ import annotations
+from stepstream_workers.loading.versions import check_version, package_name
 
-from importlib import metadata
-
-from packaging.requirements import Requirement
-
-from stepstream_workers.loading.job import JobError
-
-_PACKAGES = {"ale": "ale_py", "playground": "mujoco_playground"}
-
-
-def package_name(suite: str) -> str:
-    """What a suite is imported as, which for most is its own name."""
-    return _PACKAGES.get(suite, suite)
-
-
-def install_command(suite: str) -> str:
-    return f'pip install ".[{suite}]"'
-
-
-def check_version(suite: str) -> None:
-    """Raises JobError for a suite that is too old. One that is too new may work, so it passes."""
-    try:
-        requirement = _requirement(suite)
-        if requirement is None:
-            return
-        installed = metadata.version(requirement.name)
-    except metadata.PackageNotFoundError:  # one of the two runs from a folder, and has no version to read
-        return
-    lower_bounds = [bound for bound in requirement.specifier if bound.operator in (">", ">=")]
-    if not all(bound.contains(installed, prereleases=True) for bound in lower_bounds):
-        needed = ",".join(sorted(map(str, requirement.specifier), reverse=True))
-        raise JobError(
-            f"{requirement.name} {installed} is too old: stepstream needs {requirement.name}{needed}; "
-            f"in stepstream's folder, run: {install_command(suite)}"
-        )
-
-
-def _requirement(suite: str) -> Requirement | None:
-    """The suite's own line of its extra. Some distributions have a suffix, as myriad-jax and ale-py do."""
-    for requirement in map(Requirement, metadata.requires("stepstream") or ()):
-        in_extra = requirement.marker is not None and requirement.marker.evaluate({"extra": suite})
-        if in_extra and requirement.name.partition("-")[0] == suite:
-            return requirement
-    return None
+__all__ = ["check_version", "package_name"]

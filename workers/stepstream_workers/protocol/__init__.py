@@ -1,0 +1,1 @@
+"""The protocol that every JAX environment follows here, and the changing of its settings."""
