@@ -1,8 +1,5 @@
 """`check` names each fault, and no other."""
 
-import contextlib
-import types
-
 import broken_envs
 import jax
 import jax.numpy as jnp
@@ -14,14 +11,8 @@ from stepstream.checking import CheckError
 from stepstream.checking.resets import Ending, self_reset_faults
 from stepstream.envs import Box, Discrete
 
-
-@pytest.fixture(autouse=True)
-def in_this_process_only(monkeypatch):
-    """A fresh process takes seconds to start. `test_fresh_process.py` has what it finds."""
-    nothing = types.SimpleNamespace(faults=lambda *_: [])
-    monkeypatch.setattr(
-        "stepstream.checking.checker.FreshProcess", lambda *_: contextlib.nullcontext(nothing)
-    )
+INLINE = {"backend": "inline"}
+"""A fresh process takes seconds to start. `test_fresh_process.py` has what it finds."""
 
 
 def checked(env_fault=None, policy_fault=None, steps=16, **overrides):
@@ -29,7 +20,7 @@ def checked(env_fault=None, policy_fault=None, steps=16, **overrides):
         "env": {"id": broken_envs.walk, "kwargs": {"fault": env_fault}},
         "policy": {"id": broken_envs.nudge, "kwargs": {"fault": policy_fault}},
     }
-    return stepstream.check(config, overrides, steps=steps, measure=False)
+    return stepstream.check(config, overrides | INLINE, steps=steps, measure=False)
 
 
 def only_error(*faults, **options):
@@ -44,6 +35,11 @@ def only_error(*faults, **options):
 def test_a_sound_environment_passes(quirk):
     report = checked(quirk)
     assert report.findings == [] and report.steps == 16 * 32 and report.episodes >= 2 * 32
+
+
+def test_it_finds_the_same_without_jit():
+    with jax.disable_jit():
+        assert only_error("nan obs", steps=4).message == "obs is NaN at step 4 of an episode"
 
 
 @pytest.mark.parametrize(
@@ -129,7 +125,7 @@ def test_an_action_that_the_mask_forbids(action, kinds):
     )
     policy = {"policy": lambda *_: stepstream.Policy(lambda *_: (action, None, {}))}
     assert [
-        finding.kind for finding in stepstream.check(env, policy, steps=8, measure=False).warnings
+        finding.kind for finding in stepstream.check(env, policy | INLINE, steps=8, measure=False).warnings
     ] == kinds
 
 
@@ -142,7 +138,7 @@ def test_each_agents_row_of_a_mask_is_obeyed_by_the_random_policy_and_checked(ac
         step=lambda key, state, *_: (obs, state, np.ones(2), False, {}),
     )
     policy = {"policy": lambda *_: stepstream.Policy(lambda *_: (np.array(action), None, {}))}
-    report = stepstream.check(env, policy if action else {}, steps=8, measure=False)
+    report = stepstream.check(env, (policy if action else {}) | INLINE, steps=8, measure=False)
     wanted = ["the policy chose 0 for agent 1, which the action_mask forbids"] if action else []
     assert [finding.message for finding in report.warnings] == wanted
     assert report.to_dict()["shapes"]["reward"] == {"shape": [2], "dtype": "float32"}
@@ -187,4 +183,6 @@ def test_a_state_may_hold_a_typed_key():
         return jnp.ones(2), state, 0.0, False, {}
 
     env = broken_envs.walk()._replace(reset=reset, step=step)
-    assert stepstream.check(env, {"policy": broken_envs.nudge}, steps=8, measure=False).findings == []
+    assert (
+        stepstream.check(env, {"policy": broken_envs.nudge} | INLINE, steps=8, measure=False).findings == []
+    )

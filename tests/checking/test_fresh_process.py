@@ -1,6 +1,7 @@
 """`check` sends the job to a fresh process, and so finds what would fail only under `start`."""
 
 import os
+import subprocess
 import threading
 
 import broken_envs
@@ -19,6 +20,13 @@ def test_what_cannot_be_pickled_is_refused():
     lock = threading.Lock()
     with pytest.raises(CheckError, match=r"cannot be sent to workers: cannot pickle '_thread\.lock'"):
         checked(lambda: lock and make_env())
+
+
+def test_an_inline_job_need_not_be_pickled_and_starts_no_process(monkeypatch):
+    lock = threading.Lock()
+    monkeypatch.setattr(subprocess, "Popen", None)
+    config = {"env": lambda: lock and make_env(), "backend": "inline"}
+    assert stepstream.check(config, steps=2, measure=False).steps == 64
 
 
 def test_what_a_script_added_to_a_module_is_missed_there(monkeypatch):

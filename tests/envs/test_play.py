@@ -15,7 +15,7 @@ import stepstream
 from stepstream.cli import main
 from stepstream.envs import Discrete, Environment, adapt, make_env, make_frame_stack_env
 from stepstream_proto.params import save_params
-from stepstream_workers import playing
+from stepstream_workers import player, playing
 from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs.drawing import ACCENT
 from stepstream_workers.evaluation import evaluate
@@ -78,6 +78,12 @@ def test_it_plays_with_the_weights_and_the_stack_as_an_evaluation(play):
     assert steps_shown() == [0, 1, 2, 3, 4, 5, 6]
 
 
+def test_it_plays_the_same_without_jit(play):
+    with jax.disable_jit():
+        assert play()[1].startswith("return 25, length 6 (truncated)")
+    assert steps_shown() == [0, 1, 2, 3, 4, 5, 6]
+
+
 def test_each_agents_return_is_shown_beside_their_mean(play):
     game = "--set=env.kwargs.shares=[3, -1]"
     assert play(game)[1].startswith("return 25 (by agent 75, -25), length 6")
@@ -86,7 +92,7 @@ def test_each_agents_return_is_shown_beside_their_mean(play):
 
 
 def test_a_long_episode_is_stopped_and_thinned_but_keeps_its_last_frame(play, monkeypatch):
-    monkeypatch.setattr(playing, "MAX_FRAMES", 6)
+    monkeypatch.setattr(player, "MAX_FRAMES", 6)
     result = json.loads(play("--set", "env.kwargs.max_steps=1000000", "--max-steps=21", "--json")[1])
     assert (result["length"], result["end"], result["stride"]) == (21, "stopped", 4)
     assert steps_shown() == [0, 4, 8, 12, 16, 20, 21]
@@ -113,7 +119,7 @@ def test_a_failure_names_its_cause_and_leaves_the_old_file(play, tmp_path, argum
 @pytest.mark.parametrize("on_reset", [False, True])
 def test_it_plays_the_episode_that_a_worker_would(on_reset):
     job = Job("pendulum-control", randomize=True, randomize_on_reset=on_reset, seed=7, envs=1, is_eval=True)
-    played, scored = playing.Player(job).play(40), evaluate(Unroll(job), 40)
+    played, scored = playing.player_of(job).play(40), evaluate(Unroll(job), 40)
     assert played.episode_return == pytest.approx(scored.returns[0], 1e-5)
 
 

@@ -16,8 +16,8 @@ from jax import lax
 import stepstream
 from benchmarks import workloads
 from stepstream.runtime.jobs import job_of
-from stepstream_workers.compiled.scan import Scan
-from stepstream_workers.compiled.unroll import Unroll
+from stepstream_workers import compiler
+from stepstream_workers.compiled.program import Program
 
 TARGET = os.environ.get("GPU_TARGET_CONFIG")
 pytestmark = [
@@ -116,15 +116,15 @@ def test_lock_step_stops_a_policys_own_scatter_from_racing(compile_job, lag, rac
 @pytest.fixture(scope="module")
 def careless_worker(compile_job):
     """S with every fault: no options, no donation, its sections turned over at each step, and a race."""
-    record_frame, jit = Scan._record_frame, jax.jit
+    record_frame, jit = Program._record_frame, jax.jit
 
     def record_and_turn_over(*args):
         sections = record_frame(*args)
         return {name: lax.optimization_barrier(part.T).reshape(part.shape) for name, part in sections.items()}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Unroll, "_options", lambda self: {})
-        patch.setattr(Scan, "_record_frame", record_and_turn_over)
+        patch.setattr(compiler, "gpu_options", lambda repeatable: {})
+        patch.setattr(Program, "_record_frame", record_and_turn_over)
         patch.setattr(jax, "jit", lambda function, donate_argnums=(), **options: jit(function, **options))
         return compile_job(job_of(config_of("S", {"policy.id": counting_policy}), repeatable=True))
 

@@ -11,6 +11,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
+from stepstream_workers import compiler
 from stepstream_workers.compiled.unroll import Unroll
 
 _BYTES = {"pred": 1, "8": 1, "16": 2, "32": 4, "64": 8}
@@ -65,8 +66,12 @@ def compile_for(gpu, job, folder):
 
     with mock.patch.object(jax, "default_backend", lambda: "gpu"):
         source = Unroll(job)
-    with jax.default_device(gpu), mock.patch.object(jax.stages.Lowered, "compile", dumping):
-        source.compile()
+        with (
+            jax.default_device(gpu),
+            mock.patch.object(jax.stages.Lowered, "compile", dumping),
+            mock.patch.object(compiler, "_cache_entry", lambda *_: None),
+        ):
+            source.compile()
     [unroll] = programs["jit_unroll"]
     return CompiledWorker(source.spec, source.layout.fixed_bytes, unroll, programs["jit__pack"])
 

@@ -1,14 +1,17 @@
-"""An Equinox module's Python numbers stay traced, and so can be published, unless it needs their values."""
+"""An Equinox module's Python ints and bools are compiled in. Its floats are traced, and can be published."""
 
 from typing import Any
 
 import jax.numpy as jnp
 import pytest
 
+from stepstream_proto.params import encode_params
 from stepstream_workers.compiled.lane import LaneRules
+from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs import make_env
 from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import Policy
+from stepstream_workers.stepping import take_step
 
 eqx = pytest.importorskip("equinox")
 
@@ -19,17 +22,24 @@ class Numbers(eqx.Module):
     inner: Any = None
 
 
-@pytest.mark.parametrize(
-    ("use", "static"),
-    [
-        (lambda net, obs: obs * net.level * net.epsilon, {}),
-        (lambda net, obs: obs[: net.level] * net.epsilon, {"level": "1"}),
-        (lambda net, obs: obs if net.epsilon else -obs, {"level": "1", "epsilon": "0.1"}),
-    ],
-)
-def test_only_what_cannot_be_traced_is_static(use, static):
-    policy = Policy(lambda net, key, obs, state, ctx: (jnp.argmax(use(net, obs)), state, {}), Numbers())
-    assert LaneRules(Job(policy=lambda env, key: policy)).static_weights() == static
+def job(**changes):
+    def act(net, key, obs, state, ctx):
+        return jnp.argmax(obs[: net.level]), state, {"epsilon": net.epsilon}
+
+    return Job(policy=lambda env, key: Policy(act, Numbers()), envs=1, unroll=1, **changes)
+
+
+def test_an_int_may_be_a_size_and_a_float_may_be_published():
+    unroll = Unroll(job())
+    assert unroll.rules.static_weights() == {"level": "1"}
+    unroll.set_weights(encode_params(Numbers(epsilon=0.5)), 1)
+    assert take_step(unroll).extras["epsilon"] == 0.5
+
+
+def test_a_file_of_weights_with_another_int_is_refused():
+    assert LaneRules(job(weights=encode_params(Numbers(epsilon=0.5)).tobytes())).weights.epsilon == 0.5
+    with pytest.raises(ValueError, match=r"policy\.weights differ at level, which is static: got 2"):
+        LaneRules(job(weights=encode_params(Numbers(level=2)).tobytes()))
 
 
 def test_an_environments_are_always_traced():

@@ -58,7 +58,7 @@ def batch_of(unroll):
 def test_flags(done, info, length, limit, flags):
     rules = LaneRules(job(lambda *_: (OBS, 0, 1.0, done, info), max_episode_steps=limit))
     key, memory = np.zeros(2, np.uint32), rules.first_agent_state._replace(length=np.int32(length - 1))
-    outcome = rules.step(None, None, key, key, 0, OBS, rules.begin(key, key, None), memory)
+    outcome = rules.apply(None, key, (0, None, {}), rules.begin(key, key, None), memory)
     assert (outcome.terminated, outcome.truncated, outcome.info) == (*flags, {})
 
 
@@ -105,6 +105,18 @@ def test_a_policy_may_index_the_last_reward_of_each_agent():
     assert Spec.from_data(unroll.spec.to_data()).reward == ArraySpec((2,), np.dtype(np.float32))
     assert batch_of(unroll).extras["second"][:, 0].tolist() == [0, -2, -2, 0]
     assert evaluate(unroll, 9).returns.tolist() == [[3, -6]] * 3
+
+
+def test_a_fault_of_the_policy_is_met_once_and_shown_as_it_is():
+    calls = []
+
+    def act(params, key, obs, state, ctx):
+        calls.append(ctx.prev_reward.shape)
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        LaneRules(job(lambda *_: (OBS, 0, [1, -2], False, {}), act=act))
+    assert calls == [(2,)]
 
 
 def test_ctx_odd_dtypes_and_keys_in_states():

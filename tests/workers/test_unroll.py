@@ -180,9 +180,9 @@ def test_weights_of_another_shape_are_refused_and_the_old_ones_kept():
 
 
 def test_both_ways_to_the_host_give_the_same_resume_state():
-    unroll = fresh("as on a GPU")[0]
-    state = next_chunk(unroll).resume
-    assert unroll._state.encode(unroll._lanes).tobytes() == state.data.tobytes()
+    packed = fresh("as on a GPU")[0]
+    in_place = Unroll(packed.job, worker=1, packed=False)
+    assert next_chunk(packed).resume.data.tobytes() == next_chunk(in_place).resume.data.tobytes()
 
 
 def test_short_episodes_cost_a_second_copy_only_until_the_first_has_grown():
@@ -205,7 +205,7 @@ def test_an_accelerators_chunk_is_a_view_of_one_pinned_buffer():
     unroll.transfer._recent_ends.clear()
     pending = unroll.dispatch()
     pending.wait()
-    packed, chunk = pending.begun[1], unroll.fetch(pending)
+    packed, chunk = pending.copy.buffer, unroll.fetch(pending)
     assert packed.sharding.memory_kind == "pinned_host"
     assert all(np.shares_memory(part, np.asarray(packed)) for part in chunk.sections.values() if part.size)
 

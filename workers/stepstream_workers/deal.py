@@ -7,13 +7,13 @@ needs, and each set acts on its lanes as one batch.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from stepstream_proto.codec import Array
-from stepstream_workers.leaves import ParamsDecoder
+from stepstream_proto.pytrees import Params
+from stepstream_proto.tree import Tree
 from stepstream_workers.rules import Rules
 
 
@@ -29,21 +29,20 @@ class Deal:
         own, firsts, counts = np.unique(self.policies, return_index=True, return_counts=True)
         self.blocks = [slice(first, first + count) for first, count in zip(firsts, counts, strict=True)]
         self.weights = [
-            ParamsDecoder(rules.weights, f"policy.weights[{index}]").decode(job.dealt_weights[index])
-            for index in own
+            rules.read_weights(job.dealt_weights[index], f"policy.weights[{index}]") for index in own
         ]
-        """For each block."""
+        """The set of each block."""
         self._padded = np.minimum(firsts[:, None] + np.arange(counts.max()), (firsts + counts - 1)[:, None])
         self._back = np.concatenate([block * counts.max() + np.arange(n) for block, n in enumerate(counts)])
 
-    def stacked(self) -> Any:
+    def stacked(self) -> Params:
         """The weights, with a leading axis of blocks."""
         return jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *self.weights)
 
-    def vmap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def vmap(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
         """Makes `function(weights, *values)` of one lane take `stacked` weights and all lanes' values."""
 
-        def over_lanes(weights: Any, *values: Any) -> Any:
+        def over_lanes(weights: Params, *values: Tree) -> Tree:
             padded = jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[self._padded], values)
             results = jax.vmap(vmap_lanes(function, None))(weights, *padded)
             return jax.tree.map(
@@ -54,11 +53,11 @@ class Deal:
 
 
 def deal_of(rules: Rules, first_lane: int, lanes: int) -> Deal | None:
-    """None unless the job has several sets of weights."""
+    """The Deal of a run of lanes, or None unless the job has several sets of weights."""
     return Deal(rules, range(first_lane, first_lane + lanes)) if rules.job.dealt_weights else None
 
 
-def vmap_lanes(function: Callable[..., Any], deal: Deal | None) -> Callable[..., Any]:
+def vmap_lanes(function: Callable[..., Tree], deal: Deal | None) -> Callable[..., Tree]:
     """`function(weights, *values)` over the values' leading axis. Without a deal, all share the weights."""
     if deal is not None:
         return deal.vmap(function)

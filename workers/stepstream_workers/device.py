@@ -101,17 +101,22 @@ def prepare(gpus: float, threads: int = 1) -> str:
     return f"gpu:{visible} ({device.device_kind})"
 
 
+def cache_folder() -> Path | None:
+    """stepstream's folder of compiled programs, trimmed. None if there is no home, or a read-only one."""
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepstream", "jax")
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return None
+    _trim(folder)
+    return folder
+
+
 def _use_compilation_cache() -> None:
     import jax
 
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        try:
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepstream", "jax")
-            folder.mkdir(parents=True, exist_ok=True)
-        except (OSError, RuntimeError):  # no home, or a read-only one: compile each time
-            return
+    if not jax.config.jax_compilation_cache_dir and (folder := cache_folder()):  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(folder))
-        _trim(folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
         # Or a repeatable job could be handed the kernels that another job chose by timing.

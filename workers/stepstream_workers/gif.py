@@ -14,7 +14,7 @@ MAX_SIDE = 480
 
 
 def encode_gif(pictures: Iterable[Array], fps: float) -> bytes:
-    """`pictures` are `uint8[height, width, 3]`. Each is held in memory at one byte a pixel."""
+    """A GIF of `uint8[height, width, 3]` pictures. Each is held in memory at one byte a pixel."""
     frames: list[Image.Image] = []
     for picture in pictures:
         image = Image.fromarray(picture)

@@ -8,14 +8,24 @@ Environments and policies get ordinary raw keys, and draw from them with `jax.ra
 from __future__ import annotations
 
 import enum
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from stepstream_proto.codec import Array
+from stepstream_proto.tree import Tree
+
+if TYPE_CHECKING:
+    import jax
+
+Integers: TypeAlias = "Array | jax.Array"
+"""An array of keys or indices, on the host or on a device."""
 
 
 class Purpose(enum.IntEnum):
+    """What a key is used for."""
+
     ACT = 0
     STEP = 1
     RESET = 2
@@ -25,7 +35,7 @@ class Purpose(enum.IntEnum):
 
 
 def step_keys(seed: int, worker: int, first_step: int, n_steps: int) -> Array:
-    """`uint32[n_steps, purposes, 2]`, shared by a worker's lanes."""
+    """The keys that a worker's lanes share, as `uint32[n_steps, purposes, 2]`."""
     stream = _mix64(_mix64(np.array([seed], np.uint64)) ^ np.uint64(worker))
     counters = np.arange(n_steps * len(Purpose), dtype=np.uint64) + np.uint64(first_step * len(Purpose))
     return _mix64(stream ^ _mix64(counters)).view(np.uint32).reshape(n_steps, len(Purpose), 2)
@@ -47,7 +57,7 @@ class StepKeys:
         return self._keys[first_step - self._first :][:n_steps]
 
 
-def spread(step_key: Any, lanes: Any, xp: Any = np) -> Any:
+def spread(step_key: Integers, lanes: Integers, xp: ModuleType = np) -> Tree:
     """One step's key to `uint32[lanes, 2]`, all different. `xp` is NumPy or jax.numpy."""
     first = _mix32(step_key[0] ^ lanes.astype(np.uint32))
     return xp.stack([first, _mix32(step_key[1] + first)], axis=-1)
@@ -60,7 +70,7 @@ def lane_keys(seed: int, worker: int, step: int, envs: int, purpose: Purpose) ->
 
 
 def episode_seeds(keys: Array, envs: int) -> Array:
-    """`int64[steps, envs]`, of 31 bits: what resets a host environment whose episode begins at that step."""
+    """The seed of a host episode that begins at each step: `int64[steps, envs]`, of 31 bits."""
     by_step = keys[:, Purpose.RESET].T[..., None]
     seeds: Array = (spread(by_step, np.arange(envs))[..., 1] >> 1).astype(np.int64)
     return seeds
@@ -80,8 +90,8 @@ def _mix64(x: Array) -> Array:
     return mixed
 
 
-def _mix32(x: Any) -> Any:
-    """The same in 32 bits, with MurmurHash3's constants."""
+def _mix32(x: Integers) -> Integers:
+    """MurmurHash3's output function, which does in 32 bits what `_mix64` does in 64."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,33 +12,44 @@ import numpy as np
 from stepstream_proto import codec, tree
 from stepstream_proto import params as wire
 from stepstream_proto.like import typed_key
+from stepstream_proto.pytrees import Action, Params
 from stepstream_proto.spaces import Space, parts
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.static import Numbers, is_numeric, static_leaves
+from stepstream_proto.tree import Tree
 from stepstream_workers.keys import spread
 from stepstream_workers.loading.job import JobError, as_job_error
 
+KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+"""A lane's key, to trace with."""
 
-def is_key(leaf: Any) -> bool:
+
+def shape_of(leaf: Tree, *leading: int) -> jax.ShapeDtypeStruct:
+    """A leaf's shape and dtype, after any `leading` axes."""
+    return jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype)
+
+
+def is_key(leaf: object) -> bool:
+    """Whether it is a typed key, as `jax.random.key` makes."""
     return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
-def raw(leaf: Any) -> Any:
+def raw(leaf: Tree) -> Tree:
     """A typed key's words; any other leaf as it is."""
     return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
-def raw_shape(leaf: Any) -> Any:
+def raw_shape(leaf: Tree) -> Tree:
     """The shape and dtype of `raw(leaf)`, for a leaf that may be no more than a shape and dtype itself."""
     return jax.eval_shape(raw, leaf) if is_key(leaf) else leaf
 
 
-def from_raw(words: Any, like: Any) -> Any:
-    """Undoes `raw`."""
+def from_raw(words: Tree, like: Tree) -> Tree:
+    """A typed key of its words, where `like` is one; any other leaf as it is."""
     return typed_key(words, like) if is_key(like) else words
 
 
-def as_default_key(key: Any) -> Any:
+def as_default_key(key: jax.Array) -> jax.Array:
     """A lane's two words as a raw key of the implementation that JAX is set to, which may have more."""
     words = _key_words(jax.config.jax_default_prng_impl)  # type: ignore[attr-defined]
     return key if words == 2 else jnp.concatenate([spread(key, np.arange(1, words), jnp)[:, 1], key[:1]])
@@ -50,10 +60,10 @@ def _key_words(impl: str) -> int:
     return int(jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0, impl=impl))).size)
 
 
-def strong(values: Any) -> Any:
+def strong(values: Tree) -> Tree:
     """Python numbers and weakly typed arrays as arrays of a fixed dtype, without compiling anything."""
 
-    def fix(leaf: Any) -> Any:
+    def fix(leaf: Tree) -> Tree:
         if isinstance(leaf, jax.Array) and is_key(leaf):
             return leaf
         array = np.asarray(leaf)
@@ -64,38 +74,41 @@ def strong(values: Any) -> Any:
     return jax.tree.map(fix, values)
 
 
-def numpy_weights(params: Any) -> Any:
+def numpy_weights(params: Params) -> Tree:
     """A HostPolicy's params as a learner's would arrive: NumPy arrays, each of its own dtype."""
     with as_job_error():
         plain = dict(tree.items(wire.decode_params(wire.encode_params(params))))
     return tree.builder_like(params)(plain[path] for path, _ in tree.items(params))
 
 
-def split_static(params: Any, numbers: Numbers) -> tuple[Any, Callable[[Any], Any]]:
+def split_static(params: Params, numbers: Numbers) -> tuple[Tree, Callable[[Tree], Tree]]:
     """`params` with None for each leaf that is no number, and a function that puts the static leaves back."""
     if not (static := static_leaves(params, numbers)):
         return params, lambda arrays: arrays
     items, build = tree.items(params), tree.builder_like(params)
 
-    def join(arrays: Any) -> Any:
+    def join(arrays: Tree) -> Tree:
         leaves = dict(tree.items(arrays)) | static
         return build(leaves[path] for path, _ in items)
 
     return build(None if path in static and not is_numeric(leaf) else leaf for path, leaf in items), join
 
 
-def cast(values: Any, like: Any) -> Any:
-    def one(leaf: Any, target: Any) -> Any:
+def cast(values: Tree, like: Tree) -> Tree:
+    """`values` in the dtypes of `like`."""
+
+    def one(leaf: Tree, target: Tree) -> Tree:
         return leaf if is_key(target) else jax.lax.convert_element_type(leaf, target.dtype)
 
     return jax.tree.map(one, values, like)
 
 
-def specs(values: Any) -> Any:
+def specs(values: Tree) -> Tree:
+    """An ArraySpec for each leaf, as it travels."""
     return tree.map_leaves(lambda leaf: ArraySpec.of(raw_shape(leaf)), values)
 
 
-def zero_action(space: Space) -> Any:
+def zero_action(space: Space) -> Action:
     """Zeros of an action's shapes and dtypes."""
     return tree.map_leaves(
         lambda part: np.zeros(part.shape, jax.dtypes.canonicalize_dtype(part.dtype)), parts(space)
@@ -108,14 +121,14 @@ class ParamsDecoder:
     One version's header is the next one's, so where each leaf lies is worked out once.
     """
 
-    def __init__(self, like: Any, what: str) -> None:
+    def __init__(self, like: Tree, what: str) -> None:
         self._like, self._what, self._structure = like, what, jax.tree.structure(like)
         self._keys = {i: leaf for i, leaf in enumerate(jax.tree.leaves(like)) if is_key(leaf)}
         self._header: object = None
-        self._places: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
+        self._places: list[tuple[tuple[int, ...], np.dtype[np.generic], int]] = []
 
-    def decode(self, encoded: codec.Buffer) -> Any:
-        """NumPy leaves, aligned so that JAX on a CPU uses them where they are."""
+    def decode(self, encoded: codec.Buffer) -> Tree:
+        """The tree, with NumPy leaves that are aligned so that JAX on a CPU uses them where they are."""
         data = codec.empty_bytes(len(encoded))
         data[:] = np.frombuffer(encoded, np.uint8)
         if self._header is None or codec.header(data) != self._header:

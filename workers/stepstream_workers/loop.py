@@ -17,7 +17,7 @@ class Timing(NamedTuple):
     seconds: dict[Phase, float]
     phase: Phase
     phase_s: float
-    """Since it last entered a phase, which it does at least once for each chunk."""
+    """The seconds since it last entered a phase, which it does at least once for each chunk."""
 
 
 class Clock:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
+from stepstream_proto.codec import Array
 from stepstream_proto.layout import Column, Layout
-from stepstream_workers.compiled.packing import Sections
 
 
-def has_nan(sections: Sections, layout: Layout) -> Any:
+def has_nan(sections: Mapping[str, jax.Array], layout: Layout) -> jax.Array:
     """Whether a reward or observation is NaN, on the device. Unused rows count too, so it may err to yes."""
-    found = jnp.bool_(False)
+    found: jax.Array = jnp.bool_(False)
     for _, column in _float_columns(layout):
         bits = sections[column.section][..., column.offset : column.offset + column.spec.size]
         found |= jnp.isnan(lax.bitcast_convert_type(bits, column.spec.dtype)).any()
@@ -28,7 +29,7 @@ class NanFinder:
 
     def __init__(self, layout: Layout) -> None:
         self._layout, self._columns = layout, _float_columns(layout)
-        self._places: dict[tuple[str, np.dtype[Any]], Any] = {}
+        self._places: dict[tuple[str, np.dtype[np.generic]], Array] = {}
         """Where in a section's records the floats of one dtype are."""
         for _, column in self._columns:
             width = (layout.steps.sections | layout.ends.sections)[column.section].size
@@ -50,7 +51,7 @@ class NanFinder:
             f"(worker {chunk.worker}, policy version {chunk.policy_version})"
         )
 
-    def _is_suspect(self, chunk: Chunk, name: str, dtype: np.dtype[Any], places: Any) -> bool:
+    def _is_suspect(self, chunk: Chunk, name: str, dtype: np.dtype[np.generic], places: Array) -> bool:
         # A maximum is NaN if any value is. It is taken over whole rows, as NumPy is slow over short ones.
         section = chunk.sections[name]
         values = section.view(dtype) if dtype.itemsize >= 4 else np.isnan(section.view(dtype))
@@ -59,7 +60,7 @@ class NanFinder:
         return bool(_is_set(values.max(axis=0)).reshape(-1, len(places))[:, places].any())
 
     def _first(self, chunk: Chunk, name: str, column: Column) -> tuple[int, int, int, str] | None:
-        """The step, the order within it, the lane, and what the value is."""
+        """A column's first NaN: the step, the order within it, the lane, and what the value is."""
         spec, values = self._layout.spec, column.read(chunk.sections)
         if column.section in self._layout.ends.sections:
             rows = np.flatnonzero(np.isnan(values).any(axis=tuple(range(1, values.ndim))))
@@ -71,7 +72,7 @@ class NanFinder:
         return (int(t[0]), is_reward, int(lane[0]), name) if t.size else None
 
 
-def _is_set(maximum: Any) -> Any:
+def _is_set(maximum: Array) -> Array:
     return maximum if maximum.dtype == bool else np.isnan(maximum)
 
 

@@ -3,44 +3,86 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Action, Extras, Observation, Params, PolicyState
+from stepstream_proto.tree import Tree
+
+if TYPE_CHECKING:
+    import jax
+
+_Values: TypeAlias = "jax.Array | Array"
 
 
 class Context(NamedTuple):
-    """What a policy knows besides its observation."""
+    """What a policy knows besides its observation. For a HostPolicy, its arrays have a leading axis of lanes.
 
-    lane: Any
-    """int32, counted over all workers."""
+    Attributes:
+        lane: `int32[]`: the lane's number, counted over all workers.
+        n_lanes: How many lanes all workers have together.
+        prev_action: The lane's last action, or zeros at an episode's first step.
+        prev_reward: `float32[]` or `float32[agents]`: the last reward, or zeros at an episode's first step.
+        is_first: `bool[]`: whether this is an episode's first step.
+        is_eval: A NumPy bool, fixed for the worker: true in an evaluation, which should act greedily.
+    """
+
+    lane: _Values
     n_lanes: int
-    prev_action: Any
-    """Zero at an episode's first step, as is `prev_reward`."""
-    prev_reward: Any
-    is_first: Any
-    is_eval: Any
-    """A NumPy bool, fixed for the worker: true on evaluation workers, which should act greedily."""
+    prev_action: Action
+    prev_reward: _Values
+    is_first: _Values
+    is_eval: np.bool_
 
 
 class Policy(NamedTuple):
-    """`act(params, key, obs, state, ctx) -> (action, state, extras)`, written for one environment.
+    """A JAX policy, written for one environment. stepstream vmaps it and compiles it.
 
-    `params` are version 0 of the weights. `state` is what the state goes back to at each episode's start.
-    `extras` is a dict of arrays that travels with the step.
+    Attributes:
+        act: `(params, key, obs, state, ctx) -> (action, state, extras)`. `ctx` is a `Context`, and `extras`
+            is a dict of arrays that is stored with the step.
+        params: Version 0 of the weights, which `Run.publish` replaces.
+        state: The recurrent state that each episode begins with.
+
+    Example:
+        ```python
+        def policy(env, key):
+            def act(params, key, obs, state, ctx):
+                return jax.random.categorical(key, obs @ params["w"]), state, {}
+
+            return stepstream.Policy(act, params={"w": jnp.zeros((4, 2))})
+        ```
     """
 
-    act: Callable[[Any, Any, Any, Any, Context], tuple[Any, Any, Any]]
-    params: Any = None
-    state: Any = None
+    act: Callable[[Params, Tree, Observation, PolicyState, Context], tuple[Action, PolicyState, Extras]]
+    params: Params = None
+    state: PolicyState = None
 
 
 class HostPolicy(NamedTuple):
-    """`act(params, rng, obs, state, ctx) -> (action, state, extras)` on NumPy, for a host environment.
+    """A policy in NumPy or PyTorch, for a host environment. It acts for all of a worker's lanes at once.
 
-    It acts for all of a worker's lanes at once: `obs`, `state`, what it returns, and the arrays of `ctx` have
-    a leading axis of lanes. It may return PyTorch tensors. `rng` is a `numpy.random.Generator`, new for each
-    step. `params` are version 0 of the weights, such as a module's `state_dict()`; `act` gets them as NumPy
-    arrays, in the same object until they change. `state` is one lane's at each episode's start.
+    Attributes:
+        act: `(params, rng, obs, state, ctx) -> (action, state, extras)`. `obs`, `state`, the arrays of `ctx`
+            and the results have a leading axis of lanes. It may return PyTorch tensors. `rng` is a
+            `numpy.random.Generator`, new for each step. It is called twice as the worker starts, to learn its
+            shapes, and does not overlap the environments' steps.
+        params: Version 0 of the weights, such as a module's `state_dict()`. `act` gets them as NumPy arrays,
+            in the same object until they change.
+        state: One lane's recurrent state at each episode's start.
+
+    Example:
+        ```python
+        def policy(env, key):
+            def act(params, rng, obs, state, ctx):
+                return (obs @ params["w"]).argmax(axis=1), state, {}
+
+            return stepstream.HostPolicy(act, params={"w": np.zeros((4, 2), np.float32)})
+        ```
     """
 
-    act: Callable[[Any, Any, Any, Any, Context], tuple[Any, Any, Any]]
-    params: Any = None
-    state: Any = None
+    act: Callable[[Params, Tree, Observation, PolicyState, Context], tuple[Action, PolicyState, Extras]]
+    params: Params = None
+    state: PolicyState = None

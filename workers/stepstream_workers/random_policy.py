@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from stepstream_proto.pytrees import Action, Extras, Observation, Params, PolicyState
 from stepstream_proto.spaces import Box, Dict, Discrete, Space, as_space
+from stepstream_workers.envs.environment import Environment
 from stepstream_workers.envs.stacking import is_action_mask
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.policy import Context, Policy
 
 
-def random_policy(env: Any, key: Any) -> Policy:
+def random_policy(env: Environment, key: jax.Array) -> Policy:
+    """The factory of the policy `random`."""
     space = as_space(env.get_action_space(env.config))
 
-    def act(params: Any, key: Any, obs: Any, state: Any, ctx: Context) -> tuple[Any, Any, Any]:
+    def act(
+        params: Params, key: jax.Array, obs: Observation, state: PolicyState, ctx: Context
+    ) -> tuple[Action, PolicyState, Extras]:
         masks = [item for item in jax.tree_util.tree_leaves_with_path(obs) if is_action_mask(item[0])]
         by_name = {getattr(path[-1], "key", None): mask for path, mask in masks}
         if isinstance(space, Dict) and by_name.keys() & space.spaces.keys():
@@ -33,7 +36,7 @@ def random_policy(env: Any, key: Any) -> Policy:
     return Policy(act)
 
 
-def _masked_by_name(key: Any, masks: dict[Any, Any], space: Dict) -> dict[str, Any]:
+def _masked_by_name(key: jax.Array, masks: dict[object, jax.Array], space: Dict) -> dict[str, jax.Array]:
     """Each member of the space under the mask of its own name, if there is one."""
     keys = jax.random.split(key, len(space.spaces))
     return {
@@ -42,10 +45,11 @@ def _masked_by_name(key: Any, masks: dict[Any, Any], space: Dict) -> dict[str, A
     }
 
 
-def _masked(key: Any, mask: Any, space: Space, has_agents: bool) -> Any:
-    """For several choices at once, the mask is of their combinations, or has a row for each choice.
+def _masked(key: jax.Array, mask: jax.Array, space: Space, has_agents: bool) -> jax.Array:
+    """An action that the mask allows.
 
-    Two choices of two fit both. They are then taken as rows only in a game of several agents.
+    For several choices at once, the mask is of their combinations, or has a row for each choice. Two choices
+    of two fit both. They are then taken as rows only in a game of several agents.
     """
     if isinstance(space, Discrete):
         if mask.shape == (space.n,):
@@ -62,7 +66,7 @@ def _masked(key: Any, mask: Any, space: Space, has_agents: bool) -> Any:
     raise JobError(f"the random policy cannot apply an action_mask of shape {mask.shape} to {space}")
 
 
-def _choose(bits: Any, mask: Any) -> Any:
+def _choose(bits: jax.Array, mask: jax.Array) -> jax.Array:
     """One of the allowed indices, or any index where none is allowed."""
     allowed = (mask != 0) | ~jnp.any(mask != 0)
     so_far = jnp.cumsum(allowed, dtype=np.uint32)

@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from stepstream_proto import tree
+from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Action, Extras, Observation, Params, PolicyState
 from stepstream_proto.spaces import ArraySpace, Space, as_space, map_actions
-from stepstream_proto.spec import Spec
-from stepstream_proto.static import Numbers, describe_static, static_leaves
+from stepstream_proto.spec import ArraySpec, Spec
+from stepstream_proto.static import Numbers, check_static, describe_static
+from stepstream_proto.tree import Tree
 from stepstream_workers import keys
-from stepstream_workers.envs import make_frame_stack_env
 from stepstream_workers.envs.environment import Environment, unpack
 from stepstream_workers.envs.stacking import Stacker
+from stepstream_workers.envs.wrappers import make_frame_stack_env
 from stepstream_workers.leaves import (
+    KEY,
     ParamsDecoder,
     as_default_key,
     is_key,
     numpy_weights,
+    shape_of,
     split_static,
     strong,
+    zero_action,
 )
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import Context, HostPolicy, Policy
 from stepstream_workers.random_policy import random_policy
 
-NUMBERS = jax.Array | np.ndarray | np.generic | int | float
+Acted = tuple[Action, PolicyState, Extras]
+
+_NUMBERS = jax.Array | np.ndarray | np.generic | int | float
+_STATIC_NUMBERS = bool, int
+"""In an Equinox module these are sizes and switches, so they are compiled in. Its floats are traced."""
 _TIME_LIMITS = "max_steps_in_episode", "max_timesteps", "max_steps"
 
 
@@ -47,43 +55,69 @@ class Rules:
         self.space: Space = as_space(env.get_action_space(env.config))
         self.env_params = strong(env.params)
         self.own_limit = getattr(env.config, "max_steps", None)
-        self._held: Numbers = ()
+        is_numpy = isinstance(self.policy, HostPolicy)
+        self._held: Numbers = () if is_numpy else _STATIC_NUMBERS
         arrays, self.with_static = split_static(self.policy.params, self._held)
-        self.weights = numpy_weights(arrays) if isinstance(self.policy, HostPolicy) else strong(arrays)
+        self.weights = numpy_weights(arrays) if is_numpy else strong(arrays)
         if job.weights is not None:
-            self.weights = ParamsDecoder(self.weights, "policy.weights").decode(job.weights)
+            self.weights = self.read_weights(job.weights, "policy.weights")
+
+    def read_weights(self, encoded: bytes, what: str) -> Params:
+        """Weights from a file. They must have the shapes and the static parts of the policy's own."""
+        weights = ParamsDecoder(self.weights, what).decode(encoded)
+        with as_job_error():
+            check_static(weights, self.static_weights(), what)
+        return weights
 
     def static_weights(self) -> dict[str, str]:
         """The parts of the weights that are compiled in, as text."""
         return describe_static(self.policy.params, self._held)
 
     def static_env_params(self) -> dict[str, str]:
-        """Likewise. A suite's time limit is among them, since its adapter has moved that to the config."""
+        """The parts of the environment's params that are compiled in, as text, with a suite's time limit."""
         limits = dict.fromkeys(self.moved_env_params(), self.own_limit)
         return describe_static(self.env.params) | {name: str(limit) for name, limit in limits.items()}
 
     def moved_env_params(self) -> list[str]:
-        """The fields that a suite's own params have, and these have None for."""
+        """The time limits that a suite's adapter has moved from the params, leaving None, to the config."""
         fields = tree.children(self.env.params) or {}
         return [name for name in _TIME_LIMITS if fields.get(name, 0) is None]
 
-    def context(self, lane: Any, prev_action: Any, prev_reward: Any, is_first: Any) -> Context:
+    def context(self, lane: Tree, prev_action: Action, prev_reward: Tree, is_first: Tree) -> Context:
+        """What the policy knows besides its observation."""
         job = self.job
         return Context(
             lane, job.workers * job.envs, prev_action, prev_reward, is_first, np.bool_(job.is_eval)
         )
 
-    def observe(self, stack: Any, frame: Any) -> Any:
+    def observe(self, stack: Tree, frame: Observation) -> Observation:
         """What a JAX policy sees in one lane."""
         return frame if self.stacker is None else self.stacker.view(stack)
 
-    def act(self, weights: Any, key: Any, obs: Any, state: Any, ctx: Context) -> tuple[Any, Any, Any]:
+    def act(
+        self, weights: Params, key: jax.Array, obs: Observation, state: PolicyState, ctx: Context
+    ) -> Acted:
         """A JAX policy's action, in the space's dtypes, its state and its extras, for one lane."""
         acted = self.policy.act(self.with_static(weights), as_default_key(key), obs, state, ctx)
         action, state, extras = unpack("policy.act", acted, "action, state, extras")
         with as_job_error():
             action = map_actions(_in_space, self.space, action)
         return action, state, as_arrays("extras", {} if extras is None else extras)
+
+    def trace_policy(self, frame: Observation, reward: ArraySpec) -> tuple[PolicyState, Extras]:
+        """A JAX policy's first state, in dtypes that also hold its later ones, and its extras' shapes."""
+
+        def first_step(
+            key: jax.Array, weights: Params, frame: Observation, state: PolicyState, *known: Tree
+        ) -> Acted:
+            obs = self.observe(self.stacker and self.stacker.start(frame), frame)
+            return self.act(weights, key, obs, state, self.context(*known))
+
+        given = strong(self.policy.state)
+        known = np.int32(0), zero_action(self.space), shape_of(reward), np.True_
+        state = widened_state(given, jax.eval_shape(first_step, KEY, self.weights, frame, given, *known)[1])
+        # A wider state can widen the extras in turn. If none is wider, JAX reuses the trace.
+        return state, jax.eval_shape(first_step, KEY, self.weights, frame, state, *known)[2]
 
     def _build_policy(self) -> Policy | HostPolicy:
         job, seen = self.job, self.env
@@ -102,17 +136,10 @@ class Rules:
         return Policy(policy.act, getattr(policy, "params", None), getattr(policy, "state", None))
 
     def _holding_numbers(self, trace: Callable[[], Spec]) -> Spec:
-        """What `trace` finds. An Equinox module's Python numbers are traced, unless it needs their values."""
-        params = self.policy.params
-        for more in (bool, int), (bool, int, float):
-            if len(static_leaves(params, more)) > len(static_leaves(params, self._held)):
-                with contextlib.suppress(Exception):  # any other fault comes up again
-                    return trace()
-                self._held, (_, self.with_static) = more, split_static(params, more)
         return trace()
 
 
-def check_action(space: ArraySpace, action: Any, lanes: tuple[int, ...] = ()) -> None:
+def check_action(space: ArraySpace, action: jax.Array | Array, lanes: tuple[int, ...] = ()) -> None:
     """Refuses an array that cannot be made an action of `space`, or one for each of `lanes`."""
     if action.size != np.prod(lanes + space.shape, dtype=int):
         fix = f"not one of {space} for each of {lanes[0]} lanes" if lanes else f"not in {space}"
@@ -121,22 +148,30 @@ def check_action(space: ArraySpace, action: Any, lanes: tuple[int, ...] = ()) ->
         raise JobError(f"policy.act returned a {action.dtype} action for {space}; return an integer")
 
 
-def as_arrays(name: str, values: Any) -> Any:
+def as_array(value: object, function: str, what: str) -> jax.Array:
+    """What the user's `function` returned for `what`, if that is numbers."""
+    if not isinstance(value, _NUMBERS | list | tuple):
+        raise JobError(f"{function} returned a {type(value).__name__} for {what}")
+    return jnp.asarray(value)
+
+
+def as_arrays(name: str, values: Tree) -> Tree:
+    """A tree whose leaves are all numbers, as JAX arrays."""
     for path, leaf in jax.tree_util.tree_leaves_with_path(values):
-        if not isinstance(leaf, NUMBERS):
+        if not isinstance(leaf, _NUMBERS):
             raise JobError(
                 f"{name}{jax.tree_util.keystr(path)} is a {type(leaf).__name__}; it must be an array"
             )
     return jax.tree.map(jnp.asarray, values)
 
 
-def widest(what: str, first_name: str, first: Any, second_name: str, second: Any) -> Any:
+def widest(what: str, first_name: str, first: Tree, second_name: str, second: Tree) -> Tree:
     """The shapes of two trees that must agree, each leaf with the wider of its two dtypes."""
-    a: Any = jax.tree.structure(first)
+    a: object = jax.tree.structure(first)
     if a != (b := jax.tree.structure(second)):
         raise JobError(f"{what} is {a} from {first_name} but {b} from {second_name}; they must agree")
 
-    def widen(path: Any, one: Any, other: Any) -> Any:
+    def widen(path: tuple[object, ...], one: jax.Array, other: jax.Array) -> jax.ShapeDtypeStruct:
         if one.shape != other.shape:
             raise JobError(
                 f"{what}{jax.tree_util.keystr(path)} has shape {one.shape} from {first_name} but "
@@ -149,14 +184,13 @@ def widest(what: str, first_name: str, first: Any, second_name: str, second: Any
     return jax.tree_util.tree_map_with_path(widen, first, second)
 
 
-def widened_state(first: Any, acted: Any) -> Any:
+def widened_state(first: Tree, acted: Tree) -> Tree:
     """A JAX policy's first state, in dtypes that also hold what it is after acting."""
     like = widest("the policy's state", "Policy.state", first, "policy.act", acted)
     return jax.tree.map(lambda leaf, to: leaf if is_key(leaf) else leaf.astype(to.dtype), first, like)
 
 
-def _in_space(space: ArraySpace, action: Any) -> Any:
-    if not isinstance(action, NUMBERS | list | tuple):
-        raise JobError(f"policy.act returned a {type(action).__name__} for the action; pick from {space}")
-    check_action(space, action := jnp.asarray(action))
+def _in_space(space: ArraySpace, chosen: object) -> jax.Array:
+    action = as_array(chosen, "policy.act", f"the action; pick from {space}")
+    check_action(space, action)
     return action.reshape(space.shape).astype(jax.dtypes.canonicalize_dtype(space.dtype))

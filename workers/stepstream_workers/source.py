@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import abc
 import time
-from typing import Generic
+from typing import NamedTuple
 
 import jax
 
 from stepstream_proto.chunk import Chunk, ResumeState
-from stepstream_proto.codec import Buffer
 from stepstream_proto.layout import Layout
-from stepstream_proto.roles import Pending
+from stepstream_proto.pytrees import EnvParams, EnvState
+from stepstream_proto.roles import ChunkSource, Pending
+from stepstream_proto.tree import Tree
 from stepstream_workers.deal import deal_of
 from stepstream_workers.keys import StepKeys
 from stepstream_workers.leaves import ParamsDecoder
@@ -20,10 +21,23 @@ from stepstream_workers.nans import NanFinder
 from stepstream_workers.rules import Rules
 
 
-class Source(abc.ABC, Generic[Pending]):
+class Watched(NamedTuple):
+    """A JAX environment's side of one step, which no chunk holds. Every leaf has the leading axis `envs`."""
+
+    state: EnvState = None
+    next_state: EnvState = None
+    """What the action led to, before any reset."""
+    env_params: EnvParams = None
+    """None unless they are drawn at each reset."""
+    said_done: Tree = None
+    """The environment's own `done`, as a float."""
+
+
+class Source(ChunkSource[Pending]):
     """Makes a worker's chunks in order: `start`, then `dispatch` and `fetch` in turn.
 
-    The next chunk may be dispatched before the last is fetched, so that computing overlaps sending.
+    The next chunk may be dispatched before the last is fetched, so that computing overlaps sending. New
+    weights and environment parameters take effect with the next `dispatch`.
     """
 
     def __init__(self, rules: Rules, worker: int) -> None:
@@ -34,6 +48,8 @@ class Source(abc.ABC, Generic[Pending]):
         self.seq = self.policy_version = self.streak = 0
         self.first_nan: str | None = None
         """Where the first NaN reward or observation that it fetched was."""
+        self.watched = Watched()
+        """The last step that it fetched, if it was made to watch."""
         self._last_version = 0
         self._weights_decoder = ParamsDecoder(rules.weights, "the weights")
         self._keys = StepKeys(self.job.seed)
@@ -48,25 +64,6 @@ class Source(abc.ABC, Generic[Pending]):
     @abc.abstractmethod
     def compile(self) -> None:
         """Does all that is slow about starting, once."""
-
-    @abc.abstractmethod
-    def start(self, seq: int = 0) -> None: ...
-
-    @abc.abstractmethod
-    def resume(self, state: ResumeState) -> None: ...
-
-    @abc.abstractmethod
-    def set_weights(self, encoded: Buffer, version: int) -> None:
-        """Takes effect with the next `dispatch`, as does `set_env_params`."""
-
-    @abc.abstractmethod
-    def set_env_params(self, encoded: Buffer) -> None: ...
-
-    @abc.abstractmethod
-    def dispatch(self) -> Pending: ...
-
-    @abc.abstractmethod
-    def fetch(self, pending: Pending) -> Chunk: ...
 
     def close(self) -> None:
         """Frees what would outlive it, such as a simulator's processes."""

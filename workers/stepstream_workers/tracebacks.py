@@ -12,7 +12,6 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import TracebackType
-from typing import Any
 
 VARIABLE = "JAX_TRACEBACK_FILTERING"
 _HINT = f"(Only your code's frames are shown. Set {VARIABLE}=off for all.)"
@@ -26,6 +25,7 @@ _QUOTED_FRAME = re.compile(r'^  File "(.*)", line \d+, in .*\n', re.MULTILINE)
 
 
 def shows_all_frames() -> bool:
+    """Whether the user has asked for whole tracebacks."""
     return os.environ.get(VARIABLE, "").lower() == "off"
 
 
@@ -73,7 +73,7 @@ def user_traceback(error: BaseException) -> str:
     return _QUOTED_FRAME.sub(lambda frame: "" if frame[1] in others else frame[0], text) + _HINT
 
 
-def _is_users(module_globals: dict[str, Any]) -> bool:
+def _is_users(module_globals: dict[str, object]) -> bool:
     return str(module_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,18 +13,16 @@ from stepstream.checking import speed as timing
 from stepstream.checking.findings import Fatal, running
 from stepstream.checking.fresh_process import FreshProcess
 from stepstream.checking.plan import Sizes, memory_faults, plan_memory
-from stepstream.checking.probes import play
+from stepstream.checking.probe import play, probed_lanes
 from stepstream.checking.report import CheckError, Report
 from stepstream.checking.tracing import trace_faults
 from stepstream.config import Overrides, load_config
 from stepstream.runtime.jobs import job_of, worker_variables
 from stepstream_workers import device
-from stepstream_workers.compiled.unroll import Unroll
-from stepstream_workers.envs import Environment, adapt
+from stepstream_workers.envs import adapt
 from stepstream_workers.envs.build import env_of
 from stepstream_workers.envs.hosted import host_of, is_host
 from stepstream_workers.loading.ids import describe
-from stepstream_workers.loading.job import Job
 from stepstream_workers.sources import rules_of
 
 
@@ -37,19 +36,33 @@ def check(
 ) -> Report:
     """Looks for faults in an environment and a policy, and works out what a run of them needs.
 
+    It traces both, and plays 32 lanes (8 of a host environment) until just past the time limit. Unless the
+    backend is `inline`, it also sends them to a fresh process, as `start` does, and compares the first step.
+
     Args:
-        config: whatever `start` takes; or an environment, or a function that returns one.
-        steps: how many to play in each lane. By default, enough to pass the time limit: 256 to 1,024.
+        config: Whatever `start` takes; or an environment, or a function that returns one.
+        overrides: Settings to lay over the config, as for `start`.
+        steps: How many to play in each lane. By default, enough to pass the time limit: 256 to 1,024.
         measure: False skips the steps/s, and so the compile of a whole unroll.
-        tune: also time other sizes, a compile for each, and suggest `envs` and `unroll`.
+        tune: Also time other sizes, at a compile for each, and suggest `workers.envs` and `workers.unroll`.
+            It prefers the fewest lanes that are within 10% of the fastest.
+
+    Returns:
+        The warnings, the shapes that a learner gets, the memory plan and the speed. `print` shows them all.
 
     Raises:
-        CheckError: a ValueError that lists the errors found. Warnings are only in the report.
+        CheckError: A ValueError that lists the errors found.
+
+    Example:
+        ```python
+        report = stepstream.check("config.yaml", measure=False)
+        assert not report.warnings
+        ```
     """
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ValueError(f"steps={steps!r} plays nothing; give a whole number, 1 or more")
     if not isinstance(config, type) and (hasattr(config, "reset") or hasattr(config, "step")):
-        config = _factory(adapt(config) if is_host(config) else config, "the environment")
+        config = _factory(adapt(config) if is_host(config) else config)
     report = Report(load_config({"env": {"id": config}} if callable(config) else config, overrides))
     with device.without_preallocation():
         jax.devices()
@@ -72,19 +85,19 @@ def _run_checks(report: Report, steps: int | None, measure: bool, tune: bool) ->
         report.findings += trace_faults(env)
     if any(finding.kind == "shape" for finding in report.findings):
         return
-    sent, job = job, _with_built(job, env)
     with running(f"the policy {describe(job.policy)}" + (", or env.randomize," if job.randomize else "")):
-        rules = rules_of(job)
+        rules = rules_of(job, env)
     report.spec = rules.spec
 
-    with FreshProcess(sent, worker_variables(config)) as worker:
-        played = play(rules, steps)
+    is_sent = config.backend != "inline"
+    with FreshProcess(job, worker_variables(config)) if is_sent else contextlib.nullcontext() as worker:
+        with probed_lanes(job, env) as source:
+            played = play(source, steps)
+            lane_state_bytes = source.state_bytes // source.spec.envs
         report.findings += played.findings
-        if not report.errors:
+        if worker and not report.errors:
             report.findings += worker.faults(played.first_step, config.cluster.start_timeout_s)
     report.steps, report.episodes = played.steps, played.episodes
-    with running("the unroll"):
-        lane_state_bytes = 0 if on_host else Unroll(dataclasses.replace(job, envs=1)).state_bytes
     weights_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves((rules.weights, rules.env_params)))
     on_gpu = jax.default_backend() != "cpu" if config.workers.gpus == "auto" else bool(config.workers.gpus)
     sizes = Sizes(
@@ -94,26 +107,18 @@ def _run_checks(report: Report, steps: int | None, measure: bool, tune: bool) ->
     report.findings += memory_faults(config, report.memory)
 
     if measure and not report.errors:
-        least_steps_per_s = played.steps / max(played.seconds, 1e-9)
+        time_sizes = functools.partial(timing.measure, job, env)
         with running("the unroll"):
-            report.speed = timing.measure(
-                job, *timing.measurable(sizes, job.envs, job.unroll, least_steps_per_s)
+            report.speed = time_sizes(
+                *timing.measurable(sizes, job.envs, job.unroll, played.steps / played.seconds)
             )
             if tune:
-                report.tuning = timing.tune(
-                    config, sizes, report.speed, functools.partial(timing.measure, job)
-                )
+                report.tuning = timing.tune(config, sizes, report.speed, time_sizes)
 
 
-def _with_built(job: Job, env: Environment) -> Job:
-    """The job, with `env` as its environment: some suites take many seconds to make one."""
-    factory = _factory(env, describe(job.env))
-    return dataclasses.replace(job, env=factory, env_kwargs={}, obs_to_array=None, wrappers=())
-
-
-def _factory(env: Any, name: str) -> Any:
-    def factory() -> Any:
+def _factory(env: object) -> Callable[[], object]:
+    def factory() -> object:
         return env
 
-    factory.__qualname__ = name
+    factory.__qualname__ = "the environment"
     return factory

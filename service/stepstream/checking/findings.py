@@ -30,7 +30,8 @@ class Finding(NamedTuple):
     """One error or warning."""
 
     kind: str
-    """Of errors: setup, crash, jit, vmap, shape, dtype, nan, action, done, self-reset or worker.
+    """What went wrong. Of errors: setup, crash, jit, vmap, shape, dtype, nan, action, done, self-reset or
+    worker.
 
     Of warnings: reset-key, host-random, no-end, memory, and the doubtful cases of dtype, nan, action, done,
     self-reset and worker.
@@ -58,6 +59,8 @@ def running(what: str, *, under_vmap: bool = False) -> Iterator[None]:
     """Raises Fatal for whatever the block raises. `under_vmap` says that it worked for one lane."""
     try:
         yield
+    except Fatal:
+        raise
     except Exception as error:
         raise Fatal(_finding(what, error, under_vmap)) from error
 

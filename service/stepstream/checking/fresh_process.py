@@ -9,18 +9,19 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import cloudpickle
 import numpy as np
 
 from stepstream.checking.findings import Fatal, Finding, running
-from stepstream.checking.probes import first_step
+from stepstream.checking.probe import first_step, named_values, probed_lanes
 from stepstream.checking.resets import Leaves
+from stepstream_proto.codec import Array
 from stepstream_workers import device
+from stepstream_workers.envs.build import env_of
 from stepstream_workers.loading.job import Job
 from stepstream_workers.loading.shipping import pack_job, unpack_job
-from stepstream_workers.sources import rules_of
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.main(sys.argv[1])"
 _WHY = "A worker gets the job by pickle, and `runtime_env`, but not what a script changes in other modules"
@@ -38,7 +39,11 @@ class FreshProcess:
         with device.without_preallocation(), (self._path / "output").open("wb") as output:
             command = [sys.executable, "-c", _MAIN, self._folder.name, *map(os.path.abspath, sys.path)]
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=os.environ | variables
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | variables | {"PYTHONBREAKPOINT": "0"},
             )
 
     def __enter__(self) -> Self:
@@ -50,7 +55,7 @@ class FreshProcess:
         self._folder.cleanup()
 
     def faults(self, here: Leaves, timeout_s: float) -> Iterator[Finding]:
-        """Waits for it. `here` is this process's `first_step`."""
+        """What went wrong in it, once it has ended. `here` is this process's first step."""
         try:
             code = self._process.wait(timeout_s)
         except subprocess.TimeoutExpired:
@@ -70,20 +75,22 @@ class FreshProcess:
             yield Finding("worker", f"{message}, or draws without the key", is_error=False)
 
 
-def _is_same(one: Any, other: Any) -> bool:
+def _is_same(one: Array | None, other: Array | None) -> bool:
     if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
     return bool(np.allclose(one.astype(float), other.astype(float), rtol=1e-3, atol=1e-5, equal_nan=True))
 
 
 def main(folder: str) -> None:
+    """The fresh process's work."""
     result: Leaves | Finding
     try:
         with running("loading the job"):
             job = unpack_job(Path(folder, "job").read_bytes())
-        with running("making the environment and the policy"):
-            rules = rules_of(job)
-        result = first_step(rules)
+        with running("making the environment"):
+            env = env_of(job)
+        with probed_lanes(job, env) as source:
+            result = named_values(first_step(source))
     except Fatal as fatal:
         result = fatal.finding
     Path(folder, "result").write_bytes(pickle.dumps(result))

@@ -15,7 +15,7 @@ from stepstream.replay.settings import ShardSettings
 from stepstream.support.node_memory import memory_limit
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import Spec
-from stepstream_workers.compiled.scan import device_sections
+from stepstream_workers.compiled.program import device_sections
 
 _CHUNKS_ON_DEVICE = 2  # one being computed, one being sent
 _GPU_WORKING_SPACE = 1 / 8  # of the buffers; a large policy or environment needs more
@@ -41,7 +41,7 @@ class Sizes(NamedTuple):
         return layout.fixed_bytes + round(self.ends_per_step * envs * unroll * layout.ends.nbytes)
 
     def device_bytes(self, envs: int, unroll: int) -> int:
-        """On the device a chunk has room for every step to end an episode. A GPU packs a copy to send."""
+        """A worker's memory. On a device each step has room to end an episode, and a GPU packs a copy."""
         if self.on_host:
             return _CHUNKS_ON_DEVICE * (self.chunk_bytes(envs, unroll) + self.weights_bytes)
         state = envs * (self.lane_state_bytes + self.spec.reward.nbytes)  # with each return's rounding error
@@ -68,6 +68,7 @@ class MemoryPlan(NamedTuple):
 
 
 def plan_memory(config: Config, sizes: Sizes) -> MemoryPlan:
+    """The memory that a run of the config takes."""
     envs, unroll = config.workers.envs, config.workers.unroll
     layout, state = sizes.layout(envs, unroll), envs * sizes.lane_state_bytes
     chunk = sizes.chunk_bytes(envs, unroll)
@@ -87,7 +88,7 @@ def plan_memory(config: Config, sizes: Sizes) -> MemoryPlan:
 
 
 def memory_faults(config: Config, plan: MemoryPlan) -> Iterator[Finding]:
-    """Only warnings, since the config may be meant for larger machines than this one."""
+    """Finds a plan that does not fit. It only warns, since the config may be meant for larger machines."""
     host = memory_limit()
     device = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", host)
     for what, needed, limit, fix in (

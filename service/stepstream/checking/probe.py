@@ -1,26 +1,37 @@
-"""Plays a few lanes by the workers' own rules, a step at a time, and looks at every value."""
+"""Plays a few lanes with a worker's own source, a step at a time, and looks at every value."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from stepstream.checking.findings import Finding, running
-from stepstream.checking.resets import Ending, Leaves, key_faults, randomizer_faults, self_reset_faults
+from stepstream.checking.resets import Ending, Leaves, self_reset_faults
 from stepstream.checking.values import bad_actions, bad_dones, bad_numbers, masked_actions
 from stepstream_proto.codec import Array
-from stepstream_workers.compiled.lane import EpisodeState, LaneRules, StepResult
+from stepstream_proto.spec import Spec
+from stepstream_proto.tree import Tree
+from stepstream_workers.compiled.lane import LaneRules
+from stepstream_workers.envs import Environment
+from stepstream_workers.envs.hosted import host_of
 from stepstream_workers.keys import Purpose, lane_keys
 from stepstream_workers.leaves import raw
+from stepstream_workers.loading.job import Job
+from stepstream_workers.source import Source
+from stepstream_workers.sources import source_of
+from stepstream_workers.stepping import LaneStep, take_step
 
-LANES = 32
+LANES, HOST_LANES = 32, 8
 LEAST_STEPS, MOST_STEPS = 256, 1024
 _RESET_ROUNDS = 8
+_ENOUGH_EPISODES = 32
+_KEPT_STARTS = 256
 _KEPT_ENDINGS = 64  # of terminations, and of truncations
 
 
@@ -32,162 +43,150 @@ class Played(NamedTuple):
     """Over all lanes."""
     episodes: int
     seconds: float
-    """Spent in steps, but for the first, which compiles."""
+    """The time that those steps took, without any compile."""
     first_step: Leaves
 
 
-def play(rules: LaneRules, steps: int | None) -> Played:
-    """Plays `steps` in each of LANES lanes: by default past the time limit, if that is within MOST_STEPS."""
-    limit = rules.job.max_episode_steps or getattr(rules.env.config, "max_steps", None)
-    steps = steps or int(np.clip((limit or MOST_STEPS) + 1, LEAST_STEPS, MOST_STEPS))
-    lanes = _ProbedLanes(rules)
-    found: dict[tuple[str, bool], Finding] = {}  # the first of each kind: the rest tend to follow from it
-    endings: dict[bool, list[Ending]] = {False: [], True: []}
-    episodes, seconds = 0, 0.0
-
-    def note(findings: Iterable[Finding]) -> None:
-        for finding in findings:
-            found.setdefault((finding.kind, finding.is_error), finding)
-
-    starts = [lanes.begin(t) for t in range(_RESET_ROUNDS)]
-    for start in starts:
-        note(bad_numbers({"obs": start.frame}, {"state": start.env_state}, None))
-    note(key_faults(_leaves(starts[0]), _leaves(lanes.begin(0, reset_step=1))))
-    note(randomizer_faults(_leaves(lanes.drawn_params())))
-    episode, agent, stack = starts[0], lanes.first_agent_state, None
-    for t in range(steps):
-        began = time.perf_counter()
-        outcome, stack = lanes.step(t, episode, agent, stack)
-        seconds += (time.perf_counter() - began) * (t > 0)
-        if t == 0:
-            first = _seen(episode, outcome)
-        after, length = outcome.episode, np.asarray(outcome.agent.length)
-        action, rewards = outcome.agent.prev_action, _named_rewards(np.asarray(outcome.agent.prev_reward))
-        others = {"state": after.env_state, "info": outcome.info, "extras": outcome.extras}
-        note(bad_numbers({"the action": action, "obs": after.frame} | rewards, others, length))
-        note(bad_actions(action, rules.spec.action_space))
-        note(masked_actions(jax.device_get(action), episode.frame, rules.spec))
-        terminated = np.asarray(outcome.terminated)
-        done = terminated | np.asarray(outcome.truncated)
-        note(bad_dones(np.asarray(outcome.said_done), terminated, done))
-        for lane in np.flatnonzero(done):
-            if len(kept := endings[bool(terminated[lane])]) < _KEPT_ENDINGS:
-                both = episode.env_state, after.env_state, episode.frame, after.frame
-                kept.append(Ending._make(_leaves(values, lane) for values in both))
-        episodes += int(done.sum())
-        episode, agent = after, outcome.agent
-        if done.any():
-            episode, agent = lanes.select(
-                done, (lanes.begin(t + 1), lanes.first_agent_state), (episode, agent)
-            )
-
-    if ("nan", True) in found:
-        found.pop(("nan", False), None)
-    first_states, first_frames = (
-        jax.tree.map(lambda *parts: np.concatenate(parts), *map(_leaves, trees))
-        for trees in ([start.env_state for start in starts], [start.frame for start in starts])
-    )
-    note(self_reset_faults(first_states, first_frames, endings.values()))
-    note(episode_faults(episodes, steps, LANES, limit))
-    return Played(list(found.values()), steps * LANES, episodes, seconds, first)
+@contextlib.contextmanager
+def probed_lanes(job: Job, env: Environment) -> Iterator[Source[Any]]:
+    """A source of worker 0's first few lanes, compiled, whose chunks are one step long."""
+    lanes = LANES
+    if (host := host_of(env)) is not None:
+        size = host.sample.lanes_at_a_time
+        lanes = min(job.envs, -(-HOST_LANES // size) * size)
+    few = dataclasses.replace(job, envs=lanes, unroll=1, state_period=None, reset="ended", repeatable=True)
+    with running("playing"), contextlib.closing(source_of(few, env=env, watch=True)) as source:
+        with running("playing") if host else running("policy.act", under_vmap=True):
+            source.compile()  # a JAX environment's own functions were vmapped before
+        yield source
 
 
-def episode_faults(episodes: int, steps: int, lanes: int, limit: int | None) -> Iterable[Finding]:
-    if not episodes:
-        message = f"no episode ended in {steps} steps, so ends went unchecked; raise --steps to reach one"
-        yield Finding("no-end", message, is_error=False)
-    elif episodes == steps * lanes and limit != 1:
-        message = "every step ended an episode; are env.step's reward and done swapped?"
-        yield Finding("done", message, is_error=False)
+def first_step(source: Source[Any], seq: int = 0) -> LaneStep:
+    """The first step of fresh episodes, under the keys of step `seq`."""
+    source.start(seq)
+    return take_step(source)
 
 
-def first_step(rules: LaneRules) -> Leaves:
-    """What `play` gives as its `first_step`."""
-    lanes = _ProbedLanes(rules)
-    episode = lanes.begin(0)
-    return _seen(episode, lanes.step(0, episode, lanes.first_agent_state, None)[0])
-
-
-def _seen(before: EpisodeState, outcome: StepResult) -> Leaves:
+def named_values(step: LaneStep) -> Leaves:
+    """The values by which two first steps are compared."""
     values = {
-        "obs": before.frame,
-        "action": outcome.agent.prev_action,
-        "extras": outcome.extras,
-        "next_obs": outcome.episode.frame,
-        "reward": outcome.agent.prev_reward,
+        "obs": step.frame,
+        "action": step.action,
+        "extras": step.extras,
+        "next_obs": step.next_frame,
+        "reward": step.reward,
     }
     return {name + path: leaf for name, each in values.items() for path, leaf in _leaves(each).items()}
 
 
-class _ProbedLanes:
-    """Worker 0's first lanes."""
+def play(source: Source[Any], steps: int | None) -> Played:
+    """Plays `steps` in each lane. By default it passes the time limit, or on a host sees enough episodes."""
+    rules, spec, evidence = source.rules, source.spec, _Evidence(source.spec)
+    is_jax, limit = isinstance(rules, LaneRules), rules.job.max_episode_steps or rules.own_limit
+    firsts = [first_step(source, seq) for seq in (range(_RESET_ROUNDS) if is_jax else (0, 0))]
+    if isinstance(rules, LaneRules):
+        evidence.note(_key_faults(rules, firsts))
+        for step in firsts:
+            evidence.see_starts(step, np.ones(spec.envs, bool))
+    else:
+        evidence.note(_seed_faults(*map(named_values, firsts)))
 
-    def __init__(self, rules: LaneRules) -> None:
-        self._rules, stacker = rules, rules.stacker
-        self.first_agent_state = jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (LANES, *x.shape)), rules.first_agent_state
-        )
-        self._shared = jax.device_put((rules.weights, rules.env_params))
-        self._lane_keys = self._keys(0, Purpose.PARAMS)
+    past_limit = int(np.clip(limit + 1, LEAST_STEPS, MOST_STEPS)) if is_jax and limit else MOST_STEPS
+    source.start()
+    played, seconds = 0, 0.0
+    while played < (steps or (past_limit if is_jax or evidence.episodes < _ENOUGH_EPISODES else LEAST_STEPS)):
+        began = time.perf_counter()
+        step = take_step(source)
+        seconds += time.perf_counter() - began
+        evidence.see_step(step)
+        played += 1
+    findings = evidence.findings(played, limit)
+    return Played(findings, played * spec.envs, evidence.episodes, seconds, named_values(firsts[0]))
 
-        def own_params(params: Any, lane_key: Any) -> Any:
-            if rules.randomize is None or rules.job.randomize_on_reset:
-                return params
-            return rules.randomize(lane_key, params)
 
-        def begin(params: Any, lane_key: Any, reset_key: Any, params_key: Any) -> EpisodeState:
-            return rules.begin(reset_key, params_key, own_params(params, lane_key))
+class _Evidence:
+    """What the steps so far have shown: the faults in their values, and a sample of starts and endings."""
 
-        def step(
-            shared: Any, lane_key: Any, keys: Any, lane: Any, episode: Any, agent: Any, stack: Any
-        ) -> Any:
-            if stacker is not None:
-                stack = jax.tree.map(
-                    lambda started, pushed: jnp.where(agent.length == 0, started, pushed),
-                    stacker.start(episode.frame),
-                    stacker.push(stack, episode.frame),
-                )
-            obs, params = rules.observe(stack, episode.frame), own_params(shared[1], lane_key)
-            return rules.step(shared[0], params, keys[0], keys[1], lane, obs, episode, agent), stack
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self.episodes = spec, 0
+        self._lengths = np.zeros(spec.envs, int)
+        self._found: dict[tuple[str, bool], Finding] = {}
+        self._starts: list[tuple[Leaves, Leaves]] = []
+        self._endings: dict[bool, list[Ending]] = {False: [], True: []}
 
-        self._begin = jax.jit(jax.vmap(begin, (None, 0, 0, 0)))
-        self._step = jax.jit(jax.vmap(step, (None, *[0] * 6)))
-        self.select = jax.jit(jax.vmap(lambda done, *both: jax.tree.map(_choose(done), *both)))
+    def note(self, findings: Iterable[Finding]) -> None:
+        """Keeps the first finding of each kind, since the rest tend to follow from it."""
+        for finding in findings:
+            self._found.setdefault((finding.kind, finding.is_error), finding)
 
-    def begin(self, t: int, *, reset_step: int | None = None) -> EpisodeState:
-        """The episodes that begin at step `t`, or the same with the reset keys of another step."""
-        keys = (
-            self._keys(t if reset_step is None else reset_step, Purpose.RESET),
-            self._keys(t, Purpose.PARAMS),
-        )
-        with running("env.reset"):
-            episode: EpisodeState = jax.block_until_ready(
-                self._begin(self._shared[1], self._lane_keys, *keys)
+    def see_starts(self, step: LaneStep, is_first: Array) -> None:
+        """Looks at the lanes in which `step` is an episode's first."""
+        if is_first.any():  # any other lane's values were looked at as the last step's results
+            self.note(bad_numbers({"obs": step.frame}, {"state": step.watched.state}, None))
+        for lane in np.flatnonzero(is_first)[: _KEPT_STARTS - len(self._starts)]:
+            self._starts.append((_leaves(step.watched.state, lane), _leaves(step.frame, lane)))
+
+    def see_step(self, step: LaneStep) -> None:
+        self.see_starts(step, self._lengths == 0)
+        self._lengths += 1
+        watched, done = step.watched, step.terminated | step.truncated
+        finite = {"the action": step.action, "obs": step.next_frame} | _named_rewards(step.reward)
+        others = {"state": watched.next_state, "info": step.info, "extras": step.extras}
+        self.note(bad_numbers(finite, others, self._lengths))
+        self.note(bad_actions(step.action, self._spec.action_space))
+        self.note(masked_actions(step.action, step.frame, self._spec))
+        if watched.said_done is not None:
+            self.note(bad_dones(np.asarray(watched.said_done), step.terminated, done))
+        for lane in np.flatnonzero(done):
+            if len(kept := self._endings[bool(step.terminated[lane])]) < _KEPT_ENDINGS:
+                both = watched.state, watched.next_state, step.frame, step.next_frame
+                kept.append(Ending._make(_leaves(values, lane) for values in both))
+        self.episodes += int(done.sum())
+        self._lengths[done] = 0
+
+    def findings(self, steps: int, limit: int | None) -> list[Finding]:
+        """All that it found in that many steps of each lane, under that time limit."""
+        if ("nan", True) in self._found:
+            self._found.pop(("nan", False), None)
+        if len(self._starts) >= _ENOUGH_EPISODES:
+            states, frames = jax.tree.map(lambda *leaves: np.stack(leaves), *self._starts)
+            self.note(self_reset_faults(states, frames, self._endings.values()))
+        if not self.episodes:
+            message = f"no episode ended in {steps} steps, so ends went unchecked; raise --steps to reach one"
+            self.note([Finding("no-end", message, is_error=False)])
+        elif self.episodes == steps * self._spec.envs and limit != 1:
+            message = "every step ended an episode; are env.step's reward and done swapped?"
+            self.note([Finding("done", message, is_error=False)])
+        return list(self._found.values())
+
+
+def _key_faults(rules: LaneRules, firsts: list[LaneStep]) -> Iterator[Finding]:
+    """Finds a reset or a randomiser that ignores its key. `firsts` were taken under different keys."""
+    if not _first_difference(*(_leaves((step.watched.state, step.frame)) for step in firsts[:2])):
+        message = "env.reset ignores its key, so every episode starts alike; draw from it with jax.random"
+        yield Finding("reset-key", message, is_error=False)
+    if rules.randomize is not None:
+        keys = lane_keys(rules.job.seed, 0, 0, LANES, Purpose.PARAMS)
+        drawn = _leaves(jax.jit(jax.vmap(rules.randomize, (0, None)))(keys, rules.env_params))
+        if drawn and all((leaf == leaf[0]).all() for leaf in drawn.values()):
+            message = (
+                "env.randomize ignores its key, so every lane gets the same params; draw with jax.random"
             )
-        return episode
+            yield Finding("reset-key", message, is_error=False)
 
-    def drawn_params(self) -> Any:
-        """Each lane's, or None if they are not randomised."""
-        if self._rules.randomize is None:
-            return None
-        with running("env.randomize"):
-            return jax.jit(jax.vmap(self._rules.randomize, (0, None)))(self._lane_keys, self._shared[1])
 
-    def step(self, t: int, episode: EpisodeState, agent: Any, stack: Any) -> tuple[StepResult, Any]:
-        keys = self._keys(t, Purpose.ACT), self._keys(t, Purpose.STEP)
-        if stack is None and self._rules.stacker is not None:
-            like = jax.eval_shape(jax.vmap(self._rules.stacker.start), episode.frame)
-            stack = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), like)
-        args = self._shared, self._lane_keys, keys, np.arange(LANES, dtype=np.int32), episode, agent, stack
-        if t == 0:
-            with running("policy.act", under_vmap=True):  # the environment's part was vmapped before
-                self._step.trace(*args)
-        with running("a step"):
-            outcome, stack = jax.block_until_ready(self._step(*args))
-        return outcome, stack
+def _seed_faults(first: Leaves, again: Leaves) -> Iterator[Finding]:
+    """Finds a host environment whose first step is another under the same seed."""
+    if name := _first_difference(first, again):
+        message = (
+            f"the first step's {name} differs under the same seed, so runs cannot be repeated. Call "
+            "super().reset(seed=seed) and draw from self.np_random. Running statistics do this too"
+        )
+        yield Finding("host-random", message, is_error=False)
 
-    def _keys(self, t: int, purpose: Purpose) -> Any:
-        return lane_keys(self._rules.job.seed, 0, t, LANES, purpose)
+
+def _first_difference(one: Leaves, other: Leaves) -> str | None:
+    return next((path for path, leaf in one.items() if leaf.tobytes() != other[path].tobytes()), None)
 
 
 def _named_rewards(rewards: Array) -> dict[str, Array]:
@@ -197,12 +196,9 @@ def _named_rewards(rewards: Array) -> dict[str, Array]:
     return {f"the reward of agent {agent}": own for agent, own in enumerate(rewards.T)}
 
 
-def _choose(done: Any) -> Any:
-    return lambda fresh, old: jnp.where(done, fresh, old)
-
-
-def _leaves(values: Any, lane: Any = slice(None)) -> Leaves:
+def _leaves(values: Tree, lanes: np.intp | slice = slice(None)) -> Leaves:
+    """Copies of some lanes' values."""
     return {
-        jax.tree_util.keystr(path): np.array(np.asarray(raw(x))[lane])
-        for path, x in jax.tree_util.tree_leaves_with_path(values)
+        jax.tree_util.keystr(path): np.array(np.asarray(raw(leaf))[lanes])
+        for path, leaf in jax.tree_util.tree_leaves_with_path(values)
     }

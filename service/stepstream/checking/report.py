@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from stepstream.checking.findings import Finding
 from stepstream.checking.plan import MemoryPlan, show_bytes
@@ -17,13 +16,23 @@ from stepstream_workers.loading.ids import describe
 
 @dataclass
 class Report:
-    """What `check` found. A field is None where an error came first, or where it was not asked for."""
+    """What `check` found. A field is None where an error came first, or where it was not asked for.
+
+    Attributes:
+        config: The config that was checked.
+        findings: The errors and the warnings.
+        spec: The shapes and dtypes that a learner gets.
+        steps: How many steps were played and looked at, over all lanes.
+        episodes: How many episodes ended in them.
+        memory: The bytes that a run takes.
+        speed: The steps a second of one worker, without replay.
+        tuning: The sizes that `tune` timed, and its suggestion.
+    """
 
     config: Config
     findings: list[Finding] = field(default_factory=list)
     spec: Spec | None = None
     steps: int = 0
-    """How many were played and looked at."""
     episodes: int = 0
     memory: MemoryPlan | None = None
     speed: Speed | None = None
@@ -37,7 +46,7 @@ class Report:
     def warnings(self) -> list[Finding]:
         return [finding for finding in self.findings if not finding.is_error]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """What `--json` prints."""
         shapes = {name: {"shape": list(s.shape), "dtype": s.dtype.name} for name, s in self._shapes()}
         tuning = self.tuning

@@ -1,4 +1,4 @@
-"""Faults that show only in a sample: draws that ignore their key, and a step that resets by itself."""
+"""Finds a step that resets by itself, which shows only in a sample of episodes."""
 
 from __future__ import annotations
 
@@ -24,18 +24,6 @@ class Ending(NamedTuple):
     state_after: Leaves
     frame_before: Leaves
     frame_after: Leaves
-
-
-def key_faults(starts: Leaves, under_other_keys: Leaves) -> Iterator[Finding]:
-    if all(leaf.tobytes() == under_other_keys[path].tobytes() for path, leaf in starts.items()):
-        message = "env.reset ignores its key, so every episode starts alike; draw from it with jax.random"
-        yield Finding("reset-key", message, is_error=False)
-
-
-def randomizer_faults(drawn: Leaves) -> Iterator[Finding]:
-    if drawn and all((leaf == leaf[0]).all() for leaf in drawn.values()):
-        message = "env.randomize ignores its key, so every lane gets the same params; draw with jax.random"
-        yield Finding("reset-key", message, is_error=False)
 
 
 def self_reset_faults(states: Leaves, frames: Leaves, groups: Iterable[list[Ending]]) -> Iterator[Finding]:

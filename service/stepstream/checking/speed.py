@@ -13,6 +13,7 @@ import psutil
 from stepstream.checking.plan import Sizes
 from stepstream.config import Config, load_config
 from stepstream.errors import ConfigError
+from stepstream_workers.envs import Environment
 from stepstream_workers.loading.job import Job
 from stepstream_workers.sources import source_of
 
@@ -43,10 +44,11 @@ class Tuning(NamedTuple):
     """For `--set`, or for `overrides=`."""
 
 
-def measure(job: Job, envs: int, unroll: int) -> Speed:
+def measure(job: Job, env: Environment, envs: int, unroll: int) -> Speed:
+    """The rate of one worker of the job, at those sizes."""
     period = unroll if job.state_period == job.unroll else job.state_period
     sized = dataclasses.replace(job, envs=envs, unroll=unroll, state_period=period)
-    with contextlib.closing(source_of(sized)) as source:
+    with contextlib.closing(source_of(sized, env=env)) as source:
         return Speed(envs, unroll, source.measure(_TIMED_S), jax.devices()[0].device_kind)
 
 

@@ -4,38 +4,39 @@ from __future__ import annotations
 
 import pickle
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from stepstream.checking.findings import Fatal, Finding, running
+from stepstream_proto.pytrees import Action, EnvParams, EnvState
+from stepstream_proto.tree import Tree
 from stepstream_workers.envs import Environment
-from stepstream_workers.leaves import as_default_key, zero_action
+from stepstream_workers.leaves import KEY, as_default_key, shape_of, zero_action
 
-_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 _LANES = 2
 
 
 def trace_faults(env: Environment) -> list[Finding]:
+    """The faults that tracing a reset and two steps shows."""
     with running("env.get_action_space"):
         space = env.get_action_space(env.config)
     action = zero_action(space)
 
-    def reset(key: Any, params: Any) -> Any:
+    def reset(key: jax.Array, params: EnvParams) -> Tree:
         return env.reset(as_default_key(key), params, env.config)
 
-    def step(key: Any, state: Any, action: Any, params: Any) -> Any:
+    def step(key: jax.Array, state: EnvState, action: Action, params: EnvParams) -> Tree:
         return env.step(as_default_key(key), state, action, params, env.config)[:2]
 
     generators = _host_generators()
-    first = _traced("env.reset", reset, _KEY, params=env.params)
-    second = _traced("env.step", step, _KEY, first[1], action, params=env.params)
+    first = _traced("env.reset", reset, KEY, params=env.params)
+    second = _traced("env.step", step, KEY, first[1], action, params=env.params)
     found = list(_changes(first, "env.reset", second, "env.step"))
     if not any(finding.is_error for finding in found):
-        third = _traced("env.step", step, _KEY, second[1], action, params=env.params)
+        third = _traced("env.step", step, KEY, second[1], action, params=env.params)
         found += _changes(second, "the first step", third, "the second")
     if _host_generators() != generators:
         message = (
@@ -50,7 +51,7 @@ def _host_generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def _traced(name: str, function: Any, *lane_args: Any, params: Any) -> Any:
+def _traced(name: str, function: Callable[..., Tree], *lane_args: Tree, params: EnvParams) -> Tree:
     """The types of a lane's `(obs, state)`. Raises Fatal unless the function takes jit and vmap."""
     try:
         with running(name):
@@ -60,13 +61,13 @@ def _traced(name: str, function: Any, *lane_args: Any, params: Any) -> Any:
         if fatal.finding.kind == "crash" and _runs_eagerly(function, lane_args, params):
             fatal.finding = fatal.finding._replace(kind="jit", message=f"{name} cannot be jitted")
         raise
-    batched = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((_LANES, *leaf.shape), leaf.dtype), lane_args)
+    batched = jax.tree.map(lambda leaf: shape_of(leaf, _LANES), lane_args)
     with running(name, under_vmap=True):
         jax.eval_shape(jax.vmap(function, (*[0] * len(lane_args), None)), *batched, params)
     return result
 
 
-def _runs_eagerly(function: Any, lane_args: Any, params: Any) -> bool:
+def _runs_eagerly(function: Callable[..., Tree], lane_args: Tree, params: EnvParams) -> bool:
     try:
         function(*jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), lane_args), params)
     except Exception:
@@ -74,8 +75,8 @@ def _runs_eagerly(function: Any, lane_args: Any, params: Any) -> bool:
     return True
 
 
-def _changes(before: Any, before_name: str, after: Any, after_name: str) -> Iterator[Finding]:
-    def differ(what: str, old: Any, new: Any) -> str:
+def _changes(before: Tree, before_name: str, after: Tree, after_name: str) -> Iterator[Finding]:
+    def differ(what: str, old: object, new: object) -> str:
         return f"{what} {old} after {before_name}, but {new} after {after_name}"
 
     for name, old_tree, new_tree in zip(("obs", "state"), before, after, strict=True):
@@ -93,6 +94,6 @@ def _changes(before: Any, before_name: str, after: Any, after_name: str) -> Iter
                 yield Finding("dtype", message, is_error=not _gives_way(old, new))
 
 
-def _gives_way(old: Any, new: Any) -> bool:
+def _gives_way(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> bool:
     """Whether `old` is a Python number, as in `total=0`, that takes the dtype of `new` without loss."""
     return bool(old.weak_type and jnp.result_type(old.dtype.type(0).item(), new.dtype) == new.dtype)

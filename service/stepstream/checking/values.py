@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,14 @@ import numpy as np
 from stepstream.checking.findings import Finding
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
+from stepstream_proto.pytrees import Action, Observation
 from stepstream_proto.spaces import Box, Discrete, Space, parts
 from stepstream_proto.spec import Spec
+from stepstream_proto.tree import Tree
 from stepstream_workers.envs.stacking import is_action_mask
 
 
-def bad_numbers(finite: dict[str, Any], others: dict[str, Any], length: Any) -> Iterator[Finding]:
+def bad_numbers(finite: dict[str, Tree], others: dict[str, Tree], length: Array | None) -> Iterator[Finding]:
     """Finds NaN and infinity. In `others`, where both serve as placeholders, only NaN gets a warning."""
     for name, values in (finite | others).items():
         for path, leaf in jax.tree_util.tree_leaves_with_path(values):
@@ -32,7 +33,8 @@ def bad_numbers(finite: dict[str, Any], others: dict[str, Any], length: Any) -> 
                 yield Finding("nan", message, is_error=name in finite)
 
 
-def bad_actions(actions: Any, space: Space) -> Iterator[Finding]:
+def bad_actions(actions: Action, space: Space) -> Iterator[Finding]:
+    """Finds actions outside the space."""
     for part, chosen in zip(tree.leaves(parts(space)), map(np.asarray, tree.leaves(actions)), strict=True):
         low, high = (0, part.n - 1) if isinstance(part, Discrete) else (part.low, part.high)
         if (outside := np.argwhere((chosen < low) | (chosen > high))).size:
@@ -40,7 +42,7 @@ def bad_actions(actions: Any, space: Space) -> Iterator[Finding]:
             yield Finding("action", f"the policy chose {action}, which is outside {part}; clip or rescale it")
 
 
-def masked_actions(actions: Array, frame: Any, spec: Spec) -> Iterator[Finding]:
+def masked_actions(actions: Array, frame: Observation, spec: Spec) -> Iterator[Finding]:
     """Finds discrete actions that the action mask forbids, where it allows any. Each agent may have a row."""
     space = spec.action_space
     if isinstance(space, Discrete):

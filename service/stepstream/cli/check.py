@@ -8,7 +8,7 @@ import os
 import shutil
 import sys
 import textwrap
-from typing import Annotated, Any
+from typing import Annotated, TypedDict
 
 import typer
 
@@ -19,6 +19,13 @@ from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.versions import check_version
 
 _BUILT_IN = "built-in"
+
+
+class _Listing(TypedDict):
+    """A suite's ids, or why it has none."""
+
+    ids: list[str]
+    problem: str | None
 
 
 def check(
@@ -73,7 +80,7 @@ def envs(
             print(f"  {line}")
 
 
-def _entry(suite: str) -> dict[str, Any]:
+def _entry(suite: str) -> _Listing:
     if suite == _BUILT_IN:
         return {"ids": ids.env_names(), "problem": None}
     if not ids.is_installed(suite):

@@ -36,7 +36,11 @@ def play(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Play one episode here, and write it as a GIF."""
+    """Play one episode here, and write it as a GIF.
+
+    Frames are at most 480 pixels a side. An episode of over 500 steps shows every second state, or every
+    fourth and so on, and always its last.
+    """
     from stepstream.config import load_config
     from stepstream.runtime.jobs import job_of
     from stepstream_proto.files import write_atomically

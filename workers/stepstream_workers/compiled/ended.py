@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,7 +14,7 @@ _SMALL = 128
 class EndedLanes:
     """`done: bool[envs]` as a bit set, with a running count for each word of 32 lanes."""
 
-    def __init__(self, done: Any) -> None:
+    def __init__(self, done: jax.Array) -> None:
         self._envs = done.shape[0]
         bits = jnp.pad(done, (0, -self._envs % 32)).reshape(-1, 32).astype(np.uint32)
         self._words = jnp.sum(bits << np.arange(32, dtype=np.uint32), axis=1, dtype=np.uint32)
@@ -26,13 +25,13 @@ class EndedLanes:
             self._through = jnp.cumsum(self._counts, dtype=np.int32)
         self.count = self._through[-1]
 
-    def ranks(self) -> Any:
+    def ranks(self) -> jax.Array:
         """`int32[envs]`: how many lower lanes ended."""
         lower = (np.uint32(1) << np.arange(32, dtype=np.uint32)) - np.uint32(1)
         ranks = (self._through - self._counts)[:, None] + _count(self._words[:, None] & lower)
         return ranks.reshape(-1)[: self._envs]
 
-    def lanes(self, ranks: Any) -> Any:
+    def lanes(self, ranks: jax.Array) -> jax.Array:
         """The ended lane of each rank; `envs` or more where the rank is `count` or more."""
         method = "compare_all" if len(self._words) <= _SMALL else "scan_unrolled"
         index = jnp.searchsorted(self._through, ranks, side="right", method=method).astype(np.int32)
@@ -45,5 +44,5 @@ class EndedLanes:
         return index * 32 + bit.astype(np.int32)
 
 
-def _count(words: Any) -> Any:
+def _count(words: jax.Array) -> jax.Array:
     return lax.population_count(words).astype(np.int32)

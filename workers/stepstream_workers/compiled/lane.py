@@ -1,57 +1,56 @@
 """The rules of one lane, which is one copy of the environment: how an episode begins, and what a step does.
 
-They are pure functions, written for one lane and then vmapped by the scan and by `check`.
+They are pure functions, written for one lane and then vmapped by the program.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stepstream_proto.spec import SCALAR_REWARD, ArraySpec, Spec, reward_spec
+from stepstream_proto.pytrees import Action, EnvParams, EnvState, Extras, Observation, Params, PolicyState
+from stepstream_proto.spec import ArraySpec, Spec, reward_spec
+from stepstream_proto.tree import Tree
 from stepstream_workers.compiled import totals
 from stepstream_workers.envs.build import build_randomizer, env_of
 from stepstream_workers.envs.environment import Environment, unpack
-from stepstream_workers.info import split_info, watching_offers
+from stepstream_workers.info import split_info
 from stepstream_workers.leaves import (
+    KEY,
     as_default_key,
     cast,
     specs,
-    strong,
     zero_action,
 )
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import HostPolicy
-from stepstream_workers.rules import NUMBERS, Rules, as_arrays, widened_state, widest
-
-_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+from stepstream_workers.rules import Acted, Rules, as_array, as_arrays, widest
 
 
 class EpisodeState(NamedTuple):
     """The environment's side of a lane: all that `env.reset` replaces."""
 
-    env_state: Any
-    frame: Any
-    env_params: Any
+    env_state: EnvState
+    frame: Observation
+    env_params: EnvParams
     """None unless they are drawn at each reset."""
 
 
 class AgentState(NamedTuple):
     """The policy's side of a lane, and the episode's totals. Each episode begins with the same values."""
 
-    policy_state: Any
-    prev_action: Any
-    prev_reward: Any
+    policy_state: PolicyState
+    prev_action: Action
+    prev_reward: jax.Array
     """Of the shape of `spec.reward`, as are the return and its error."""
-    episode_return: Any
-    length: Any
-    return_error: Any
+    episode_return: jax.Array
+    length: jax.Array
+    return_error: jax.Array
     """What rounding has left out of `episode_return`; see `totals`."""
 
 
@@ -60,13 +59,13 @@ class StepResult(NamedTuple):
 
     episode: EpisodeState
     agent: AgentState
-    terminated: Any
-    truncated: Any
-    info: Any
-    extras: Any
-    said_done: Any
+    terminated: jax.Array
+    truncated: jax.Array
+    info: Tree
+    extras: Extras
+    said_done: jax.Array
     """The environment's own `done`, as a float, for `check`."""
-    end_info: Any
+    end_info: Tree
     """The entries of the environment's `info` that are kept only where an episode ends."""
 
 
@@ -79,18 +78,39 @@ class LaneRules(Rules):
     def __init__(self, job: Job, env: Environment | None = None) -> None:
         env = env_of(job) if env is None else env
         draw = build_randomizer(job.env, job.randomize, env)
-        self.randomize = draw and (lambda key, params: draw(as_default_key(key), params))
+        self.randomize: Callable[..., EnvParams] | None = draw and (
+            lambda key, params: draw(as_default_key(key), params)
+        )
         super().__init__(job, env)
         if isinstance(self.policy, HostPolicy):
             raise JobError(
                 f"a HostPolicy acts on NumPy arrays, and {ids.describe(job.env)} is a JAX environment, which "
                 "is compiled together with its policy; return a stepstream.Policy, or use a Gymnasium one"
             )
-        self._episode_types: EpisodeState | None = None
-        self._reward = SCALAR_REWARD
-        self.spec = self._holding_numbers(self._trace_spec)
+        self.episode_types: EpisodeState | None = None
+        """The shapes and dtypes that an episode's state is cast to. None only while they are being found."""
+        frame, stepped = self._trace_environment()
+        reward = ArraySpec.of(stepped.agent.prev_reward)
+        state, extras = self.trace_policy(frame, reward)
+        self.first_agent_state = self._first_agent_state(state, reward.shape)
+        self.spec = Spec(
+            frame=specs(frame),
+            act=specs(zero_action(self.space)),
+            info=specs(stepped.info),
+            extras=specs(extras),
+            policy_state=specs(state),
+            action_space=self.space,
+            envs=job.envs,
+            unroll=job.unroll,
+            n_frames=job.n_frames,
+            padding=job.padding,
+            layout=job.layout,
+            state_period=job.state_period,
+            end_info=specs(stepped.end_info),
+            reward=reward,
+        )
 
-    def begin(self, reset_key: Any, params_key: Any, env_params: Any) -> EpisodeState:
+    def begin(self, reset_key: jax.Array, params_key: jax.Array, env_params: EnvParams) -> EpisodeState:
         """Resets the environment."""
         drawn = None
         if self.randomize is not None and self.job.randomize_on_reset:
@@ -99,49 +119,34 @@ class LaneRules(Rules):
             "env.reset", self.env.reset(as_default_key(reset_key), env_params, self.env.config), "obs, state"
         )
         episode = EpisodeState(state, frame, drawn)
-        return episode if self._episode_types is None else cast(episode, self._episode_types)
+        return episode if self.episode_types is None else cast(episode, self.episode_types)
 
-    def step(
-        self,
-        weights: Any,
-        env_params: Any,
-        act_key: Any,
-        step_key: Any,
-        lane: Any,
-        obs: Any,
-        episode: EpisodeState,
-        agent: AgentState,
-    ) -> StepResult:
-        """Acts and steps, with no reset. The action and reward are the result's `agent.prev_*`."""
-        return self.apply(
-            env_params, step_key, self.choose(weights, act_key, lane, obs, agent), episode, agent
-        )
-
-    def choose(self, weights: Any, key: Any, lane: Any, obs: Any, agent: AgentState) -> tuple[Any, Any, Any]:
+    def choose(
+        self, weights: Params, key: jax.Array, lane: jax.Array, obs: Observation, agent: AgentState
+    ) -> Acted:
         """The policy's half of a step: its action, state and extras."""
         ctx = self.context(lane, agent.prev_action, agent.prev_reward, agent.length == 0)
         return self.act(weights, key, obs, agent.policy_state, ctx)
 
     def apply(
         self,
-        env_params: Any,
-        step_key: Any,
-        acted: tuple[Any, Any, Any],
+        env_params: EnvParams,
+        step_key: jax.Array,
+        acted: Acted,
         episode: EpisodeState,
         agent: AgentState,
     ) -> StepResult:
-        """The environment's half."""
+        """The environment's half of a step, with no reset. The result's `agent.prev_reward` is its reward."""
         job, (action, policy_state, extras) = self.job, acted
         env_params = env_params if episode.env_params is None else episode.env_params
-        with watching_offers() as replaced:
-            stepped = self.env.step(
-                as_default_key(step_key), episode.env_state, action, env_params, self.env.config
-            )
+        stepped = self.env.step(
+            as_default_key(step_key), episode.env_state, action, env_params, self.env.config
+        )
         frame, state, reward, done, info = unpack("env.step", stepped, "obs, state, reward, done, info")
         reward, length = _as_reward(reward), totals.count_step(agent.length)
         total, error = totals.add_reward(agent.episode_return, agent.return_error, reward, length)
         terminated, truncated, info = self._flags(_scalar("done", done, bool), info, length)
-        info, end_info = split_info(info, job, self.env.optional_info, replaced(state, info))
+        info, end_info = split_info(info, job, self.env.optional_info)
         outcome = StepResult(
             EpisodeState(state, frame, episode.env_params),
             AgentState(policy_state, action, reward, total, length, error),
@@ -152,13 +157,13 @@ class LaneRules(Rules):
             _scalar("done", done, np.float32),
             jax.tree.map(jnp.asarray, end_info),
         )
-        if self._episode_types is None:
+        if self.episode_types is None:
             return outcome
         return outcome._replace(episode=cast(outcome.episode, episode), agent=cast(outcome.agent, agent))
 
-    def _flags(self, done: Any, info: Any, length: Any) -> tuple[Any, Any, Any]:
+    def _flags(self, done: jax.Array, info: Tree, length: jax.Array) -> tuple[jax.Array, jax.Array, Tree]:
         """Termination, truncation, and `info` without them."""
-        given: dict[str, Any] = {}
+        given: dict[str, jax.Array] = {}
         if isinstance(info, Mapping):
             info = dict(info)
             given = {k: _scalar(k, info.pop(k), bool) for k in ("terminated", "truncated") if k in info}
@@ -169,108 +174,50 @@ class LaneRules(Rules):
             truncated |= length >= limit
         return terminated, truncated, {} if info is None else info
 
-    def _trace_spec(self) -> Spec:
-        """The Spec. The policy sees the last reward, so it is traced again if that proves to be a vector.
+    def _first_agent_state(self, policy_state: PolicyState, reward_shape: tuple[int, ...]) -> AgentState:
+        zero: Tree = np.zeros(reward_shape, np.float32)[()]
+        length: Tree = np.int32(0)
+        return AgentState(policy_state, zero_action(self.space), zero, zero, length, zero)
 
-        Asking the environment first would cost every job one more trace of it.
+    def _trace_environment(self) -> tuple[Observation, StepResult]:
+        """Sets `episode_types`, and returns the shapes of a frame and of a step. The policy plays no part.
+
+        A leaf whose dtype differs between a reset and a step gets the wider one.
         """
-        assumed, self._episode_types = self._reward, None
-        try:
-            spec = self._trace_first_step()
-            self._reward = spec.reward
-        except Exception:
-            with contextlib.suppress(Exception):  # the first error is the one to show
-                self._reward = self._trace_reward()
-            if self._reward == assumed:
-                raise
-        if self._reward == assumed:
-            return spec
-        self._episode_types = None
-        return self._trace_first_step()
-
-    def _trace_reward(self) -> ArraySpec:
-        """The reward's spec, from the environment alone."""
-
-        def first_reward(key: Any, env_params: Any, action: Any) -> Any:
-            episode = jax.tree.map(jnp.asarray, self.begin(key, key, env_params))
-            env_params = env_params if episode.env_params is None else episode.env_params
-            stepped = self.env.step(
-                as_default_key(key), episode.env_state, action, env_params, self.env.config
-            )
-            return _as_reward(stepped[2])
-
-        return ArraySpec.of(jax.eval_shape(first_reward, _KEY, self.env_params, zero_action(self.space)))
-
-    def _trace_first_step(self) -> Spec:
-        """Traces one reset and one step. A leaf whose dtype differs between them gets the wider one."""
-        action, zero = zero_action(self.space), np.zeros(self._reward.shape, np.float32)[()]
-        agent = AgentState(strong(self.policy.state), action, zero, zero, np.int32(0), zero)
 
         def first_step(
-            key: Any, weights: Any, env_params: Any, agent: AgentState
+            key: jax.Array, params: EnvParams, agent: AgentState
         ) -> tuple[EpisodeState, StepResult]:
-            episode = jax.tree.map(jnp.asarray, self.begin(key, key, env_params))
-            obs = self.observe(self.stacker and self.stacker.start(episode.frame), episode.frame)
-            return episode, self.step(weights, env_params, key, key, jnp.int32(0), obs, episode, agent)
+            episode = jax.tree.map(jnp.asarray, self.begin(key, key, params))
+            return episode, self.apply(params, key, (agent.prev_action, None, {}), episode, agent)
 
-        begun, outcome = jax.eval_shape(first_step, _KEY, self.weights, self.env_params, agent)
-        after = outcome.episode
-        self._episode_types = EpisodeState(
+        arguments = KEY, self.env_params, self._first_agent_state(None, ())
+        begun, stepped = jax.eval_shape(first_step, *arguments)
+        after = stepped.episode
+        self.episode_types = EpisodeState(
             widest("the environment's state", "env.reset", begun.env_state, "env.step", after.env_state),
             widest("the observation", "env.reset", begun.frame, "env.step", after.frame),
             begun.env_params,
         )
-        first_state = widened_state(agent.policy_state, outcome.agent.policy_state)
-        self.first_agent_state, state = agent._replace(policy_state=first_state), _shapes(first_state)
-        given = begun, _shapes(agent.policy_state)
-        if jax.tree.leaves((self._episode_types, state)) != jax.tree.leaves(given):  # nodes may define ==
-            # Wider inputs can widen `info` and `extras` in turn.
-            outcome = jax.eval_shape(first_step, _KEY, self.weights, self.env_params, self.first_agent_state)[
-                1
-            ]
-        job = self.job
-        return Spec(
-            frame=specs(self._episode_types.frame),
-            act=specs(action),
-            info=specs(outcome.info),
-            extras=specs(outcome.extras),
-            policy_state=specs(state),
-            action_space=self.space,
-            envs=job.envs,
-            unroll=job.unroll,
-            n_frames=job.n_frames,
-            padding=job.padding,
-            layout=job.layout,
-            state_period=job.state_period,
-            end_info=specs(outcome.end_info),
-            reward=ArraySpec.of(outcome.agent.prev_reward),
-        )
+        if jax.tree.leaves(self.episode_types) != jax.tree.leaves(begun):  # nodes may define ==
+            # A wider state can widen `info` in turn. JAX would reuse its trace of the same function.
+            stepped = jax.eval_shape(lambda *values: first_step(*values)[1], *arguments)
+        return self.episode_types.frame, stepped
 
 
-def _shapes(values: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), values)
-
-
-def _as_reward(value: Any) -> Any:
-    """`f32[]`, or `f32[agents]`."""
-    if not isinstance(value, NUMBERS | list | tuple):
-        raise JobError(
-            f"env.step returned a {type(value).__name__} for reward; it must be one number, or an array with "
-            "one for each agent"
-        )
-    value = jnp.asarray(value)
+def _as_reward(value: object) -> jax.Array:
+    """A reward as `f32[]`, or `f32[agents]`."""
+    reward = as_array(value, "env.step", "reward; it must be one number, or an array with one for each agent")
     with as_job_error():
-        spec = reward_spec(value.shape)
-    return value.reshape(spec.shape).astype(spec.dtype)
+        spec = reward_spec(reward.shape)
+    return reward.reshape(spec.shape).astype(spec.dtype)
 
 
-def _scalar(name: str, value: Any, dtype: Any) -> Any:
-    if not isinstance(value, NUMBERS | list | tuple):
-        raise JobError(f"env.step returned a {type(value).__name__} for {name}; it must be one number")
-    value = jnp.asarray(value)
-    if value.size != 1:
+def _scalar(name: str, value: object, dtype: type) -> jax.Array:
+    flag = as_array(value, "env.step", f"{name}; it must be one number")
+    if flag.size != 1:
         raise JobError(
-            f"env.step returned a {name} of shape {value.shape}; it must be one number, since a lane is one "
+            f"env.step returned a {name} of shape {flag.shape}; it must be one number, since a lane is one "
             "game and ends as a whole"
         )
-    return value.reshape(()).astype(dtype)
+    return flag.reshape(()).astype(dtype)

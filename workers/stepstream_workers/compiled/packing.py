@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,20 @@ from jax import lax
 
 from stepstream_proto import tree
 from stepstream_proto.layout import Column
-from stepstream_workers.leaves import raw
+from stepstream_proto.spec import ArraySpec
+from stepstream_proto.tree import Tree
+from stepstream_workers.keys import Integers
+from stepstream_workers.leaves import raw, shape_of
 
-Sections = dict[str, Any]
+Sections = dict[str, jax.Array]
 
 
-def as_bits(leaf: Any, leading: int) -> Any:
+def shapes(specs: dict[str, ArraySpec]) -> dict[str, jax.ShapeDtypeStruct]:
+    """Sections to compile for."""
+    return {name: shape_of(spec) for name, spec in specs.items()}
+
+
+def as_bits(leaf: jax.Array, leading: int) -> jax.Array:
     """The same bits as unsigned integers, with all axes after the `leading` ones made one."""
     leaf = jnp.asarray(raw(leaf))
     unsigned = np.dtype(f"u{leaf.dtype.itemsize}")
@@ -25,13 +32,13 @@ def as_bits(leaf: Any, leading: int) -> Any:
     return bits.reshape(*leaf.shape[:leading], math.prod(leaf.shape[leading:]))
 
 
-def _pairs(columns: Any, values: Any) -> list[tuple[Column, Any]]:
+def _pairs(columns: Tree, values: Tree) -> list[tuple[Column, jax.Array]]:
     pairs = zip(tree.leaves(columns), jax.tree.leaves(values), strict=True)
     return [(column, leaf) for column, leaf in pairs if column.spec.size]
 
 
 def write(
-    sections: Sections, columns: Any, values: Any, corner: tuple[Any, ...], axis: int | None
+    sections: Sections, columns: Tree, values: Tree, corner: tuple[Integers | int, ...], axis: int | None
 ) -> Sections:
     """Puts `values`, in place, with their first record at `corner`.
 
@@ -49,7 +56,7 @@ def write(
     return sections
 
 
-def scatter(sections: Sections, columns: Any, values: Any, rows: Any) -> Sections:
+def scatter(sections: Sections, columns: Tree, values: Tree, rows: jax.Array) -> Sections:
     """Puts each of `values` at its row. No two rows are the same, and rows past the end are dropped."""
     sections = dict(sections)
     for column, leaf in _pairs(columns, values):

@@ -6,17 +6,21 @@ them only if one is not zero, which takes a very long episode: stored states mos
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from stepstream_proto.codec import Array
+from stepstream_proto.spec import ArraySpec
+from stepstream_proto.tree import Tree
 from stepstream_workers.compiled.packing import Sections, as_bits
-from stepstream_workers.compiled.scan import Lanes
-from stepstream_workers.leaves import from_raw, raw, raw_shape
+from stepstream_workers.compiled.program import Lanes
+from stepstream_workers.leaves import from_raw, raw_shape
 from stepstream_workers.loading.job import JobError
+
+_ERRORS = "state_errors"
 
 
 class StateCodec:
@@ -24,34 +28,35 @@ class StateCodec:
 
     def __init__(self, like: Lanes) -> None:
         self.like = like
-        self._leaves, self._structure = jax.tree.flatten(_without_errors(like))
-        self._raw = [raw_shape(leaf) for leaf in self._leaves]
-        self._order = sorted(range(len(self._raw)), key=lambda i: -self._raw[i].dtype.itemsize)
-        self._keys = [i for i, leaf in enumerate(self._leaves) if leaf is not self._raw[i]]
-        self.nbytes = sum(leaf.size * leaf.dtype.itemsize for leaf in self._raw)
-
-    def encode(self, lanes: Lanes) -> Array:
-        """For lanes that are in the host's memory."""
-        leaves = jax.tree.leaves(_without_errors(lanes))
-        for i in self._keys:
-            leaves[i] = raw(leaves[i])
-        return _join([np.asarray(leaves[i]) for i in self._order], np.asarray(lanes.agent.return_error))
+        self._leaves, self._structure = jax.tree.flatten(_with_errors(like, None))
+        self._raw = [ArraySpec.of(raw_shape(leaf)) for leaf in self._leaves]
+        self.nbytes = sum(leaf.nbytes for leaf in self._raw)
+        self._groups: dict[str, list[int]] = {}
+        """The leaves of each element width, in the order of the bytes."""
+        for i in sorted(range(len(self._raw)), key=lambda i: -self._raw[i].dtype.itemsize):
+            self._groups.setdefault(f"state{self._raw[i].dtype.itemsize}", []).append(i)
+        self.sections = {
+            name: ArraySpec((sum(self._raw[i].size for i in group),), np.dtype(f"u{name[-1]}"))
+            for name, group in self._groups.items()
+        } | {_ERRORS: ArraySpec.of(like.agent.return_error)}
+        """What `to_sections` gives."""
 
     def to_sections(self, lanes: Lanes) -> Sections:
         """On the device: one flat array for each element width, to travel with a chunk's sections."""
-        leaves = jax.tree.leaves(_without_errors(lanes))
-        groups: dict[str, list[Any]] = {"state_errors": [lanes.agent.return_error.reshape(-1)]}
-        for i in self._order:
-            groups.setdefault(f"state{self._raw[i].dtype.itemsize}", []).append(as_bits(leaves[i], 0))
-        return {name: jnp.concatenate(parts) for name, parts in groups.items()}
+        bits = [as_bits(leaf, 0) for leaf in jax.tree.leaves(_with_errors(lanes, None))]
+        sections = {name: jnp.concatenate([bits[i] for i in group]) for name, group in self._groups.items()}
+        return sections | {_ERRORS: lanes.agent.return_error}
 
-    def pop_encoded(self, sections: dict[str, Array]) -> Array:
-        """On the host: removes what `to_sections` made, and returns the same bytes as `encode`."""
-        parts = [sections.pop(name) for width in (8, 4, 2, 1) if (name := f"state{width}") in sections]
-        return _join(parts, sections.pop("state_errors"))
+    def pop_bytes(self, sections: dict[str, Array]) -> Array:
+        """On the host: takes out of `sections` what `to_sections` made, and returns the resume state."""
+        parts = [sections.pop(name).view(np.uint8) for name in self._groups]
+        if np.count_nonzero(errors := sections.pop(_ERRORS)):
+            parts.append(errors.reshape(-1).view(np.uint8))
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def decode(self, data: Array) -> Lanes:
-        errors = np.zeros(self.like.agent.return_error.shape, np.float32)
+        """The lanes of a resume state, on the device."""
+        errors = np.zeros(self.sections[_ERRORS].shape, np.float32)
         if data.size == self.nbytes + errors.nbytes:
             errors = data[self.nbytes :].view(np.float32).reshape(errors.shape)
         elif data.size != self.nbytes:
@@ -59,22 +64,20 @@ class StateCodec:
                 f"the saved state has {data.size} bytes, but this environment and policy keep {self.nbytes}; "
                 "resume with the code and settings that saved it"
             )
-        leaves: list[Any] = [None] * len(self._raw)
-        offset = 0
-        for i in self._order:
-            plain = self._raw[i]
-            size = plain.size * plain.dtype.itemsize
-            leaf = jnp.array(data[offset : offset + size].view(plain.dtype).reshape(plain.shape))
-            leaves[i] = from_raw(leaf, self._leaves[i])
-            offset += size
-        lanes: Lanes = jax.tree.unflatten(self._structure, leaves)
-        return lanes._replace(agent=lanes.agent._replace(return_error=jnp.array(errors)))
+        leaves, offset = list(self._leaves), 0
+        for i in itertools.chain(*self._groups.values()):
+            spec = self._raw[i]
+            leaf = data[offset : offset + spec.nbytes].view(spec.dtype).reshape(spec.shape)
+            leaves[i] = from_raw(_on_device(leaf), self._leaves[i])
+            offset += spec.nbytes
+        return _with_errors(jax.tree.unflatten(self._structure, leaves), _on_device(errors))
 
 
-def _without_errors(lanes: Lanes) -> Lanes:
-    return lanes._replace(agent=lanes.agent._replace(return_error=None))
+def _with_errors(lanes: Lanes, errors: Tree) -> Lanes:
+    return lanes._replace(agent=lanes.agent._replace(return_error=errors))
 
 
-def _join(parts: list[Array], errors: Array) -> Array:
-    flat = [part.reshape(-1).view(np.uint8) for part in ([*parts, errors] if errors.any() else parts)]
-    return flat[0] if len(flat) == 1 else np.concatenate(flat)
+def _on_device(array: Array) -> jax.Array:
+    """A copy that the program may overwrite. The bytes that it is made from may change, or be read-only."""
+    copy: jax.Array = jax.device_put(array.copy(), may_alias=False)
+    return copy

@@ -7,8 +7,7 @@ a plain sum drifts, and at 2**24 no longer grows by 1.
 
 from __future__ import annotations
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,12 +16,14 @@ PLAIN_STEPS, PLAIN_RETURN = 4096, 2.0**24
 """Within both, no error is carried. Datasets chain their parts by hashes of a state that holds this sum."""
 
 
-def count_step(length: Any) -> Any:
-    # Read as unsigned, since a stored state may hold a length that has overflowed.
+def count_step(length: jax.Array) -> jax.Array:
+    """The length after one more step. It is read as unsigned, since a stored one may have overflowed."""
     return jnp.minimum(length.astype(np.uint32), MAX_LENGTH - 1).astype(np.int32) + 1
 
 
-def add_reward(total: Any, error: Any, reward: Any, length: Any) -> tuple[Any, Any]:
+def add_reward(
+    total: jax.Array, error: jax.Array, reward: jax.Array, length: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """The return with the `length`-th reward, and what rounding has left out of it, agent by agent."""
     plain = total + reward
     added = plain - total

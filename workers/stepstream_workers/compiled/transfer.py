@@ -1,7 +1,7 @@
-"""How a chunk reaches the host: as views on a CPU, and from an accelerator in one asynchronous copy.
+"""How a chunk gets from an accelerator to the host: as one buffer, to pinned memory, while the next computes.
 
 The ends section has room for every step to end an episode, and is mostly empty. So a copy takes only its
-first rows: as many as recent chunks have needed. A chunk with more ends than that costs a second copy.
+first rows: as many as the last 64 chunks have needed. A chunk with more ends than that costs a second copy.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +20,8 @@ from jax import lax
 from stepstream_proto.codec import Array, aligned
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import ArraySpec
-from stepstream_workers.compiled.packing import Sections
-from stepstream_workers.compiled.scan import Lanes, device_sections
-from stepstream_workers.compiled.state import StateCodec
+from stepstream_workers import compiler
+from stepstream_workers.compiled.packing import Sections, shapes
 from stepstream_workers.nans import has_nan
 
 END_SHARES = (1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
@@ -32,112 +32,82 @@ _RECENT_CHUNKS = 64
 _HEADROOM = 1.125
 
 
-class Transfer(Protocol):
-    """A way from the device to the host."""
+class Copy(NamedTuple):
+    """A packed chunk on its way to the host."""
 
-    keeps_lanes: bool
-    """Whether `finish` reads the lanes, which the next chunk then must not overwrite."""
-
-    def compile(self) -> None: ...
-
-    def begin(self, sections: Sections, lanes: Lanes) -> Any:
-        """Starts on a chunk that may still be computing, and returns what `finish` needs. It never waits."""
-
-    def finish(self, sections: Sections, begun: Any) -> tuple[dict[str, Array], Array]:
-        """Waits for the sections and the resume state's bytes. The ends may have unused rows."""
-
-
-class Views:
-    """The transfer of a CPU, whose buffers NumPy reads where they are."""
-
-    keeps_lanes = True
-
-    def __init__(self, codec: StateCodec) -> None:
-        self._codec = codec
-
-    def compile(self) -> None:
-        """There is nothing to compile."""
-
-    def begin(self, sections: Sections, lanes: Lanes) -> Lanes:
-        return lanes
-
-    def finish(self, sections: Sections, begun: Lanes) -> tuple[dict[str, Array], Array]:
-        return {name: np.asarray(part) for name, part in sections.items()}, self._codec.encode(begun)
+    rows: int
+    """How many of the ends it has room for."""
+    buffer: jax.Array
 
 
 class PackedCopy:
-    """The transfer of an accelerator: it packs a chunk into one buffer, and copies that to pinned memory.
+    """Packs a chunk's `buffers` into one on the device, and copies that to the host.
 
     `pinned` and `end_shares` may be changed before `compile`, to time their alternatives.
     """
 
-    keeps_lanes = False
-
-    def __init__(self, layout: Layout, codec: StateCodec) -> None:
-        self._layout, self._codec = layout, codec
+    def __init__(self, layout: Layout, buffers: dict[str, ArraySpec]) -> None:
+        self._layout, self._buffers = layout, buffers
         self.pinned = any(memory.kind == "pinned_host" for memory in jax.devices()[0].addressable_memories())
         self.end_shares: tuple[float, ...] = END_SHARES
         self.second_copies = 0
         self._recent_ends: collections.deque[int] = collections.deque(maxlen=_RECENT_CHUNKS)
-        state = jax.eval_shape(codec.to_sections, codec.like)
-        self._fixed = layout.fixed | {name: ArraySpec.of(part) for name, part in state.items()}
-        self._fixed[MAY_HAVE_NAN] = ArraySpec((1,), np.dtype(np.uint32))
-        self._packers: dict[int, Any] = {}
+        self._packers: dict[int, Callable[..., jax.Array]] = {}
 
     def compile(self) -> None:
-        sections = shapes(device_sections(self._layout))
         for rows in {math.ceil(share * self._layout.spec.chunk_steps) for share in self.end_shares}:
-            pack = jax.jit(functools.partial(self._pack, rows))
-            self._packers[rows] = pack.lower(sections, self._codec.like).compile()
+            self._packers[rows] = compiler.compiled(
+                functools.partial(self._pack, rows), shapes(self._buffers)
+            )
 
-    def begin(self, sections: Sections, lanes: Lanes) -> tuple[int, Any]:
+    def begin(self, sections: Sections) -> Copy:
+        """Starts to copy a chunk that may still be computing. It never waits."""
         wanted = _HEADROOM * max(self._recent_ends, default=math.inf)
         rows = min((rows for rows in self._packers if rows >= wanted), default=max(self._packers))
-        return rows, self._start_copy(self._packers[rows](sections, lanes))
+        return Copy(rows, self._start_copy(self._packers[rows](sections)))
 
-    def finish(self, sections: Sections, begun: tuple[int, Any]) -> tuple[dict[str, Array], Array]:
-        rows, packed = begun
-        data, offset, on_host = _arrived(packed).view(np.uint8), 0, {}
-        for name, spec in self._places(rows).items():
+    def finish(self, sections: Sections, copy: Copy) -> dict[str, Array]:
+        """Waits for the sections on the host. The ends may have unused rows."""
+        data, offset, on_host = _arrived(copy.buffer).view(np.uint8), 0, {}
+        for name, spec in self._places(copy.rows).items():
             on_host[name] = data[offset : offset + spec.nbytes].view(spec.dtype).reshape(spec.shape)
             offset += aligned(spec.nbytes)
         self._recent_ends.append(int(on_host["ends_before"][-1]))
-        if self._recent_ends[-1] > rows:
+        if self._recent_ends[-1] > copy.rows:
             # Whole, since a kernel that sliced them would wait behind the next chunk's.
             copies = {name: self._start_copy(sections[name]) for name in self._layout.ends.sections}
-            on_host |= {name: _arrived(copy) for name, copy in copies.items()}
+            on_host |= {name: _arrived(whole) for name, whole in copies.items()}
             del on_host[MAY_HAVE_NAN]  # which spoke only for the first rows
             self.second_copies += 1
-        return on_host, self._codec.pop_encoded(on_host)
+        return on_host
 
     def _places(self, rows: int) -> dict[str, ArraySpec]:
-        return self._fixed | self._layout.ends.shaped(rows)
+        """The packed buffer's parts, in order."""
+        flag = {MAY_HAVE_NAN: ArraySpec((1,), np.dtype(np.uint32))}
+        return self._buffers | self._layout.ends.shaped(rows) | flag
 
-    def _pack(self, rows: int, sections: Sections, lanes: Lanes) -> Any:
-        sections, parts = sections | self._codec.to_sections(lanes), []
-        ends = {name: sections[name][:rows] for name in self._layout.ends.sections}
-        sections[MAY_HAVE_NAN] = has_nan(sections | ends, self._layout).astype(np.uint32)[None]
+    def _pack(self, rows: int, sections: Sections) -> jax.Array:
+        sections = sections | {name: sections[name][:rows] for name in self._layout.ends.sections}
+        sections[MAY_HAVE_NAN] = has_nan(sections, self._layout).astype(np.uint32)
         # XLA copies a section once more to change its width, so the buffer has that of the largest.
         width = max(self._layout.fixed.values(), key=lambda spec: spec.nbytes).dtype.itemsize
+        parts = []
         for name, spec in self._places(rows).items():
-            flat = sections[name][: spec.shape[0]].reshape(-1)
-            flat = jnp.pad(flat, (0, (aligned(spec.nbytes) - spec.nbytes) // spec.dtype.itemsize))
+            padding = (aligned(spec.nbytes) - spec.nbytes) // spec.dtype.itemsize
+            flat = jnp.pad(sections[name].reshape(-1), (0, padding))
             if spec.dtype.itemsize < width:
                 flat = flat.reshape(-1, width // spec.dtype.itemsize)
             parts.append(lax.bitcast_convert_type(flat, np.dtype(f"u{width}")).reshape(-1))
         return jnp.concatenate(parts)
 
-    def _start_copy(self, array: Any) -> Any:
+    def _start_copy(self, array: jax.Array) -> jax.Array:
         if self.pinned:
-            return jax.device_put(array, array.sharding.with_memory_kind("pinned_host"), may_alias=False)
-        array.copy_to_host_async()  # through a staging buffer, and then one thread's copy
+            array = jax.device_put(array, array.sharding.with_memory_kind("pinned_host"), may_alias=False)
+        else:
+            array.copy_to_host_async()  # through a staging buffer, and then one thread's copy
         return array
 
 
-def shapes(specs: dict[str, ArraySpec]) -> Sections:
-    return {name: jax.ShapeDtypeStruct(spec.shape, spec.dtype) for name, spec in specs.items()}
-
-
-def _arrived(copy: Any) -> Array:
-    """Of pinned memory, NumPy gets a view."""
+def _arrived(copy: jax.Array) -> Array:
+    """The copy's values, once they are there. Of pinned memory, NumPy gets a view."""
     return np.asarray(copy.block_until_ready())

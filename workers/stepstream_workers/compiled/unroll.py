@@ -1,26 +1,31 @@
-"""One worker's compiled unroll, and the state that it carries from chunk to chunk."""
+"""The ChunkSource of a JAX environment: it drives the compiled program, and keeps its lanes."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.codec import Buffer
+from stepstream_proto.spec import ArraySpec
+from stepstream_workers import compiler
 from stepstream_workers.compiled.lane import LaneRules
-from stepstream_workers.compiled.packing import Sections
-from stepstream_workers.compiled.scan import Inputs, Lanes, Scan, device_sections
+from stepstream_workers.compiled.packing import Sections, shapes
+from stepstream_workers.compiled.program import Inputs, Lanes, Program, Unrolled, device_sections
 from stepstream_workers.compiled.state import StateCodec
-from stepstream_workers.compiled.transfer import MAY_HAVE_NAN, PackedCopy, Transfer, Views, shapes
-from stepstream_workers.compiler import gpu_options
+from stepstream_workers.compiled.transfer import MAY_HAVE_NAN, Copy, PackedCopy
 from stepstream_workers.envs.environment import Environment
-from stepstream_workers.keys import Purpose
+from stepstream_workers.keys import Purpose, step_keys
 from stepstream_workers.leaves import ParamsDecoder
 from stepstream_workers.loading.job import Job
-from stepstream_workers.source import Source
+from stepstream_workers.source import Source, Watched
 
 _RESET_TRIAL_S = 0.25
 
@@ -33,67 +38,107 @@ class Pending(NamedTuple):
     streak: int
     """How many chunks in a row, this one included, have that version."""
     sections: Sections
-    begun: Any
-    """What the transfer needs to finish."""
+    copy: Copy | None
+    """Its packed copy, on the way to the host. None where NumPy reads the sections in place."""
+    watched: Watched
 
     def wait(self) -> None:
         """Returns when the chunk is computed, before it has reached the host. Call it before `fetch`."""
         self.sections["ends_before"].block_until_ready()
 
 
-class Unroll(Source[Pending]):
-    """The source of a JAX environment: one compiled scan for each chunk.
+class _Executables:
+    """A Program's functions, each compiled when it is first needed. A process's workers can share them."""
 
-    Under fixed weights, the steps depend only on the job, `worker` and the kind of device. `packed` copies
-    each chunk to the host as one buffer; by default it does so on accelerators.
+    def __init__(self, program: Program, inputs: Inputs, *, packed: bool) -> None:
+        self.program, self._inputs, self._repeatable = program, inputs, program.rules.job.repeatable
+        self.codec = StateCodec(program.lane_shapes())
+        self.buffers = device_sections(program.layout) | self.codec.sections
+        """What the device writes for each chunk: its sections, and the lanes as a resume state."""
+        self.transfer = PackedCopy(program.layout, self.buffers) if packed else None
+        self.unroll: Callable[..., Unrolled] | None = None
+
+    @functools.cached_property
+    def first_lanes(self) -> Callable[..., Lanes]:
+        return compiler.compiled(self.program.first_lanes, self._inputs, repeatable=self._repeatable)
+
+    def compile_unroll(self, program: Program) -> Callable[..., Unrolled]:
+        """`program.unroll`, in place, with the lanes' resume state among its sections."""
+
+        def unroll(lanes: Lanes, buffers: Sections, inputs: Inputs) -> Unrolled:
+            out = program.unroll(lanes, buffers, inputs)
+            return out._replace(sections=out.sections | self.codec.to_sections(out.lanes))
+
+        arguments = self.codec.like, shapes(self.buffers), self._inputs
+        return compiler.compiled(unroll, *arguments, donate=(0, 1), repeatable=self._repeatable)
+
+
+class Unroll(Source[Pending]):
+    """The source of a JAX environment: one call of its compiled Program for each chunk.
+
+    Under fixed weights, the steps depend only on the job, `worker` and the kind of device.
+
+    Args:
+        packed: whether to copy each chunk to the host as one buffer. By default it does on accelerators.
+        env: the job's environment, if that is built already.
+        like: another worker's source of the same job, whose rules and executables this one shares.
+        watch: whether to keep each chunk's last step in `watched`.
     """
 
     rules: LaneRules
 
     def __init__(
-        self, job: Job, worker: int = 0, *, packed: bool | None = None, env: Environment | None = None
+        self,
+        job: Job,
+        worker: int = 0,
+        *,
+        packed: bool | None = None,
+        env: Environment | None = None,
+        like: Unroll | None = None,
+        watch: bool = False,
     ) -> None:
-        super().__init__(LaneRules(job, env), worker)
+        super().__init__(like.rules if like else LaneRules(job, env), worker)
         weights = self.deal.stacked() if self.deal else self.rules.weights
-        self._weights, self._env_params = jax.device_put((weights, self.rules.env_params))
+        params_key = step_keys(job.seed, worker, 0, 1)[0, Purpose.PARAMS]
+        self._weights, self._env_params, self._params_key = jax.device_put(
+            (weights, self.rules.env_params, params_key)
+        )
         self._env_decoder = ParamsDecoder(self.rules.env_params, "the environment's params")
-        self._params_key = self._keys.get(worker, 0, 1)[0, Purpose.PARAMS]
-        self._scan = Scan(self.rules, self.layout, reset_all=job.reset == "all", deal=self.deal)
-        self._first_lanes = jax.jit(self._scan.first_lanes).lower(self._inputs())
-        lanes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._first_lanes.out_info)
-        self._state = StateCodec(lanes)
-        packed = not self.on_cpu if packed is None else packed
-        self.transfer: Transfer = PackedCopy(self.layout, self._state) if packed else Views(self._state)
-        self._begin: Any = None
-        self._run: Any = None
+        if like and not self.deal:  # a deal's blocks are compiled in, and differ from worker to worker
+            self._compiled: _Executables = like._compiled
+        else:
+            program = Program(self.rules, self.layout, self.deal, reset_all=job.reset == "all", watch=watch)
+            packed = not self.on_cpu if packed is None else packed
+            self._compiled = _Executables(program, self._inputs(), packed=packed)
+        self.transfer = self._compiled.transfer
         self._lanes: Lanes | None = None
         self._spare: list[Sections] = []
 
     @property
     def state_bytes(self) -> int:
         """The size of a resume state. During a very long episode it has four more bytes for each return."""
-        return self._state.nbytes
+        return self._compiled.codec.nbytes
 
     def compile(self) -> None:
-        """Compiles once; nothing that happens later compiles again."""
-        if self._run is not None:
+        """Compiles the program, once: no later change of weights or parameters compiles again."""
+        if self._compiled.unroll is not None:
             return
-        self._begin = self._first_lanes.compile(self._options())
-        self._run = self._compiled(self._scan)
-        self.transfer.compile()
+        self._compiled.unroll = self._compiled.compile_unroll(self._compiled.program)
+        if self.transfer:
+            self.transfer.compile()
         if self.job.reset == "auto" and not (self.on_cpu or self.job.repeatable):
             self.keep_faster_reset()
 
     def keep_faster_reset(self) -> None:
         """Times both ways to reset. On an accelerator, resetting every lane can cost less than a loop."""
-        programs = self._run, self._compiled(Scan(self.rules, self.layout, reset_all=True, deal=self.deal))
-        rates = []
-        for self._run in programs:
-            rates.append(self.measure(_RESET_TRIAL_S))
-        self._run = programs[rates.index(max(rates))]
+        compiled, rate = self._compiled, self.measure(_RESET_TRIAL_S)
+        resetting_ended = compiled.unroll
+        compiled.unroll = compiled.compile_unroll(dataclasses.replace(compiled.program, reset_all=True))
+        if self.measure(_RESET_TRIAL_S) <= rate:
+            compiled.unroll = resetting_ended
 
     def measure(self, seconds: float) -> float:
-        """Its own lanes are left as they were."""
+        """Steps a second over a short trial, which leaves the lanes unchanged."""
         kept = self._lanes
         rate = super().measure(seconds)
         self._lanes = kept
@@ -103,37 +148,43 @@ class Unroll(Source[Pending]):
         """Begins a fresh episode in every lane, with chunk `seq` next."""
         self.compile()
         self.seq, self.streak = seq, 0
-        self._lanes = self._begin(self._inputs())
+        self._lanes = self._compiled.first_lanes(self._inputs())
 
     def resume(self, state: ResumeState) -> None:
         """Carries on exactly where the chunk that had this state stopped."""
         self.compile()
         self._count_from(state)
-        self._lanes = self._state.decode(state.data)
+        self._lanes = self._compiled.codec.decode(state.data)
 
     def set_weights(self, encoded: Buffer, version: int) -> None:
         weights = self._weights_decoder.decode(encoded)
         self._weights, self.policy_version = weights if self.on_cpu else jax.device_put(weights), version
 
     def set_env_params(self, encoded: Buffer) -> None:
-        params = self._env_decoder.decode(encoded)
-        self._env_params = params if self.on_cpu else jax.device_put(params)
+        self._env_params = jax.device_put(self._env_decoder.decode(encoded))
 
     def dispatch(self) -> Pending:
         """Starts the next chunk, and its copy to the host, and waits for neither."""
         if self._lanes is None:
             self.start()
-        self._lanes, sections = self._run(self._lanes, self._buffers(), self._inputs())
-        begun = self.transfer.begin(sections, self._lanes)
-        return Pending(*self._number_chunk(), sections, begun)
+        assert self._compiled.unroll is not None
+        buffers = self._spare.pop(0) if self._spare else tree.map_leaves(self._zeros, self._compiled.buffers)
+        self._lanes, sections, watched = self._compiled.unroll(self._lanes, buffers, self._inputs())
+        copy = self.transfer.begin(sections) if self.transfer else None
+        return Pending(*self._number_chunk(), sections, copy, watched)
 
     def fetch(self, pending: Pending) -> Chunk:
         """Waits until the chunk is on the host. Its sections view a CPU's buffers, or pinned memory.
 
         They stay valid, but drop them before the next `dispatch`, or it cannot reuse the memory.
         """
-        sections, state = self.transfer.finish(pending.sections, pending.begun)
+        if self.transfer and pending.copy:
+            sections = self.transfer.finish(pending.sections, pending.copy)
+        else:
+            sections = {name: np.asarray(part) for name, part in pending.sections.items()}
         self._spare.append(pending.sections)
+        self.watched = pending.watched
+        state = self._compiled.codec.pop_bytes(sections)
         resume = ResumeState(pending.seq + 1, pending.policy_version, pending.streak, state)
         for name in self.layout.ends.sections:
             sections[name] = sections[name][: sections["ends_before"][-1]]
@@ -143,29 +194,13 @@ class Unroll(Source[Pending]):
             self._look_for_nan(chunk)
         return chunk
 
-    def _buffers(self) -> Sections:
-        if self._spare:
-            return self._spare.pop(0)
-        specs = device_sections(self.layout)
+    def _zeros(self, spec: ArraySpec) -> jax.Array:
         if self.on_cpu:  # which needs no compile
-            return {
-                name: jax.device_put(np.zeros(s.shape, s.dtype), may_alias=False) for name, s in specs.items()
-            }
-        return {name: jnp.zeros(s.shape, s.dtype) for name, s in specs.items()}
+            zeros: jax.Array = jax.device_put(np.zeros(spec.shape, spec.dtype), may_alias=False)
+            return zeros
+        return jnp.zeros(spec.shape, spec.dtype)
 
     def _inputs(self) -> Inputs:
-        job = self.job
-        keys = self._keys.get(self.worker, self.seq * job.unroll, job.unroll + 1)
-        first_lane = np.int32(self._first_lane)
-        first_start = np.int32(self.layout.first_start(self.seq))
-        return Inputs(self._weights, self._env_params, keys, self._params_key, first_lane, first_start)
-
-    def _options(self) -> dict[str, Any]:
-        return {} if self.on_cpu else gpu_options(repeatable=self.job.repeatable)
-
-    def _compiled(self, scan: Scan) -> Any:
-        jitted = jax.jit(
-            scan.unroll, donate_argnums=1 if self.transfer.keeps_lanes else (0, 1), keep_unused=True
-        )
-        sections = shapes(device_sections(self.layout))
-        return jitted.lower(self._state.like, sections, self._inputs()).compile(self._options())
+        keys = self._keys.get(self.worker, self.seq * self.job.unroll, self.job.unroll + 1)
+        firsts = np.array([self._first_lane, self.layout.first_start(self.seq)], np.int32)
+        return Inputs(self._weights, self._env_params, keys, self._params_key, firsts[0, ...], firsts[1, ...])

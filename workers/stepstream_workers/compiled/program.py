@@ -1,22 +1,32 @@
-"""The traced program: policy, step, reset and stacking for all of a worker's lanes, in one scan."""
+"""The pure program: policy, step, reset and stacking for all of a worker's lanes, in one scan.
+
+It holds no state and reads nothing from the host. Lanes, weights, parameters and keys are all arguments, so
+it runs under `jit`, `scan` and `vmap`, and one compile serves every worker.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from stepstream_proto.codec import Array
 from stepstream_proto.layout import AGE_SHIFT, MAX_AGE, RANK_SHIFT, EndFields, Layout, StepFields
+from stepstream_proto.pytrees import EnvParams, Observation, Params, PolicyState
 from stepstream_proto.spec import ArraySpec
+from stepstream_proto.tree import Tree
 from stepstream_workers.compiled import packing
 from stepstream_workers.compiled.ended import EndedLanes
 from stepstream_workers.compiled.lane import AgentState, EpisodeState, LaneRules, StepResult
 from stepstream_workers.compiled.packing import Sections
 from stepstream_workers.deal import Deal, vmap_lanes
-from stepstream_workers.keys import Purpose, spread
+from stepstream_workers.keys import Integers, Purpose, spread
+from stepstream_workers.leaves import shape_of
+from stepstream_workers.source import Watched
 
 
 class Lanes(NamedTuple):
@@ -24,23 +34,42 @@ class Lanes(NamedTuple):
 
     episode: EpisodeState
     agent: AgentState
-    history: Any
+    history: Observation
     """The `depth - 1` frames before the current one, whichever episode they belong to."""
 
 
 class Inputs(NamedTuple):
     """The arguments that may change from chunk to chunk without a recompile."""
 
-    weights: Any
-    env_params: Any
-    keys: Any
+    weights: Params
+    env_params: EnvParams
+    keys: Integers
     """`uint32[unroll + 1, purposes, 2]`: this chunk's steps and the next one's first."""
-    params_key: Any
+    params_key: Integers
     """For parameters that each lane draws once."""
-    first_lane: Any
+    first_lane: Integers
     """The number of this worker's lane 0, counted over all workers."""
-    first_start: Any
+    first_start: Integers
     """The first of this chunk's steps at which the policy's state is stored."""
+
+
+class Unrolled(NamedTuple):
+    """The result of one chunk's steps."""
+
+    lanes: Lanes
+    sections: Sections
+    watched: Watched
+    """Empty unless the program watches."""
+
+
+class _Carry(NamedTuple):
+    """What one step of the scan hands to the next."""
+
+    episode: EpisodeState
+    agent: AgentState
+    stack: Tree
+    sections: Sections
+    n_ends: jax.Array
 
 
 def reset_block(envs: int) -> int:
@@ -53,44 +82,53 @@ def device_sections(layout: Layout) -> dict[str, ArraySpec]:
     return layout.fixed | layout.ends.shaped(layout.spec.chunk_steps + reset_block(layout.spec.envs))
 
 
-class Scan:
-    """The functions that a worker compiles. `reset_all` resets every lane at every step, and selects.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A worker's steps, as pure functions.
 
     Its scatters promise unique indices, which spares them XLA's slow repeatable form on a GPU.
     """
 
-    def __init__(
-        self, rules: LaneRules, layout: Layout, *, reset_all: bool, deal: Deal | None = None
-    ) -> None:
-        self._rules, self._layout, self._deal = rules, layout, deal
-        self._reset = self._reset_all if reset_all else self._reset_ended
-        self._spec = layout.spec
-        self._all = np.arange(self._spec.envs, dtype=np.int32)
+    rules: LaneRules
+    layout: Layout
+    deal: Deal | None = None
+    """With one, `Inputs.weights` are its `stacked` ones."""
+    reset_all: bool = False
+    """Whether to reset every lane at every step, and select, rather than only the lanes that ended."""
+    watch: bool = False
+    """Whether `unroll` also returns the environment's side of the last step."""
+
+    def lane_shapes(self) -> Lanes:
+        """The shape and dtype of each leaf of the lanes."""
+        spec, episode = self.layout.spec, self.rules.episode_types
+        assert episode is not None
+        history = jax.tree.map(lambda leaf: shape_of(leaf, spec.depth - 1), episode.frame)
+        one = Lanes(episode, self.rules.first_agent_state, history)
+        lanes: Lanes = jax.tree.map(lambda leaf: shape_of(leaf, spec.envs), one)
+        return lanes
 
     def first_lanes(self, inputs: Inputs) -> Lanes:
         """Every lane at the start of an episode."""
-        spec = self._spec
         episode = self._begin(inputs.keys[0], self._all, self._lane_params(inputs))
+        like = self.lane_shapes()
         agent = jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (spec.envs, *x.shape)), self._rules.first_agent_state
+            lambda x, to: jnp.broadcast_to(x, to.shape), self.rules.first_agent_state, like.agent
         )
-        history = jax.tree.map(
-            lambda x: jnp.zeros((spec.envs, spec.depth - 1, *x.shape[1:]), x.dtype), episode.frame
-        )
-        return Lanes(episode, agent, history)
+        return Lanes(episode, agent, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like.history))
 
-    def unroll(self, lanes: Lanes, sections: Sections, inputs: Inputs) -> tuple[Lanes, Sections]:
-        """Fills `sections` with the next chunk. What they held before does not matter."""
-        spec, columns, rules = self._spec, self._layout.steps.columns, self._rules
+    def unroll(self, lanes: Lanes, sections: Sections, inputs: Inputs) -> Unrolled:
+        """Fills the `device_sections` with the next chunk. What they held before does not matter."""
+        spec, columns, rules = self.layout.spec, self.layout.steps.columns, self.rules
         env_params = self._lane_params(inputs)
+        reset = self._reset_all if self.reset_all else self._reset_ended
+        sections = {name: sections[name] for name in device_sections(self.layout) if name != "ends_before"}
         sections = packing.write(sections, columns.frame, lanes.history, (0, 0), axis=None)
-        del sections["ends_before"]
         sections = self._record_frame(sections, 0, lanes.episode.frame)
 
-        def advance(carry: tuple[Any, ...], t: Any) -> tuple[tuple[Any, ...], Any]:
+        def advance(carry: _Carry, t: Tree) -> tuple[_Carry, tuple[jax.Array, Watched]]:
             episode, agent, stack, sections, n_ends = carry
             keys = inputs.keys[t]
-            acted = vmap_lanes(rules.choose, self._deal)(
+            acted = vmap_lanes(rules.choose, self.deal)(
                 inputs.weights,
                 spread(keys[Purpose.ACT], self._all, jnp),
                 inputs.first_lane + self._all,
@@ -100,21 +138,23 @@ class Scan:
             outcome = jax.vmap(rules.apply, in_axes=(self._params_axis, 0, 0, 0, 0))(
                 env_params, spread(keys[Purpose.STEP], self._all, jnp), acted, episode, agent
             )
+            states = episode.env_state, outcome.episode.env_state
+            watched = Watched(*states, episode.env_params, outcome.said_done) if self.watch else Watched()
             done = outcome.terminated | outcome.truncated
             ended = EndedLanes(done)
             sections = self._record(sections, t, agent, outcome, ended)
             sections = self._record_start(sections, t - inputs.first_start, agent.policy_state)
-            episode, sections = self._reset(outcome, ended, sections, n_ends, inputs.keys[t + 1], env_params)
+            episode, sections = reset(outcome, ended, sections, n_ends, inputs.keys[t + 1], env_params)
             # Written as soon as it is made: XLA would copy it twice to carry it to the next step.
             sections = self._record_frame(sections, t + 1, episode.frame)
             agent = _select(done, rules.first_agent_state, outcome.agent)
             stack = self._push(stack, episode.frame, done)
             # Negated, so that a kernel stores it. XLA would make a plain value a copy whose offset comes from
             # the host, which keeps the loop out of a CUDA graph.
-            return (episode, agent, stack, sections, n_ends + ended.count), -n_ends
+            return _Carry(episode, agent, stack, sections, n_ends + ended.count), (-n_ends, watched)
 
-        start = lanes.episode, lanes.agent, self._opening_stack(lanes), sections, jnp.int32(0)
-        (episode, agent, _, sections, n_ends), negated = lax.scan(
+        start = _Carry(lanes.episode, lanes.agent, self._opening_stack(lanes), sections, jnp.int32(0))
+        (episode, agent, _, sections, n_ends), (negated, watched) = lax.scan(
             advance, start, np.arange(spec.unroll, dtype=np.int32)
         )
         last = spec.depth - 1 + spec.unroll
@@ -122,41 +162,45 @@ class Scan:
         episode = episode._replace(frame=self._read_frames(sections, np.s_[last:], episode.frame))
         sections["ends_before"] = jnp.append(-negated, n_ends)
         history = self._read_frames(sections, np.s_[spec.unroll : last], lanes.history)
-        return Lanes(episode, agent, history), sections
+        return Unrolled(Lanes(episode, agent, history), sections, jax.tree.map(lambda x: x[-1], watched))
+
+    @property
+    def _all(self) -> Array:
+        return np.arange(self.layout.spec.envs, dtype=np.int32)
 
     @property
     def _params_axis(self) -> int | None:
-        return 0 if self._rules.randomize is not None and not self._rules.job.randomize_on_reset else None
+        return 0 if self.rules.randomize is not None and not self.rules.job.randomize_on_reset else None
 
-    def _lane_params(self, inputs: Inputs) -> Any:
-        """Drawn anew in each unroll from the same keys, so that published parameters take effect."""
-        if self._rules.randomize is None or self._params_axis is None:
+    def _lane_params(self, inputs: Inputs) -> EnvParams:
+        """The environment's params. Each lane's own are drawn anew from the same key, to follow a publish."""
+        if self.rules.randomize is None or self._params_axis is None:
             return inputs.env_params
         keys = spread(inputs.params_key, self._all, jnp)
-        return jax.vmap(self._rules.randomize, in_axes=(0, None))(keys, inputs.env_params)
+        return jax.vmap(self.rules.randomize, in_axes=(0, None))(keys, inputs.env_params)
 
-    def _begin(self, keys: Any, lanes: Any, env_params: Any) -> EpisodeState:
+    def _begin(self, keys: Integers, lanes: Integers, env_params: EnvParams) -> EpisodeState:
         if self._params_axis is not None:
             env_params = _take(env_params, lanes)
-        return jax.vmap(self._rules.begin, in_axes=(0, 0, self._params_axis))(
+        return jax.vmap(self.rules.begin, in_axes=(0, 0, self._params_axis))(
             spread(keys[Purpose.RESET], lanes, jnp), spread(keys[Purpose.PARAMS], lanes, jnp), env_params
         )
 
     def _record(
-        self, sections: Sections, t: Any, agent: AgentState, out: StepResult, ended: EndedLanes
+        self, sections: Sections, t: jax.Array | int, agent: AgentState, out: StepResult, ended: EndedLanes
     ) -> Sections:
         flags = out.terminated.astype(np.uint32) | out.truncated.astype(np.uint32) << 1
         marks = flags | _age(agent) | ended.ranks().astype(np.uint32) << RANK_SHIFT
         values = StepFields(marks, out.agent.prev_reward, None, out.agent.prev_action, out.info, out.extras)
-        columns = self._layout.steps.columns._replace(frame=None)
-        return packing.write(sections, columns, values, (0, t + self._spec.depth - 1), axis=1)
+        columns = self.layout.steps.columns._replace(frame=None)
+        return packing.write(sections, columns, values, (0, t + self.layout.spec.depth - 1), axis=1)
 
-    def _record_frame(self, sections: Sections, t: Any, frame: Any) -> Sections:
-        columns = self._layout.steps.columns.frame
-        return packing.write(sections, columns, frame, (0, t + self._spec.depth - 1), axis=1)
+    def _record_frame(self, sections: Sections, t: jax.Array | int, frame: Observation) -> Sections:
+        columns = self.layout.steps.columns.frame
+        return packing.write(sections, columns, frame, (0, t + self.layout.spec.depth - 1), axis=1)
 
-    def _record_start(self, sections: Sections, since_first: Any, state: Any) -> Sections:
-        period, starts = self._spec.state_period, self._layout.starts
+    def _record_start(self, sections: Sections, since_first: jax.Array, state: PolicyState) -> Sections:
+        period, starts = self.layout.spec.state_period, self.layout.starts
         if period is None or not starts.nbytes:
             return sections
         place = since_first // period
@@ -170,14 +214,20 @@ class Scan:
         return sections | written
 
     def _reset_ended(
-        self, out: StepResult, ended: EndedLanes, sections: Sections, n_ends: Any, keys: Any, env_params: Any
+        self,
+        out: StepResult,
+        ended: EndedLanes,
+        sections: Sections,
+        n_ends: jax.Array,
+        keys: Integers,
+        env_params: EnvParams,
     ) -> tuple[EpisodeState, Sections]:
-        block, record = reset_block(self._spec.envs), self._layout.ends
+        block, record = reset_block(self.layout.spec.envs), self.layout.ends
 
-        def reset_next(i: Any, carry: tuple[EpisodeState, Sections]) -> tuple[EpisodeState, Sections]:
+        def reset_next(i: jax.Array, carry: tuple[EpisodeState, Sections]) -> tuple[EpisodeState, Sections]:
             episode, ends = carry
             ranks = i * block + np.arange(block, dtype=np.int32)
-            lanes = jnp.where(ranks < ended.count, ended.lanes(ranks), self._spec.envs + ranks)
+            lanes = jnp.where(ranks < ended.count, ended.lanes(ranks), self.layout.spec.envs + ranks)
             totals = _take((out.agent.episode_return, out.agent.length, out.end_info), lanes)
             values = EndFields(totals[0], totals[1], lanes, _take(episode.frame, lanes), totals[2])
             ends = packing.write(ends, record.columns, values, (n_ends + i * block,), axis=None)
@@ -189,60 +239,66 @@ class Scan:
         return episode, sections | ends
 
     def _reset_all(
-        self, out: StepResult, ended: EndedLanes, sections: Sections, n_ends: Any, keys: Any, env_params: Any
+        self,
+        out: StepResult,
+        ended: EndedLanes,
+        sections: Sections,
+        n_ends: jax.Array,
+        keys: Integers,
+        env_params: EnvParams,
     ) -> tuple[EpisodeState, Sections]:
         done = out.terminated | out.truncated
         values = EndFields(
             out.agent.episode_return, out.agent.length, self._all, out.episode.frame, out.end_info
         )
-        past_end = self._spec.chunk_steps + reset_block(self._spec.envs)
+        past_end = self.layout.spec.chunk_steps + reset_block(self.layout.spec.envs)
         rows = jnp.where(done, n_ends + ended.ranks(), past_end + self._all)
-        sections = packing.scatter(sections, self._layout.ends.columns, values, rows)
+        sections = packing.scatter(sections, self.layout.ends.columns, values, rows)
         return _select(done, self._begin(keys, self._all, env_params), out.episode), sections
 
-    def _push(self, stack: Any, frame: Any, is_first: Any) -> Any:
-        if (stacker := self._rules.stacker) is None:
+    def _push(self, stack: Tree, frame: Observation, is_first: jax.Array) -> Tree:
+        if (stacker := self.rules.stacker) is None:
             return None
         return _select(is_first, jax.vmap(stacker.start)(frame), jax.vmap(stacker.push)(stack, frame))
 
-    def _opening_stack(self, lanes: Lanes) -> Any:
-        """Replays the last frames. The stack is not carried, so XLA drops it where no policy reads it."""
-        if (stacker := self._rules.stacker) is None:
+    def _opening_stack(self, lanes: Lanes) -> Tree:
+        """The lanes' stacks, rebuilt from their last frames. XLA drops that where no policy reads them."""
+        if (stacker := self.rules.stacker) is None:
             return None
         frames = jax.tree.map(
             lambda old, new: jnp.concatenate([old, new[:, None]], 1), lanes.history, lanes.episode.frame
         )
         frames = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), frames)
-        steps_back = np.arange(self._spec.depth - 1, -1, -1, dtype=np.int32)
+        steps_back = np.arange(self.layout.spec.depth - 1, -1, -1, dtype=np.int32)
         return lax.scan(
             lambda stack, x: (self._push(stack, x[0], lanes.agent.length == x[1]), None),
             jax.vmap(stacker.start)(lanes.episode.frame),
             (frames, steps_back),
         )[0]
 
-    def _read_frames(self, sections: Sections, records: slice, like: Any) -> Any:
+    def _read_frames(self, sections: Sections, records: slice, like: Observation) -> Tree:
         leaves, structure = jax.tree.flatten(like)
         found = []
-        for column, leaf in zip(jax.tree.leaves(self._layout.steps.columns.frame), leaves, strict=True):
+        for column, leaf in zip(jax.tree.leaves(self.layout.steps.columns.frame), leaves, strict=True):
             bits = sections[column.section][:, records, column.offset : column.offset + column.spec.size]
             values = bits != 0 if leaf.dtype == bool else lax.bitcast_convert_type(bits, leaf.dtype)
             found.append(values.reshape(leaf.shape))
         return jax.tree.unflatten(structure, found)
 
 
-def _age(agent: AgentState) -> Any:
+def _age(agent: AgentState) -> jax.Array:
     return jnp.minimum(agent.length.astype(np.uint32), MAX_AGE) << AGE_SHIFT
 
 
-def _take(values: Any, lanes: Any) -> Any:
+def _take(values: Tree, lanes: Integers) -> Tree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf).at[lanes].get(mode="clip"), values)
 
 
-def _put(values: Any, lanes: Any, fresh: Any) -> Any:
+def _put(values: Tree, lanes: Integers, fresh: Tree) -> Tree:
     return jax.tree.map(
         lambda old, new: old.at[lanes].set(new, mode="drop", unique_indices=True), values, fresh
     )
 
 
-def _select(chosen: Any, these: Any, others: Any) -> Any:
+def _select(chosen: jax.Array, these: Tree, others: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(chosen.reshape(-1, *(1,) * (b.ndim - 1)), a, b), these, others)
