@@ -14,6 +14,7 @@ from stepstream_proto.codec import Array
 from stepstream_proto.params import is_key_dtype
 from stepstream_proto.spec import ArraySpec, Spec
 from stepstream_proto.static import is_numeric
+from stepstream_proto.tensors import is_tensor, tensor_like, to_numpy
 from stepstream_proto.tree import Path, Tree
 
 Record = TypeVar("Record")
@@ -55,6 +56,7 @@ def as_like(stored: Tree, like: Tree, what: str, own: Container[str] = ()) -> Tr
         pairs = zip(tree.leaves(first_stored), tree.leaves(stored), strict=False)
         return first if first is made or all(np.array_equal(*pair) for pair in pairs) else made
 
+    tree.check_finite(like, "like=")
     return stored if like is None else convert(stored, like, ())
 
 
@@ -105,8 +107,8 @@ def _as(like: Tree, value: Tree, path: Path, what: str) -> Tree:
     jax = sys.modules.get("jax")
     if jax and is_key_dtype(getattr(like, "dtype", None)):
         return typed_key(_checked(jax.eval_shape(jax.random.key_data, like), value, path, what), like)
-    if hasattr(like, "detach"):
-        return sys.modules["torch"].tensor(_checked(like.detach().cpu().numpy(), value, path, what)).to(like)
+    if is_tensor(like):
+        return tensor_like(_checked(to_numpy(like), value, path, what), like)
     array = _checked(like if hasattr(like, "dtype") else np.asarray(like), value, path, what)
     if jax and isinstance(like, jax.Array | jax.ShapeDtypeStruct):
         return jax.device_put(array, like.sharding if getattr(like, "committed", True) else None)

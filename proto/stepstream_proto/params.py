@@ -17,6 +17,7 @@ from stepstream_proto.codec import Array, Buffer, DecodeError
 from stepstream_proto.files import EnvelopeFormat
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.static import describe_static, is_numeric, static_leaves
+from stepstream_proto.tensors import to_numpy
 from stepstream_proto.tree import Structure, Tree
 
 FILE_VERSION = 1
@@ -177,12 +178,10 @@ def _to_numpy(path: tree.Path, leaf: Tree, expected: Callable[[], Signature]) ->
     dtype = _PYTHON_DTYPES.get(type(leaf))
     if dtype and (spec := expected().get(path)) and np.result_type(spec.dtype, leaf) == spec.dtype:
         dtype = spec.dtype
-    if hasattr(leaf, "detach"):
-        leaf = leaf.detach().cpu()
     if is_key_dtype(own):  # which travels as its raw words
         leaf = sys.modules["jax"].random.key_data(leaf)
     try:
-        array = np.asarray(leaf, dtype)
+        array = to_numpy(leaf) if dtype is None else np.asarray(leaf, dtype)
         codec.dtype_named(array.dtype.name)
     except OverflowError:
         raise ValueError(f"the leaf at {tree.label(path)} is {leaf}, too large for 32 bits") from None

@@ -115,7 +115,8 @@ class Box:
     def contains(self, action: Action) -> bool | jax.Array:
         """Whether the action is in the space. It works under `jit`."""
         value = _as_array(action)
-        return value.shape == self.shape and ((value >= self.low) & (value <= self.high)).all()
+        is_whole = self.dtype.kind not in "iu" or value % 1 == 0
+        return value.shape == self.shape and ((value >= self.low) & (value <= self.high) & is_whole).all()
 
     def _identity(self) -> tuple[object, ...]:
         return self.shape, self.dtype, self.low.tobytes(), self.high.tobytes()
@@ -184,7 +185,10 @@ Space = Discrete | Box | Tuple | Dict
 
 
 def as_space(space: Any) -> Space:
-    """Reads a space of Gymnasium's or gymnax's, or one like them. A grid becomes an integer Box."""
+    """Reads a space of Gymnasium's or gymnax's, or one like them. A grid becomes an integer Box.
+
+    So does a Discrete with a `start`: its shape is `()`, and entry `i` of its mask is the action `low + i`.
+    """
     if isinstance(space, Space):
         return space
     start = np.asarray(getattr(space, "start", 0))

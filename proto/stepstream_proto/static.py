@@ -41,13 +41,13 @@ def is_numeric(leaf: object) -> bool:
 
 def static_leaves(params: Tree, numbers: Numbers = ()) -> dict[Path, object]:
     """The leaves that are functions, other objects in a pytree class, or Equinox's numbers of those types."""
-    _collect(params, (), (), numbers, parts := _Parts())
+    parts = _parts_of(params, numbers)
     return {path: value for path, value in parts.static.items() if path in parts.leaves}
 
 
 def describe_static(params: Tree, numbers: Numbers = ()) -> dict[str, str]:
     """Each static field and leaf as text, by its path."""
-    _collect(params, (), (), numbers, parts := _Parts())
+    parts = _parts_of(params, numbers)
     return {tree.label(path): _text(value) for path, value in parts.static.items()}
 
 
@@ -55,7 +55,7 @@ def check_static(params: Tree, expected: Mapping[str, str], what: str) -> None:
     """Raises ValueError naming the first static part that differs. One that `params` lacks does not."""
     if not expected:
         return
-    _collect(params, (), (), (), parts := _Parts())
+    parts = _parts_of(params, ())
     found = {tree.label(path): value for path, value in (parts.leaves | parts.static).items()}
     for name, text in expected.items():
         if name in found and _text(found[name]) != text:
@@ -63,6 +63,16 @@ def check_static(params: Tree, expected: Mapping[str, str], what: str) -> None:
                 f"{what} differ at {name}, which is static: got {_text(found[name])}, expected {text}; "
                 "only arrays can change, so set it back or make it an array"
             )
+
+
+def _parts_of(params: Tree, numbers: Numbers) -> _Parts:
+    parts = _Parts()
+    try:
+        _collect(params, (), (), numbers, parts)
+    except RecursionError:
+        tree.check_finite(params)
+        raise
+    return parts
 
 
 def _collect(node: Tree, path: Path, classes: tuple[object, ...], numbers: Numbers, parts: _Parts) -> None:

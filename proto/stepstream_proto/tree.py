@@ -72,6 +72,7 @@ class Structure(NamedTuple):
         return lambda leaves: make([part(leaves) for part in parts])
 
 
+MAX_DEPTH = 100
 _LEAF = Structure("leaf")
 _SEQUENCES: dict[str, Callable[[list[Tree]], Tree]] = {"list": list, "tuple": tuple}
 _KNOWN: dict[tuple[str, tuple[Hashable, ...]], type[NamedTuple]] = {}
@@ -85,7 +86,21 @@ def known(cls: type[NamedTuple]) -> None:
 def flatten(tree: Tree) -> tuple[list[Tree], Structure]:
     """The leaves, in JAX's order, and what rebuilds the tree from them."""
     leaves: list[Tree] = []
-    return leaves, _visit(tree, leaves)
+    try:
+        return leaves, _visit(tree, leaves)
+    except RecursionError:
+        check_finite(tree)
+        raise
+
+
+def check_finite(tree: Tree, what: str = "the tree", path: Path = (), around: tuple[Tree, ...] = ()) -> None:
+    """Raises ValueError for a tree that contains itself, or is nested too deeply to be walked."""
+    if any(tree is outer for outer in around):
+        raise ValueError(f"{what} contains itself at {label(path)}; take that reference out") from None
+    if len(path) > MAX_DEPTH:
+        raise ValueError(f"{what} is nested more than {MAX_DEPTH} deep, under {label(path[:3])}") from None
+    for key, child in (children(tree) or {}).items():
+        check_finite(child, what, (*path, str(key)), (*around, tree))
 
 
 def leaves(tree: Tree) -> list[Tree]:
@@ -113,7 +128,8 @@ def children(node: Tree) -> dict[Any, Tree] | None:
 
 def without(tree: Tree, labels: Container[str]) -> Tree:
     """The tree, in its own classes, with None for the leaves that have those labels."""
-    return builder_like(tree)(None if label(path) in labels else leaf for path, leaf in items(tree))
+    kept = [None if label(path) in labels else leaf for path, leaf in items(tree)]
+    return builder_like(tree)(iter(kept))
 
 
 def label(path: Path) -> str:

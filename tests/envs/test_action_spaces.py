@@ -53,7 +53,11 @@ def test_a_mask_that_does_not_fit_the_space_is_refused():
 
 @pytest.mark.parametrize(
     ("space", "outside"),
-    [(Discrete(2), [-1, 2, 0.5, [0], np.nan]), (Box(-1, 1, (1,)), [[1.1], [-2], 0, [0, 0], [np.nan]])],
+    [
+        (Discrete(2), [-1, 2, 0.5, [0], np.nan]),
+        (Box(-1, 1, (1,)), [[1.1], [-2], 0, [0, 0], [np.nan]]),
+        (as_space(gymnasium.spaces.Discrete(3, start=-1)), [-2, 2, 0.5, [0], np.nan]),
+    ],
 )
 def test_contains_refuses(space, outside):
     assert not any(space.contains(action) for action in outside)

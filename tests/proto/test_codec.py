@@ -126,3 +126,16 @@ def test_a_changed_byte_in_a_file_is_noticed(tmp_path):
 def test_a_changed_tree_is_named(changed, message):
     with pytest.raises(ValueError, match=message):
         params.check_same(params.signature(changed), params.signature({"w": np.zeros(2, "f4")}), "weights")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64, np.complex64, ml_dtypes.bfloat16])
+def test_the_first_nan_is_named_and_no_integer_is_taken_for_one(dtype):
+    nan_bits = np.array([-1, 0x7F800001], np.int32)
+    sound = {"a": nan_bits, "b": np.array([np.inf, 1, -2], dtype), "c": np.ones(3, dtype), "d": True}
+    nans = []
+    params.encode_params(sound, on_nan=nans.append)
+    params.encode_params({}, on_nan=nans.append)
+    assert nans == []
+    params.encode_params(sound | {"a": 0, "c": np.array([1, 1, np.nan], dtype)}, on_nan=nans.append)
+    assert nans == ["c"]

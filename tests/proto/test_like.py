@@ -147,3 +147,41 @@ def test_records_come_in_the_users_observation_class():
     assert dict(tree.items(batch.transitions().obs)).keys() == dict(tree.items(rows.obs)).keys()
     with pytest.raises(ValueError, match="has nothing at more/pixels"):
         observations_like(Seen(0, None), chunks.layout.spec)
+
+
+def looped():
+    inner = {"w": np.zeros(2), "more": []}
+    inner["more"] += [inner, inner]
+    return {"net": inner}
+
+
+def looped_layer():
+    layer = Layer(None)
+    layer.w = [layer]
+    return layer
+
+
+@pytest.mark.parametrize(("make", "path"), [(looped, "net/more/0"), (looped_layer, "w/0")])
+@pytest.mark.parametrize(
+    "use",
+    [
+        encode_params,
+        encode_state,
+        describe_static,
+        lambda params: check_static(params, {"sizes": "()"}, "the weights"),
+        lambda params: tree.without(params, ["w"]),
+        lambda like: as_like({"w": np.zeros(2)}, like, "the weights"),
+    ],
+)
+def test_a_tree_that_contains_itself_is_refused_by_the_path(use, make, path):
+    with pytest.raises(ValueError, match=f"contains itself at {path};"):
+        use(make())
+
+
+def test_a_tree_too_deep_to_walk_is_refused_and_one_that_holds_a_part_twice_is_not():
+    deep = part = [np.zeros(1)]
+    for _ in range(5000):
+        deep = [deep]
+    with pytest.raises(ValueError, match="nested more than 100 deep"):
+        encode_params(deep)
+    assert as_like([[np.ones(1)], [np.ones(1)]], [part, part], "") == [[1], [1]]
