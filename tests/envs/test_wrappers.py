@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import stepstream
 from stepstream.envs import (
     Discrete,
     Environment,
@@ -189,3 +190,42 @@ def test_an_observation_that_cannot_become_an_array_is_refused():
         observations(make_array_obs_env(counter(lambda n: {"n": n})), 0)
     with pytest.raises(ValueError, match="obs_to_array='x' cannot be called"):
         make_array_obs_env(make_env(), "x")
+
+
+@pytest.mark.parametrize(
+    ("function", "place", "name"),
+    [("reset", 0, "observation"), ("reset", 1, "state"), ("step", 0, "observation"), ("step", 4, "info")],
+)
+def test_a_tree_from_the_environment_that_contains_itself_is_refused(function, place, name):
+    env = make_env("cartpole-control")
+
+    def looping(*arguments):
+        results = list(getattr(env, function)(*arguments))
+        results[place] = {"x": jnp.zeros(1)}
+        results[place]["again"] = results[place]
+        return tuple(results)
+
+    with pytest.raises(ValueError, match=f"the {name} from env.{function} contains itself at again"):
+        stepstream.check(env._replace(**{function: looping}), measure=False)
+
+
+def test_env_params_that_contain_themselves_are_refused():
+    params = {}
+    params["again"] = params
+    with pytest.raises(ValueError, match="params contains itself at again"):
+        stepstream.check(make_env()._replace(params=params), measure=False)
+
+
+def test_a_config_cannot_stack_players_who_take_turns_or_flatten_agents_into_one_row():
+    pair = make_array_obs_env(make_env(), lambda obs: obs.to_array().reshape(2, 2))._replace(n_agents=2)
+    with pytest.raises(ValueError, match=r"would join the rows of 2 agents, at the root \(2, 2\)"):
+        stepstream.check({"env": lambda: pair, "frame_stack": 3}, measure=False)
+    with pytest.raises(ValueError, match="would mix the views of 2 players"):
+        stepstream.check({"env": lambda: pair._replace(takes_turns=True), "frame_stack": 3}, measure=False)
+    assert make_frame_stack_env(pair, 3, layout="stacked").get_obs_shape(pair.config) == (3, 2, 2)
+
+
+def test_an_environment_can_be_a_static_argument_whatever_it_offers():
+    env = make_env()._replace(optional_info={"score"}, optional_params=np.zeros(2))
+    reset = jax.jit(lambda env, key: env.reset(key, env.params, env.config)[1], static_argnums=0)
+    assert reset(env, jax.random.key(0)).t == 0

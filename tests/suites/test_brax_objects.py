@@ -131,6 +131,25 @@ def test_each_param_acts_and_the_defaults_change_nothing(envs, backend):
         assert np.abs(pushed(changed) - usual).max() > 1e-3, name
 
 
+@pytest.mark.parametrize("backend", ["spring", "positional"])
+def test_a_param_is_refused_if_and_only_if_the_backend_ignores_it(envs, backend):
+    bare = envs.get_environment("inverted_pendulum", backend=backend)
+    env = adapt(bare, {})
+
+    @jax.jit
+    def pushed(params):
+        return env.step(KEY, env.reset(KEY, params, env.config)[1], PUSH[0], params, env.config)[0]
+
+    for name in ("mass", "gear", "damping", "armature", "gravity"):
+        change = {name: 3 * getattr(env.params, name) + np.float32(1)}
+        if np.array_equal(pushed(env.params._replace(**change)), pushed(env.params)):
+            with pytest.raises(ValueError, match=f"{backend} backend ignores {name}"):
+                adapt(bare, change)
+        else:
+            np.testing.assert_array_equal(getattr(adapt(bare, change).params, name), change[name])
+    adapt(bare, env.params)
+
+
 def test_a_learner_publishes_params_to_randomised_lanes(cluster):
     env = {"id": "brax/inverted_pendulum", "kwargs": {"backend": "spring", "max_steps": 1}, "randomize": True}
     workers = {"count": 1, "envs": 16, "unroll": 4, "gpus": 0}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from own_objects import KEY, ends, run, sent, step_keys
 
-from stepstream.envs import adapt, make_env
+from stepstream.envs import adapt, make_env, make_frame_stack_env
 from stepstream_workers.envs import build_env
 from stepstream_workers.loading import ids
 from stepstream_workers.random_policy import random_policy
@@ -85,6 +85,16 @@ def test_a_log_wrapper_sees_mpe_truncated_on_time_even_beyond_its_own_limit(jaxm
     assert ends(steps.truncated) == ends(steps.info["returned_episode"][:, 0]) == 30
     assert not steps.terminated.any() and not steps.info["agent_terminated"].any()
     np.testing.assert_allclose(steps.info["returned_episode_returns"][-1], steps.reward.sum(0), rtol=1e-5)
+
+
+def test_a_stack_keeps_the_agents_apart_or_is_refused():
+    env = build_env("jaxmarl/MPE_simple_spread_v3")
+    with pytest.raises(ValueError, match=r"rows of 3 agents, at observation \(3, 18\).*stacked.*channels"):
+        make_frame_stack_env(env, 4)
+    for layout, shape in ("stacked", (4, 3, 18)), ("channels", (3, 18, 4)):
+        assert make_frame_stack_env(env, 4, layout=layout).get_obs_shape(env.config)["observation"] == shape
+    unlike = make_frame_stack_env(build_env("jaxmarl/MPE_simple_speaker_listener_v4"), 4)
+    assert unlike.get_obs_shape(unlike.config)["observation"] == {"speaker_0": (12,), "listener_0": (44,)}
 
 
 def test_smax_takes_a_scenario_by_name_and_can_be_sent():

@@ -6,6 +6,7 @@ import pytest
 from own_objects import KEY, ends, run, sent, step_keys
 
 from stepstream.envs import adapt, make_env, make_frame_stack_env
+from stepstream_workers.envs import build_env
 from stepstream_workers.loading import ids
 from stepstream_workers.random_policy import random_policy
 
@@ -80,8 +81,14 @@ def test_refusals_name_the_cause(game):
             make()
 
 
-def test_stacking_leaves_the_mask_as_it_is():
-    env = make_frame_stack_env(make_env("pgx/tic_tac_toe"), 2)
-    steps = run(env, TOP_ROW[:2])
-    assert steps.obs["observation"].shape == (2, 36)
-    np.testing.assert_array_equal(np.flatnonzero(~steps.obs["action_mask"][-1]), TOP_ROW[:2])
+@pytest.mark.parametrize("layout", ["flat", "stacked", "channels"])
+def test_the_views_of_two_players_are_not_stacked(layout):
+    with pytest.raises(ValueError, match="would mix the views of 2 players"):
+        make_frame_stack_env(build_env("pgx/tic_tac_toe"), 2, layout=layout)
+
+
+def test_a_game_for_one_is_stacked_but_for_its_mask():
+    env = make_env("pgx/2048")
+    plain, stacked = run(env, [0, 1]).obs, run(make_frame_stack_env(env, 2), [0, 1]).obs
+    np.testing.assert_array_equal(stacked["observation"][-1], plain["observation"].ravel())
+    np.testing.assert_array_equal(stacked["action_mask"], plain["action_mask"])

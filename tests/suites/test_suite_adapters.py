@@ -1,6 +1,7 @@
 """The adapters against each suite's own API. A missing suite fails: select with `-k`, as .ci/suites does."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -133,6 +134,18 @@ def test_refusals_name_the_cause(id, kwargs, message):
         make_env(id, **kwargs)
 
 
+@pytest.mark.parametrize("id", ["brax/inverted_pendulum", "playground/CartpoleBalance"])
+def test_physics_asks_for_full_precision_in_every_matrix_product(id):
+    env = make_env(id)
+
+    def first_step(key):
+        state = env.reset(key, env.params, env.config)[1]
+        return env.step(key, state, np.zeros(1), env.params, env.config)
+
+    products = re.findall(r"stablehlo\.dot_general.*", jax.jit(first_step).lower(KEY).as_text())
+    assert products and all("HIGHEST" in product for product in products)
+
+
 def test_check_passes_the_adapter_for_gymnax_but_not_its_own_auto_reset():
     import gymnax
 
@@ -163,6 +176,11 @@ def test_stacking_leaves_jumanjis_mask_as_it_is():
     env = make_frame_stack_env(make_env("jumanji/Maze-v0"), 3)
     shapes = env.get_obs_shape(env.config)
     assert (shapes.walls, shapes.agent_position.row, shapes.action_mask) == ((300,), (3,), (4,))
+
+
+def test_jumanjis_agents_are_not_flattened_by_a_stack():
+    with pytest.raises(ValueError, match="would join the rows of 2 agents"):
+        make_frame_stack_env(make_env("jumanji/LevelBasedForaging-v0"), 3)
 
 
 @pytest.mark.parametrize("name", ["cartpole-control", "pendulum-control", "ccasr-gfp-control"])

@@ -11,6 +11,7 @@ import numpy as np
 
 from stepstream_proto.pytrees import EnvParams
 from stepstream_proto.spaces import Space, as_space
+from stepstream_proto.tree import check_finite
 from stepstream_workers.envs.adapting import apply_wrapper, read_environment, tells_wrappers_the_limit
 from stepstream_workers.envs.hosted import HostEnv, host_of, is_host, least_size
 from stepstream_workers.envs.wrappers import as_frame, make_array_obs_env
@@ -165,6 +166,8 @@ def _limited(env: Environment, max_episode_steps: int | None) -> Environment:
 
 
 def _check_params(params: EnvParams, name: str) -> None:
+    with as_job_error():
+        check_finite(params, f"{name}: params")
     for path, leaf in jax.tree_util.tree_leaves_with_path(params):
         if not isinstance(leaf, jax.Array) and not (
             isinstance(leaf, int | float | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biuf"

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import jax
 
+from stepstream_proto import tree
 from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
+from stepstream_proto.spec import MASK_NAME
 from stepstream_proto.tree import Tree
 from stepstream_workers.envs.stacking import Stacker
-from stepstream_workers.loading.job import JobError
+from stepstream_workers.loading.job import JobError, as_job_error
 from stepstream_workers.protocol.environment import (
     Environment,
     StepResult,
@@ -64,14 +66,18 @@ def make_array_obs_env(
 
     def reset(key: jax.Array, params: EnvParams, config: object) -> tuple[Observation, EnvState]:
         obs, state = unpack("env.reset", inner.reset(key, params, config), "obs, state")
-        return convert(obs), state
+        obs = convert(obs)
+        _check_finite("env.reset", observation=obs, state=state)
+        return obs, state
 
     def step(
         key: jax.Array, state: EnvState, action: Action, params: EnvParams, config: object
     ) -> StepResult:
         stepped = inner.step(key, state, action, params, config)
         obs, state, reward, done, info = unpack("env.step", stepped, "obs, state, reward, done, info")
-        return convert(obs), state, reward, done, info
+        obs = convert(obs)
+        _check_finite("env.step", observation=obs, state=state, info=info)
+        return obs, state, reward, done, info
 
     return with_true_obs_shape(inner._replace(reset=reset, step=step))
 
@@ -92,6 +98,9 @@ def make_frame_stack_env(
         layout: "flat" gives `(n_frames * obs_dim,)`, "stacked" `(n_frames, *obs_shape)`, and "channels"
             the frames along the last axis.
 
+    Raises:
+        ValueError: If the stack would mix agents: those who take turns, or whose rows "flat" would join.
+
     Example:
         ```python
         env = make_frame_stack_env(make_env("cartpole-control"), 4)
@@ -100,6 +109,8 @@ def make_frame_stack_env(
     """
     inner = as_environment(env)
     stacker = Stacker(n_frames, padding, layout)
+    if inner.n_agents > 1:
+        _check_agents(inner, stacker)
 
     def reset(key: jax.Array, params: EnvParams, config: object) -> tuple[Observation, FrameStackState]:
         obs, state = inner.reset(key, params, config)
@@ -114,6 +125,31 @@ def make_frame_stack_env(
         return stacker.view(buffer), FrameStackState(env_state, buffer), reward, done, info
 
     return with_true_obs_shape(inner._replace(reset=reset, step=step))
+
+
+def _check_finite(function: str, **trees: Tree) -> None:
+    with as_job_error():
+        for name, values in trees.items():
+            tree.check_finite(values, f"the {name} from {function}")
+
+
+def _check_agents(env: Environment, stacker: Stacker) -> None:
+    """Refuses a stack in which one agent's observations could not be told from another's."""
+    if env.takes_turns and stacker.n_frames > 1:
+        raise JobError(
+            f"frame_stack would mix the views of {env.n_agents} players, since they take turns and each "
+            "observation is the next mover's; leave frame_stack out. (A wrapper that shows only one player's "
+            "view says so by env._replace(n_agents=1).)"
+        )
+    if stacker.layout == "flat" and not env.takes_turns:
+        frame = jax.eval_shape(lambda: as_frame(env.reset(jax.random.PRNGKey(0), env.params, env.config)[0]))
+        for path, leaf in tree.items(frame):
+            if MASK_NAME not in path and leaf.shape[:1] == (env.n_agents,):
+                raise JobError(
+                    f"the flat layout of frame_stack would join the rows of {env.n_agents} agents, at "
+                    f"{tree.label(path)} {leaf.shape}; set frame_stack.layout to stacked, which gives "
+                    "[frames, agents, ...], or to channels, which gives [agents, ..., frames]"
+                )
 
 
 def _to_array(obs: Observation) -> Observation:

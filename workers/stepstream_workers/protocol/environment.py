@@ -33,6 +33,9 @@ class Environment(NamedTuple):
         optional_info: The entries of `info` that are stored with each step only if `env.info` names them.
             It is read after `step` has been traced.
         optional_params: What replaces a `params` of None when `env.randomize` is set.
+        n_agents: How many agents play. An observation's leaf that begins with an axis of that length has a
+            row for each, which stacking must keep apart.
+        takes_turns: Whether each observation is one agent's view, so that frames cannot be stacked.
 
     Example:
         ```python
@@ -60,6 +63,8 @@ class Environment(NamedTuple):
     render: Callable[[EnvState, EnvParams, Any], Array] | None = None
     optional_info: Container[str] = ()
     optional_params: EnvParams = None
+    n_agents: int = 1
+    takes_turns: bool = False
 
     def __hash__(self) -> int:
         """By its functions, so that it can be a static argument of `jit` whatever its other fields hold."""

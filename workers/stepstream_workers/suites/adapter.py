@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Self, cast
 
@@ -27,6 +28,8 @@ _BOOKKEEPING = "terminated", "truncated", "discount", "final_observation"
 """Entries of a suite's info that repeat what a step already holds."""
 _KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
+_full_precision = functools.partial(jax.default_matmul_precision, "highest")
+"""By default a GPU multiplies float32 matrices in TF32, whose three digits are too few for physics."""
 
 ADAPTERS: dict[str, type[Adapter[object]]] = {}
 """The adapter of each suite whose module has been imported."""
@@ -83,6 +86,8 @@ class Adapter(abc.ABC, Generic[Env]):
     config: SuiteConfig
     params: EnvParams = None
     action_space: Space
+    n_agents = 1
+    takes_turns: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -128,11 +133,14 @@ class Adapter(abc.ABC, Generic[Env]):
             self.step,
             render=self.render if self._can_render() else None,
             optional_info=self.optional_info,
+            n_agents=self.n_agents,
+            takes_turns=self.takes_turns,
         )
         return with_true_obs_shape(env)
 
     def reset(self, key: jax.Array, params: EnvParams, config: SuiteConfig) -> tuple[Observation, SuiteState]:
-        begun = self._reset(self._running(params, config), raw(key), params, config)
+        with _full_precision():
+            begun = self._reset(self._running(params, config), raw(key), params, config)
         obs, inner = jax.tree.map(_strong, begun)
         return obs, SuiteState(inner, jnp.int32(0))
 
@@ -140,7 +148,8 @@ class Adapter(abc.ABC, Generic[Env]):
         self, key: jax.Array, state: SuiteState, action: Action, params: EnvParams, config: SuiteConfig
     ) -> StepResult:
         action = map_actions(lambda part, own: jnp.asarray(own, part.dtype), self.action_space, action)
-        out = self._advance(raw(key), state.inner, action, params, config)
+        with _full_precision():
+            out = self._advance(raw(key), state.inner, action, params, config)
         state = SuiteState(jax.tree.map(_strong, out.state), state.t + 1)
         terminated, truncated = _as_flag(out.terminated), _as_flag(out.truncated)
         if config.max_steps is not None:
@@ -168,7 +177,8 @@ class Adapter(abc.ABC, Generic[Env]):
         action: Action,
         params: EnvParams,
         config: SuiteConfig,
-    ) -> SuiteStep: ...
+    ) -> SuiteStep:
+        """One step, by the suite's own call of `env`."""
 
     @abc.abstractmethod
     def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:

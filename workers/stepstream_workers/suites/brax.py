@@ -57,7 +57,7 @@ class BraxAdapter(PhysicsAdapter):
         if self._physics is None:
             self._refuse_params()
         elif params is not None:
-            self.params = brax_physics.with_changes(self._physics, params)
+            self.params = brax_physics.with_changes(self._physics, params, self.bare.backend)
 
     def environment(self, max_steps: int | None = None) -> Environment:
         env = super().environment(max_steps)

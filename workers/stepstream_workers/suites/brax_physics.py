@@ -15,6 +15,8 @@ from stepstream_workers.loading.job import JobError
 from stepstream_workers.protocol.settings import scaled
 from stepstream_workers.suites.physics import filled
 
+_NOT_MODELLED = dict.fromkeys(("spring", "positional"), ("damping", "armature"))
+
 
 class BraxParams(NamedTuple):
     """The physical params of a Brax environment."""
@@ -41,7 +43,7 @@ def params_of(system: System) -> BraxParams:
     return BraxParams(*(np.asarray(value, friction.dtype) for value in values))  # some gears are integers
 
 
-def with_changes(params: BraxParams, changes: object) -> BraxParams:
+def with_changes(params: BraxParams, changes: object, backend: str) -> BraxParams:
     """The params with `changes`, which is a BraxParams or a dict of some of its fields."""
     changes = changes._asdict() if hasattr(changes, "_asdict") else changes
     if not isinstance(changes, Mapping):
@@ -49,7 +51,11 @@ def with_changes(params: BraxParams, changes: object) -> BraxParams:
             f"params is a {type(changes).__name__}; "
             f"for Brax, give a dict with any of {', '.join(params._fields)}"
         )
-    return params._replace(**filled("Brax", params._asdict(), changes))
+    arrays = filled("Brax", params._asdict(), changes)
+    for name in _NOT_MODELLED.get(backend, ()):
+        if name in arrays and not np.array_equal(arrays[name], getattr(params, name)):
+            raise JobError(f"Brax's {backend} backend ignores {name}; choose generalized or mjx to change it")
+    return params._replace(**arrays)
 
 
 def sample_params(key: jax.Array, params: BraxParams) -> BraxParams:

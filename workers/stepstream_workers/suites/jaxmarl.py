@@ -100,6 +100,7 @@ class JaxMarlAdapter(Adapter[games.MultiAgentEnv]):
                 )
         self.config = SuiteConfig(own_limit(self.bare))
         self._agents = list(self._attribute(self.env, "agents"))
+        self.n_agents = len(self._agents)
         spaces = {agent: self._attribute(self.env, "action_space")(agent) for agent in self._agents}
         with as_job_error():
             self.action_space = joint_space({str(agent): space for agent, space in spaces.items()})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import warnings
 from collections.abc import Callable
 from typing import Self
@@ -64,6 +65,7 @@ class JumanjiAdapter(Adapter[jumanji.Environment]):
         limit = vars(self.bare).get("time_limit")
         self.config = SuiteConfig(None if limit is None else int(limit))
         self.action_space = self._action_space()
+        self.n_agents = math.prod(self.bare.reward_spec.shape)
 
     def rewrapped(self, env: jumanji.Environment) -> Self:
         return type(self)(env, build=self._build)

@@ -39,7 +39,7 @@ def make(name: str, /, **kwargs: object) -> Environment:
 class PgxAdapter(Adapter[pgx.Env]):
     """pgx's adapter. An observation has `current_player`, and that player's view and `action_mask`."""
 
-    suite, n_arguments = "pgx", (1, 3)
+    suite, n_arguments, takes_turns = "pgx", (1, 3), True
 
     def __init__(self, env: pgx.Env, params: EnvParams = None) -> None:
         super().__init__(env, params)
@@ -47,6 +47,7 @@ class PgxAdapter(Adapter[pgx.Env]):
         self.config = SuiteConfig(None)
         state = find_state(jax.eval_shape(self.env.init, jax.random.PRNGKey(0)), pgx.State)
         self.action_space = Discrete(state.legal_action_mask.shape[-1])
+        self.n_agents = state.rewards.size
 
     def _reset(
         self, env: pgx.Env, key: jax.Array, params: EnvParams, config: SuiteConfig
