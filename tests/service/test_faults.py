@@ -166,7 +166,7 @@ class TestOneQueueThroughFaults:
             monkeypatch.undo()
             raise OSError("the disk is busy")
 
-        monkeypatch.setattr(checkpointer, "write_file", fail_once)
+        monkeypatch.setattr(checkpointer, "finish_checkpoint", fail_once)
         wait_until(lambda: "the disk is busy; trying again in 0.5 s" in caplog.text)
         self.assert_carries_on(run)
 

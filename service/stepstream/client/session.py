@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
-import itertools
 import logging
 import os
 import secrets
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from stepstream.client.timeouts import absences
 from stepstream.control.coordinator.coordinator import CoordinatorClient
+from stepstream.control.coordinator.requests import (
+    CheckpointRequest,
+    Forgotten,
+    Request,
+    ScaleRequest,
+    ScoreRequest,
+    StatsRequest,
+)
 from stepstream.control.coordinator.weights import NAMES, Channels
-from stepstream.control.messages import ENV, POLICY, Blob, Ticket
+from stepstream.control.messages import ENV, POLICY, Blob
 from stepstream.control.plan import Plan
 from stepstream.control.service_file import LearnerState
 from stepstream.errors import ClusterError, ServiceError, ServiceStopped
 from stepstream.rpc.calls import Peer, Unavailable
 from stepstream.stats import Stats
 from stepstream.support.units import counted
-from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, retry
+from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, retry, spawn
 from stepstream_proto import codec, tree
 from stepstream_proto.codec import Array
 from stepstream_proto.params import Signature, decode_params, encode_params, signature
@@ -61,7 +67,6 @@ class Session:
         self._error: Exception | None = None
         self._asked_version = 0
         self._pid, self._heard = os.getpid(), time.monotonic()
-        self._token, self._calls = secrets.token_hex(8), itertools.count()
         self._signatures: dict[str, Signature] = {}
         self._static: dict[str, dict[str, str]] = {POLICY: {}, ENV: {}}
         self.moved_env_params: list[str] = []
@@ -106,8 +111,7 @@ class Session:
                 except (ServiceError, ValueError) as error:
                     self._end(error)
 
-        self._threads.append(threading.Thread(target=repeat, name="stepstream-watch", daemon=True))
-        self._threads[-1].start()
+        self._threads.append(spawn(repeat, "watch"))
 
     def stop_threads(self) -> None:
         self._stopping.set()
@@ -115,7 +119,7 @@ class Session:
     def publish(self, channel: str, params: Tree, deadline: Deadline) -> int:
         nans: list[str] = []
         on_nan = None if self._has_published_nan else nans.append
-        data, token = self._encode(channel, params, NAMES[channel], deadline, on_nan), self._new_token()
+        data, token = self._encode(channel, params, NAMES[channel], deadline, on_nan), secrets.token_hex(8)
         version = self.coordinator.until(deadline).publish(
             channel, data, token, self.published.version(channel)
         )
@@ -128,17 +132,8 @@ class Session:
 
     def evaluate(self, params: Tree, deadline: Deadline) -> Evaluation:
         """The score of `params`, or with None of the current weights."""
-        coordinator, score, versions, is_known = self.coordinator.until(deadline), None, None, False
-        token = self._new_token()
         data = None if params is None else self._encode(POLICY, params, "the weights to evaluate", deadline)
-        while True:
-            if data is None:
-                versions, score = coordinator.evaluate(versions)
-            else:
-                is_known, score = coordinator.try_weights(token, None if is_known else data)
-            if score is not None:
-                return score
-            deadline.check()
+        return self._ask(ScoreRequest(data), deadline)
 
     @property
     def policy_version(self) -> int:
@@ -149,18 +144,17 @@ class Session:
         self._asked_version = self.coordinator.until(deadline).policy_version()
 
     def fetch(self, channel: str, deadline: Deadline) -> Array:
-        blob = retry(lambda: self.coordinator.once(deadline).download(channel), Unavailable, deadline)[
-            channel
-        ]
-        data: Array = max(self.published.blobs.get(channel, blob), blob, key=lambda each: each.version).data
-        return data.copy()
+        """The newest encoded tree on that channel."""
+        blobs = retry(lambda: self.coordinator.once(deadline).download(channel), Unavailable, deadline)
+        own = self.published.blobs.get(channel, blobs[channel])
+        return max(own, blobs[channel], key=lambda blob: blob.version).data.copy()
 
     def stats(self, deadline: Deadline) -> Stats:
-        return _until_answered(self.coordinator.until(deadline).stats, deadline)
+        return self._ask(StatsRequest(), deadline)
 
     def scale(self, workers: int, deadline: Deadline) -> None:
-        """Returns once exactly that many run."""
-        _until_answered(functools.partial(self.coordinator.until(deadline).scale, workers), deadline)
+        """Adds or retires workers, and returns once exactly that many run."""
+        self._ask(ScaleRequest(workers), deadline)
         while True:
             stats = self.stats(deadline)
             if stats.workers_wanted != workers:
@@ -177,25 +171,18 @@ class Session:
 
     def fix_workers(self, deadline: Deadline) -> int:
         """How many workers run. From now on that cannot change."""
-        return _until_answered(self.coordinator.until(deadline).fix_workers, deadline)
+        return self._ask(ScaleRequest(None), deadline)
 
     def checkpoint(self, deadline: Deadline, state: LearnerState | None = None) -> str:
-        """`state` is what the learner's file is to hold."""
+        """Saves a checkpoint, with the learner's `state` if it gives one, and returns its folder."""
         self.hand_over()
-        coordinator, token = self.coordinator.until(deadline), self._new_token()
-        if state is None:
-            return _until_answered(coordinator.checkpoint, deadline)
-
-        def ask(ticket: Ticket | None) -> tuple[Ticket | None, str | None]:
-            if ticket is None:
-                coordinator.offer_state(token, state)
-            return coordinator.checkpoint(ticket, token)
-
+        request = CheckpointRequest(state)
         try:
-            return _until_answered(ask, deadline)
-        finally:  # the learner may now go on, so its state must join no checkpoint that is still being saved
-            with contextlib.suppress(TimeoutError, ServiceError):
-                self.coordinator.until(Deadline(5, "the coordinator")).withdraw_state(token)
+            return self._ask(request, deadline)
+        finally:
+            if state is not None:  # the learner may now go on, so its state must join no later checkpoint
+                with contextlib.suppress(TimeoutError, ServiceError):
+                    self.coordinator.until(Deadline(5, "the coordinator")).withdraw(request.token)
 
     def hand_over(self) -> None:
         """Waits until what this learner published would outlive both it and the coordinator."""
@@ -213,9 +200,17 @@ class Session:
         for thread in self._threads:
             thread.join(10)
 
-    def _new_token(self) -> str:
-        """Names one call, so that repeating it does nothing twice."""
-        return f"{self._token}/{next(self._calls)}"
+    def _ask(self, request: Request[T], deadline: Deadline) -> T:
+        coordinator, is_known = self.coordinator.until(deadline), False
+        while True:
+            try:
+                answer = coordinator.result(request.token) if is_known else coordinator.ask(request)
+                if answer is not None:
+                    return cast(T, answer)
+                is_known = True
+            except Forgotten:
+                is_known = False
+            deadline.check()
 
     def _encode(
         self,
@@ -249,11 +244,3 @@ class Session:
         self._error = self._error or error
         self.stop_threads()
         self.ended.set()
-
-
-def _until_answered(ask: Callable[[Ticket | None], tuple[Ticket | None, T | None]], deadline: Deadline) -> T:
-    ticket, answer = ask(None)
-    while answer is None:
-        deadline.check()
-        ticket, answer = ask(ticket)
-    return answer

@@ -1,28 +1,43 @@
-"""What the supervisor, the coordinator, workers and learners say to each other. No steps pass here."""
+"""What the supervisor, the coordinator, workers and learners say to each other. No steps pass here.
+
+A coordinator's process is named by a random epoch, and a worker's by a random id, so that whoever hears from
+them knows of a restart.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from stepstream.control.plan import Node
+from stepstream_proto.codec import Array
 from stepstream_workers.loop import Timing
+
+if TYPE_CHECKING:
+    from stepstream.datasets.write.assignments import Assignment, SinkReport
 
 JOB, SPEC, POLICY, ENV = "job", "spec", "policy", "env"
 """The channels: the packed Job, the Spec with the static fields, weights, and environment parameters."""
-ASKS, TRIALS = "asks", "trials"
-"""Channels whose versions count requests for a score: of the current weights, and of unpublished ones."""
-STATS, CHECKPOINT, SCALE, FIX = "stats", "checkpoint", "scale", "fix"
-"""What a learner can ask of the supervisor. FIX keeps the number of workers as it is, for rollouts."""
+ASKS = "asks"
+"""An empty channel whose version counts the requests for a score, which wakes the evaluation workers."""
 
 
 class Blob(NamedTuple):
     """One version of a channel's content."""
 
     version: int
-    data: Any
-    """Encoded bytes. Large ones are None in a SyncReply, and a reference when fetched."""
+    data: Array
+    """The encoded bytes."""
     token: str = ""
     """Names the call that published it, so that repeating the call publishes nothing."""
+
+
+class SharedBlob(NamedTuple):
+    """A large Blob, whose bytes lie in Ray's store so that each node gets one copy."""
+
+    version: int
+    reference: object
+    token: str
 
 
 class Failure(NamedTuple):
@@ -38,8 +53,9 @@ class WorkerReport(NamedTuple):
 
     number: int
     life: str
-    """Names its process."""
+    """The random id of its process."""
     serial: int
+    """Counts that process's reports, which may arrive out of order."""
     pid: int
     node: Node
     timing: Timing
@@ -52,23 +68,14 @@ class WorkerReport(NamedTuple):
     needs_version: int = 0
     """It cannot go on with older weights than these."""
     failure: Failure | None = None
-    sink: Any = None
-    """What its sink has to tell the process that started the service."""
+    sink: SinkReport | None = None
+    """What a collection's worker has written."""
     inbox: bytes | None = None
     """Where to post new weights, if it waits for each version."""
     first_nan: str | None = None
-    """Says where it has met a NaN."""
+    """Where it first met a NaN."""
     stack: str = ""
     """The innermost calls of its working thread, once that has spent long on one thing."""
-
-
-class Ticket(NamedTuple):
-    """A place in the coordinator's line of requests to the supervisor."""
-
-    epoch: str
-    kind: str
-    number: int
-    argument: int = 0
 
 
 class Status(NamedTuple):
@@ -82,8 +89,8 @@ class Status(NamedTuple):
     is_stopping: bool = False
     error: Exception | None = None
     """What the service has ended with."""
-    orders: dict[str, Any] = {}  # noqa: RUF012 (a NamedTuple's default)
-    """For workers' sinks, by life."""
+    orders: Mapping[str, Assignment] = {}
+    """What each process of a collection's workers is to write, by its id."""
     workers: int | None = None
     """How many have been started, with the evaluation workers. None is all."""
 
@@ -93,8 +100,6 @@ class PollReply(NamedTuple):
 
     epoch: str
     reports: list[WorkerReport]
-    tickets: list[Ticket]
-    """The newest of each kind that has no answer yet."""
     is_stop_asked: bool
     wanted: tuple[str, ...]
     """Channels on which the supervisor is ahead."""
@@ -103,20 +108,26 @@ class PollReply(NamedTuple):
 class Broadcast(NamedTuple):
     """All that the coordinator has for workers. Each is told its own part, in a SyncReply."""
 
-    blobs: dict[str, Blob]
+    blobs: Mapping[str, Blob | SharedBlob]
     is_settled: bool
     error: Exception | None
-    orders: dict[str, Any]
+    orders: Mapping[str, Assignment]
 
 
 class SyncReply(NamedTuple):
     """The coordinator's answer to a worker or a learner."""
 
     blobs: dict[str, Blob]
-    """Newer than the caller's."""
+    """Those that are newer than the caller's, unless one of them is large."""
     wanted: tuple[str, ...]
     """Channels on which the caller is ahead, and should offer what it has."""
     is_settled: bool
     """False while a restarted coordinator may not yet have the latest of everything."""
     error: Exception | None
-    order: Any = None
+    order: Assignment | None = None
+    to_fetch: tuple[str, ...] = ()
+    """The channels that are newer than the caller's, if one of them is large."""
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.blobs or self.to_fetch)

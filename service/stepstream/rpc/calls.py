@@ -9,21 +9,29 @@ A client class lists a server's async methods, and so has their signatures:
     queue.until(deadline).lease(claim, ...)    the same, but not past the deadline
     queue.once(deadline).lease(claim, ...)     raises Unavailable if the actor is away
 
-A call that is tried again may run twice, and calls can arrive out of order, so each method is safe to repeat
-or is only ever sent once.
+Actors only wrap plain objects, which are tested without Ray. Calls have two transports: Ray between nodes
+(`runtime/ray/peer.py`), at about a millisecond each, and a Unix socket on one node (`sockets.py`).
+
+Nothing relies on Ray's retries, which run calls twice and out of order. A call that is tried again here may
+also run twice, so each method is safe to repeat or is only ever sent once. Only a checkpoint holds a call
+open for more than a few seconds, since Ray cannot cancel one whose caller has died.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Awaitable, Callable
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast
 
 from stepstream.errors import ServiceError
-from stepstream.support.waiting import Deadline, retry
+from stepstream.support.waiting import Deadline, Expired, retry
+from stepstream_proto.codec import Array
 
 P = ParamSpec("P")
 R = TypeVar("R")
+S = TypeVar("S")
+Args = tuple[object, ...]
+Kwargs = Mapping[str, object]
 
 
 class Unavailable(Exception):
@@ -34,6 +42,8 @@ class Refused(Exception):
     """The base of the errors by which a server tells its caller to do something else first."""
 
 
+NO_ANSWER = Unavailable, Expired
+"""What a call raises if its actor is away or frozen."""
 ANSWERS = Refused, Unavailable, ValueError, OSError, ServiceError
 """The errors of a server that reach its caller as they are. Any other is a fault, and keeps its traceback."""
 
@@ -41,11 +51,13 @@ ANSWERS = Refused, Unavailable, ValueError, OSError, ServiceError
 class Peer(Protocol):
     """The connection to one actor."""
 
-    def send(self, method: str, args: Any, kwargs: Any, deadline: Deadline | None) -> Callable[[], Any]:
+    def send(
+        self, method: str, args: Args, kwargs: Kwargs, deadline: Deadline | None
+    ) -> Callable[[], object]:
         """Starts a call, and returns a function that waits for its result. Only that raises Unavailable."""
 
-    def resolve(self, data: Any) -> Any:
-        """The value itself, where an answer held only a reference to it."""
+    def resolve(self, reference: object) -> Array:
+        """The bytes that an answer held only a reference to."""
 
 
 class Client:
@@ -74,10 +86,10 @@ class Call(Generic[P, R]):
         """Starts the call, and returns a function that waits for it: for asking several actors at once."""
         client = self._client
         start = functools.partial(client.peer.send, self._method, args, kwargs, client.deadline)
-        started: list[Callable[[], R]] = [start()]
+        started = [start()]
 
         def attempt() -> R:
-            return (started.pop() if started else start())()
+            return cast(R, (started.pop() if started else start())())
 
         return functools.partial(retry, attempt, Unavailable, client.deadline) if client.retries else attempt
 
@@ -85,7 +97,7 @@ class Call(Generic[P, R]):
 class Remote(Generic[P, R]):
     """A client's attribute that stands for a server's method."""
 
-    def __init__(self, method: Callable[Concatenate[Any, P], Awaitable[R]]) -> None:
+    def __init__(self, method: Callable[Concatenate[S, P], Awaitable[R]]) -> None:
         self._method = method.__name__
 
     def __get__(self, client: Client, owner: type | None = None) -> Call[P, R]:

@@ -3,6 +3,9 @@
 They are the same calls to the same server, so no guarantee depends on the transport. The socket has an
 abstract name, which leaves no file behind. Each end refuses a process of another user, since the messages
 are pickles. A connection carries one call at a time, so the calling thread itself is woken by the answer.
+
+Sockets, rather than words in shared memory, carry these small messages because one protocol then serves both
+transports, and the kernel does the waking.
 """
 
 from __future__ import annotations
@@ -16,10 +19,10 @@ import socket
 import struct
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from typing import cast
 
 from stepstream.errors import ServiceError
-from stepstream.rpc.calls import ANSWERS, Unavailable
+from stepstream.rpc.calls import ANSWERS, Args, Kwargs, Unavailable
 
 _LENGTH = struct.Struct("<Q")
 CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
@@ -27,7 +30,7 @@ _CHECK_S = 0.1
 _FIRST_READ = 1 << 16
 _SEND_BUFFER = 4 << 20
 
-Handler = Callable[[str, Any, Any], Awaitable[Any]]
+Handler = Callable[[str, Args, Kwargs], Awaitable[object]]
 """Runs a method, given its name, args and kwargs."""
 
 
@@ -65,7 +68,7 @@ class Caller:
         """The server has died, or is in another container."""
         self._idle: list[socket.socket] = []
 
-    def send(self, call: tuple[str, Any, Any], check: Callable[[], None]) -> Callable[[], Any] | None:
+    def send(self, call: tuple[str, Args, Kwargs], check: Callable[[], None]) -> Callable[[], object] | None:
         """Starts a call and returns a function that waits for it, or None if the server cannot be reached.
 
         `check` runs while waiting, and raises to give up.
@@ -84,7 +87,7 @@ class Caller:
             return None
         return functools.partial(self._receive, connection, check)
 
-    def _receive(self, connection: socket.socket, check: Callable[[], None]) -> Any:
+    def _receive(self, connection: socket.socket, check: Callable[[], None]) -> object:
         data, filled = memoryview(bytearray(_FIRST_READ)), 0
         try:
             while filled < _LENGTH.size or filled < (size := _LENGTH.size + _LENGTH.unpack_from(data)[0]):
@@ -153,7 +156,7 @@ class _Answerer(asyncio.Protocol):
             self._transport.write(answer)
 
 
-def _frame(value: Any) -> bytes:
+def _frame(value: object) -> bytes:
     body = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(body)) + body
 

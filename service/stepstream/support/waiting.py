@@ -1,16 +1,18 @@
-"""Time limits, retries, and waiting for a condition inside an async actor."""
+"""Time limits, retries, threads, progress during a long wait, and waiting inside an async actor."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import math
 import numbers
 import reprlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 SLICE_S = 0.5
@@ -19,6 +21,23 @@ ANSWER_S = 2.0
 """Past a deadline, a call that was already made still has this long to answer."""
 RETRY_S = 0.05
 """The pause before a call to an absent actor is tried again."""
+LONG_S = 5.0
+"""A wait that has lasted this long shows its progress."""
+
+
+class _LastResort(logging.Handler):
+    """Prints to standard error where logging has not been set up, as Python does for warnings."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger("stepstream").hasHandlers():
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+progress = logging.getLogger("stepstream.progress")
+"""The log of what a long wait is for. Its `info` is shown, unless its level or `stepstream`'s is raised."""
+progress.setLevel(progress.level or logging.INFO)
+progress.addHandler(_LastResort())
+progress.addFilter(lambda record: record.levelno >= logging.getLogger("stepstream").level)
 
 
 class Expired(TimeoutError):
@@ -42,9 +61,11 @@ class Deadline:
         return math.inf if self.timeout is None else self.timeout - self.waited
 
     def slice(self, longest: float = SLICE_S) -> float:
+        """How long the next call may wait."""
         return max(0.0, min(longest, self.left))
 
     def check(self, grace_s: float = 0) -> None:
+        """Raises Expired once the limit is `grace_s` past."""
         if self.left + grace_s <= 0:
             raise Expired(f"waited {self.timeout:g} s for {self.what}")
 
@@ -84,6 +105,13 @@ def retry(
         pause_s = min(2 * pause_s, longest_pause_s)
 
 
+def spawn(work: Callable[[], object], name: str) -> threading.Thread:
+    """Starts a thread that does not keep the process alive."""
+    thread = threading.Thread(target=work, name=f"stepstream-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
 @contextlib.contextmanager
 def holding(lock: threading.Lock, deadline: Deadline, grace_s: float = 0) -> Iterator[None]:
     """Holds the lock for the block. It waits no longer for it than the deadline allows."""
@@ -99,7 +127,7 @@ class Changes:
     """The coroutines that wait for some state. Only those whose wait is over are woken."""
 
     def __init__(self) -> None:
-        self._waiting: dict[asyncio.Future[Any], Callable[[], None]] = {}
+        self._waiting: dict[object, Callable[[], None]] = {}
         self._is_check_due = False
 
     def notify(self) -> None:

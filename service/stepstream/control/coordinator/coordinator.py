@@ -7,41 +7,36 @@ it cannot get back from them, so it may die at any time.
 from __future__ import annotations
 
 import asyncio
-import copy
+import contextlib
 import dataclasses
 import logging
 import math
 import os
 import secrets
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 
-from stepstream.control.coordinator.scores import Scores, Trials, Versions
+from stepstream.control.coordinator.requests import Request, RequestServer, ScoreRequest, StatsRequest
+from stepstream.control.coordinator.scores import Scores, Versions
 from stepstream.control.coordinator.weight_server import INLINE_BYTES, WeightClient, WeightServer
 from stepstream.control.coordinator.weights import WeightStore
 from stepstream.control.messages import (
     ASKS,
-    CHECKPOINT,
     ENV,
-    FIX,
     POLICY,
-    SCALE,
     SPEC,
-    STATS,
-    TRIALS,
     Blob,
     Broadcast,
     PollReply,
+    SharedBlob,
     Status,
     SyncReply,
-    Ticket,
     WorkerReport,
 )
 from stepstream.control.plan import Plan
-from stepstream.control.service_file import LearnerState
 from stepstream.errors import ServiceStopped
 from stepstream.rpc.calls import Remote, Unavailable
 from stepstream.stats import Stats
@@ -49,6 +44,7 @@ from stepstream.support.waiting import SLICE_S, Changes
 from stepstream_proto.codec import Array
 from stepstream_proto.records import Evaluation
 
+Q = TypeVar("Q", bound=Request[object])
 _GRACE_S = 8.0
 """After a restart, how long to wait for workers that may hold newer weights."""
 _METRICS_S = 2.0
@@ -56,22 +52,15 @@ _METRICS_S = 2.0
 log = logging.getLogger("stepstream")
 
 
-class _OfferedState(NamedTuple):
-    """A learner's state, waiting for its checkpoint."""
-
-    token: str
-    ticket: Ticket
-    data: LearnerState
-
-
-class Coordinator(WeightServer):
-    """The server of weights, evaluation scores and requests to the supervisor.
+class Coordinator(WeightServer, RequestServer):
+    """The server of weights, evaluation scores and learners' requests.
 
     `share` puts a large value where all workers can fetch it, and returns a reference.
     """
 
-    def __init__(self, plan: Plan, share: Callable[[Array], Any] = lambda data: data) -> None:
-        super().__init__()
+    def __init__(self, plan: Plan, share: Callable[[Array], object] = lambda data: data) -> None:
+        WeightServer.__init__(self)
+        RequestServer.__init__(self)
         self._plan, self._share, self._epoch = plan, share, secrets.token_hex(6)
         self._store, self._scores = WeightStore(), Scores()
         self._supervisor = Changes()
@@ -80,49 +69,33 @@ class Coordinator(WeightServer):
         self._latest: dict[int, WorkerReport] = {}
         self._unsent: dict[str, WorkerReport] = {}
         self._is_poll_due = self._is_stop_asked = False
-        self._tickets = {kind: Ticket(self._epoch, kind, 0) for kind in (STATS, CHECKPOINT, SCALE, FIX)}
-        self._answers: dict[str, tuple[int, Any]] = dict.fromkeys(self._tickets, (0, None))
         self._delivered: dict[str, int] = {}
-        self._shared: dict[str, Blob] = {}
-        self._asked, self._trials = Versions(-1, -1), Trials()
-        self._offered: _OfferedState | None = None
+        self._shared: dict[str, SharedBlob] = {}
 
     # The supervisor
 
     async def poll(self, status: Status, have: dict[str, int], wait_s: float) -> PollReply:
-        """Answers when something cannot wait."""
+        """Takes the supervisor's status, and returns the workers' reports as soon as one cannot wait."""
         wanted, is_first = self._store.wanted(have), self._status.serial < 0
         await self.announce(status)
         await self._supervisor.until(lambda: self._is_poll_due or wanted or is_first, wait_s)
         reports, self._unsent, self._is_poll_due = list(self._unsent.values()), {}, False
-        tickets = [each for each in self._tickets.values() if each.number > self._answers[each.kind][0]]
-        return PollReply(self._epoch, reports, tickets, self._is_stop_asked, wanted)
+        return PollReply(self._epoch, reports, self._is_stop_asked, wanted)
 
     async def announce(self, status: Status) -> None:
         if status.serial > self._status.serial:
             self._status = status
             self._changes.notify()
 
-    async def answer(self, ticket: Ticket, result: Any) -> None:
-        """Takes the supervisor's result for a ticket, and so for every earlier one of its kind."""
-        if ticket.epoch == self._epoch:
-            self._answers[ticket.kind] = ticket.number, result
-            self._changes.notify()
+    async def answer(self, tokens: Sequence[str], result: object) -> None:
+        if isinstance(result, Stats):
+            version = self._store.version(POLICY)
+            result = dataclasses.replace(result, policy_version=version, coordinator_pid=os.getpid())
+        await super().answer(tokens, result)
 
     async def weights(self) -> dict[str, Blob]:
         await self._wait_for(POLICY, ENV)
         return {channel: self._store.blobs[channel] for channel in (POLICY, ENV)}
-
-    async def learner_state(self, ticket: Ticket) -> LearnerState | None:
-        """The state that belongs in that ticket's checkpoint, whose shards have been saved.
-
-        It must have been offered before the save began, and not withdrawn since: only then has its learner
-        stood still for the whole of it.
-        """
-        if self._offered is None or ticket.epoch != self._epoch:
-            return None
-        answered, number = self._answers[CHECKPOINT][0], self._offered.ticket.number
-        return self._offered.data if answered < number <= ticket.number else None
 
     # Workers and learners
 
@@ -132,11 +105,11 @@ class Coordinator(WeightServer):
         """Like `sync`, for all the workers of a relay that has the versions in `have`."""
         was_settled = self._settle()
         for versions, report in reports:
-            self._hear(versions, report)
+            self._on_report(versions, report)
         return await self._changes.until(
             lambda: self._reply(have, ""),
             wait_s,
-            lambda reply: reply.blobs or reply.wanted or reply.is_settled != was_settled,
+            lambda reply: reply.has_news or reply.wanted or reply.is_settled != was_settled,
         )
 
     async def offer(self, channel: str, blob: Blob) -> None:
@@ -145,13 +118,6 @@ class Coordinator(WeightServer):
 
     async def evaluated(self, index: int, env_version: int, evaluation: Evaluation) -> None:
         self._scores.add(index, env_version, evaluation)
-        self._changes.notify()
-
-    async def next_trial(self) -> tuple[str, Array] | None:
-        return self._trials.next()
-
-    async def trial_scored(self, token: str, evaluation: Evaluation) -> None:
-        self._trials.finish(token, evaluation)
         self._changes.notify()
 
     # Learners
@@ -168,6 +134,7 @@ class Coordinator(WeightServer):
         return self._plan, self._store.blobs[SPEC].data if is_ready() else None, self._status.not_ready
 
     async def publish(self, channel: str, data: Array, token: str, after: int) -> int:
+        """Stores new weights or environment parameters, and returns their version."""
         await self._wait_for(channel)
         if self._is_stop_asked or self._status.is_stopping:  # the last checkpoint might miss it
             raise ServiceStopped(f"the service {self._plan.name!r} was stopped")
@@ -179,7 +146,7 @@ class Coordinator(WeightServer):
         await self._wait_for(POLICY)
         return self._store.version(POLICY)
 
-    async def fetch(self, *channels: str) -> dict[str, Blob]:
+    async def fetch(self, *channels: str) -> dict[str, Blob | SharedBlob]:
         await self._wait_for(*channels)
         return {channel: self._blob(channel) for channel in channels}
 
@@ -193,82 +160,33 @@ class Coordinator(WeightServer):
     async def evaluations(self, epoch: str, cursor: int) -> tuple[str, int, list[Evaluation]]:
         return self._scores.since(epoch, cursor)
 
-    async def evaluate(self, versions: Versions | None) -> tuple[Versions, Evaluation | None]:
-        """Has those versions, or else the current ones, scored. The answer may be of later ones."""
+    async def ask(self, request: Request[object]) -> object:
         await self._wait_for(POLICY, ENV)
-        current = Versions(self._store.version(POLICY), self._store.version(ENV))
-        wanted = versions or current
-        if self._scores.find(wanted) is None and self._asked != current:
-            self._asked = current
-            await self._wake_evaluators(ASKS)
-        return wanted, await self._changes.until(lambda: self._scores.find(wanted), SLICE_S)
-
-    async def try_weights(self, token: str, data: Array | None) -> tuple[bool, Evaluation | None]:
-        """Has unpublished weights scored. Returns whether it knows `token`, and the score, once there."""
-        await self._wait_for(POLICY, ENV)
-        if data is not None and token not in self._trials:
-            self._store.check(POLICY, data, "the weights to evaluate")
-            self._trials.add(token, np.array(data))
-            await self._wake_evaluators(TRIALS)
-        if token not in self._trials:
-            return False, None
-        return True, await self._changes.until(lambda: self._trials.score(token), SLICE_S)
-
-    async def stats(self, ticket: Ticket | None) -> tuple[Ticket, Stats | None]:
-        """A ticket, and fresh statistics. While those are None, call it again with the ticket."""
-        await self._wait_for(POLICY)
-        ticket, stats = await self._ask_supervisor(STATS, ticket)
-        own = {"policy_version": self._store.version(POLICY), "coordinator_pid": os.getpid()}
-        return ticket, stats and dataclasses.replace(stats, **own)
-
-    async def checkpoint(self, ticket: Ticket | None, token: str = "") -> tuple[Ticket | None, str | None]:
-        """A ticket, and a new checkpoint's folder. While that is None, call it again with the ticket.
-
-        `token` names a state from `offer_state`. No ticket comes back if that has to be offered again.
-        """
-        if token:
-            if (offered := self._offered) is None or offered.token != token:
-                return None, None
-            ticket = offered.ticket
-        return await self._ask_supervisor(CHECKPOINT, ticket)
-
-    async def offer_state(self, token: str, data: LearnerState) -> None:
-        """Asks for a checkpoint with this state. Its learner waits until it has called `withdraw_state`."""
-        offered = self._offered
-        if (
-            offered is not None
-            and offered.token != token
-            and offered.ticket.number > self._answers[CHECKPOINT][0]
-        ):
-            raise Unavailable("another learner's state is being saved")
-        if offered is None or offered.token != token:
-            self._offered = _OfferedState(token, self._new_ticket(CHECKPOINT), copy.deepcopy(data))
-
-    async def withdraw_state(self, token: str) -> None:
-        if self._offered is not None and self._offered.token == token:
-            self._offered = None
-
-    async def scale(self, workers: int, ticket: Ticket | None) -> tuple[Ticket, int | None]:
-        """Like `stats`, for how many workers the service is now to run."""
-        return await self._ask_supervisor(SCALE, ticket, workers)
-
-    async def fix_workers(self, ticket: Ticket | None) -> tuple[Ticket, int | None]:
-        """Likewise. From then on, `scale` is refused."""
-        return await self._ask_supervisor(FIX, ticket)
+        store = self._store
+        if isinstance(request, ScoreRequest):
+            if request.weights is not None:
+                store.check(POLICY, request.weights, "the weights to evaluate")
+            elif score := self._scores.find(Versions(store.version(POLICY), store.version(ENV))):
+                return score
+            await self.offer(ASKS, Blob(store.version(ASKS) + 1, np.zeros(0, np.uint8)))
+        return await super().ask(request)
 
     async def stop(self) -> None:
         self._is_stop_asked = True
         self._wake_supervisor()
 
     async def export_metrics(self, export: Callable[[Mapping[str, float]], None]) -> None:
-        """Runs for ever."""
+        """Gives `export` fresh statistics every few seconds, for ever."""
         while True:
             await asyncio.sleep(_METRICS_S)
-            is_ready = self._plan.shards and not self._status.not_ready and self._has(POLICY)
-            if is_ready and (stats := (await self.stats(None))[1]):
-                export({name: value for name, value in stats.to_dict().items() if not math.isnan(value)})
+            if self._plan.shards and not self._status.not_ready:
+                with contextlib.suppress(Unavailable):
+                    if isinstance(stats := await self.ask(StatsRequest()), Stats):
+                        export(
+                            {name: value for name, value in stats.to_dict().items() if not math.isnan(value)}
+                        )
 
-    def _hear(self, have: dict[str, int], report: WorkerReport | None) -> None:
+    def _on_report(self, have: dict[str, int], report: WorkerReport | None) -> None:
         self._store.wanted(have)
         if report is None:
             return
@@ -284,29 +202,9 @@ class Coordinator(WeightServer):
         if newer or is_new:
             self._changes.notify()
 
-    async def _wake_evaluators(self, channel: str) -> None:
-        """Wakes the evaluation workers, by a new version of a channel that has no content."""
-        await self.offer(channel, Blob(self._store.version(channel) + 1, ()))
-
     def _wake_supervisor(self) -> None:
         self._is_poll_due = True
         self._supervisor.notify()
-
-    def _new_ticket(self, kind: str, argument: int = 0) -> Ticket:
-        self._tickets[kind] = Ticket(self._epoch, kind, self._tickets[kind].number + 1, argument)
-        self._wake_supervisor()
-        return self._tickets[kind]
-
-    async def _ask_supervisor(
-        self, kind: str, ticket: Ticket | None, argument: int = 0
-    ) -> tuple[Ticket, Any]:
-        if ticket is None or ticket.epoch != self._epoch:
-            ticket = self._new_ticket(kind, argument)
-        if not await self._changes.until(lambda: self._answers[kind][0] >= ticket.number, SLICE_S):
-            return ticket, None
-        if isinstance(result := self._answers[kind][1], Exception):
-            raise result
-        return ticket, result
 
     def _broadcast(self) -> Broadcast:
         return Broadcast(self._store.blobs, self._settle(), self._status.error, self._status.orders)
@@ -328,7 +226,7 @@ class Coordinator(WeightServer):
         return self._is_settled
 
     def _replace_lost_weights(self, report: WorkerReport) -> None:
-        """A worker in lock-step would otherwise wait for ever, for a version that nobody has."""
+        """Renumbers the newest weights as a version that died, which a worker in lock-step waits for."""
         store, needed = self._store, report.needs_version
         if (
             0 <= store.version(POLICY) < needed
@@ -339,16 +237,16 @@ class Coordinator(WeightServer):
             log.warning(message, needed, store.version(POLICY))
             store.offer(POLICY, Blob(needed, store.blobs[POLICY].data))
 
-    def _blob(self, channel: str) -> Blob:
+    def _blob(self, channel: str) -> Blob | SharedBlob:
         blob = self._store.blobs[channel]
         if blob.data.nbytes <= INLINE_BYTES:
             return blob
         if channel not in self._shared or self._shared[channel].version != blob.version:
-            self._shared[channel] = blob._replace(data=self._share(blob.data))
+            self._shared[channel] = SharedBlob(blob.version, self._share(blob.data), blob.token)
         return self._shared[channel]
 
 
-def _milestones(report: WorkerReport) -> tuple[Any, ...]:
+def _milestones(report: WorkerReport) -> tuple[object, ...]:
     """The part of a report whose change the supervisor should hear of at once."""
     return (
         report.is_ready,
@@ -360,6 +258,8 @@ def _milestones(report: WorkerReport) -> tuple[Any, ...]:
 
 
 class CoordinatorClient(WeightClient):
+    """The calls to a Coordinator."""
+
     poll = Remote(Coordinator.poll)
     announce = Remote(Coordinator.announce)
     answer = Remote(Coordinator.answer)
@@ -371,15 +271,13 @@ class CoordinatorClient(WeightClient):
     policy_version = Remote(Coordinator.policy_version)
     delivered = Remote(Coordinator.delivered)
     evaluations = Remote(Coordinator.evaluations)
-    evaluate = Remote(Coordinator.evaluate)
-    stats = Remote(Coordinator.stats)
-    checkpoint = Remote(Coordinator.checkpoint)
-    offer_state = Remote(Coordinator.offer_state)
-    withdraw_state = Remote(Coordinator.withdraw_state)
-    learner_state = Remote(Coordinator.learner_state)
-    try_weights = Remote(Coordinator.try_weights)
-    next_trial = Remote(Coordinator.next_trial)
-    trial_scored = Remote(Coordinator.trial_scored)
-    scale = Remote(Coordinator.scale)
-    fix_workers = Remote(Coordinator.fix_workers)
+    ask = Remote(Coordinator.ask)
+    result = Remote(Coordinator.result)
+    withdraw = Remote(Coordinator.withdraw)
+    take = Remote(Coordinator.take)
+    is_taken = Remote(Coordinator.is_taken)
     stop = Remote(Coordinator.stop)
+
+    def requests(self, kind: type[Q], wait_s: float, most: int | None = None) -> list[Q]:
+        """`take`, with its result typed."""
+        return cast(list[Q], self.take(kind, wait_s, most))

@@ -9,15 +9,18 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from stepstream.control.coordinator.coordinator import CoordinatorClient
 from stepstream.control.coordinator.weight_server import WeightClient, WeightServer
 from stepstream.control.coordinator.weights import Channels
-from stepstream.control.messages import Blob, Broadcast, SyncReply, WorkerReport
+from stepstream.control.messages import Blob, Broadcast, SharedBlob, SyncReply, WorkerReport
 from stepstream.errors import ServiceError
-from stepstream.rpc.calls import Unavailable
-from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, Expired
+from stepstream.rpc.calls import NO_ANSWER, Unavailable
+from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline
+
+if TYPE_CHECKING:
+    from stepstream.datasets.write.assignments import Assignment
 
 MOST_DIRECT = 16
 """A service with no more workers than this has no relays, which would only add a hop."""
@@ -44,7 +47,7 @@ class Relay(WeightServer):
                 reports, self._reports, reported = list(self._reports.values()), {}, now
             try:
                 self._latest = await asyncio.to_thread(self._ask, reports, reported + SLICE_S - now)
-            except (Unavailable, Expired, ServiceError):
+            except (*NO_ANSWER, ServiceError):
                 self._latest, self._reports = None, {}  # a new coordinator may know other versions
                 await asyncio.sleep(RETRY_S)
             self._changes.notify()
@@ -57,7 +60,7 @@ class Relay(WeightServer):
                     lambda: not self._reply({channel: blob.version}, None).wanted, SLICE_S
                 )
 
-    async def fetch(self, *channels: str) -> dict[str, Blob]:
+    async def fetch(self, *channels: str) -> dict[str, Blob | SharedBlob]:
         if not (blobs := self._broadcast().blobs).keys() >= {*channels}:
             raise Unavailable("the coordinator is getting the weights back")
         return {channel: blobs[channel] for channel in channels}
@@ -67,7 +70,7 @@ class Relay(WeightServer):
             raise Unavailable("the relay is out of touch with the coordinator")
         return self._latest
 
-    def _hear(self, have: dict[str, int], report: WorkerReport | None) -> None:
+    def _on_report(self, have: dict[str, int], report: WorkerReport | None) -> None:
         if report is not None:
             self._reports[report.life] = have, report
 
@@ -77,9 +80,8 @@ class Relay(WeightServer):
         reply = self._coordinator.relay(have, reports, wait_s if self._latest else 0)
         if reply.wanted:
             raise Unavailable("the coordinator has restarted")
-        is_inline = all(blob.data is not None for blob in reply.blobs.values())
-        newer = reply.blobs if is_inline else self._coordinator.fetch(*{*known, *reply.blobs})
-        return Broadcast(known | newer, reply.is_settled, reply.error, {})
+        newer = self._coordinator.fetch(*{*known, *reply.to_fetch}) if reply.to_fetch else reply.blobs
+        return Broadcast({**known, **newer}, reply.is_settled, reply.error, {})
 
 
 class Uplink:
@@ -88,10 +90,10 @@ class Uplink:
     def __init__(self, coordinator: WeightClient, relay: WeightClient | None) -> None:
         self._coordinator, self._relay, self._direct_until = coordinator, relay, 0.0
 
-    def exchange(self, channels: Channels, report: WorkerReport, order: Any) -> SyncReply:
+    def exchange(self, channels: Channels, report: WorkerReport, order: Assignment | None) -> SyncReply:
         if self._relay is not None and time.monotonic() >= self._direct_until:
             try:
                 return self._relay.once(Deadline(0, "a relay")).exchange(channels, SLICE_S, report, order)
-            except (Unavailable, Expired):
+            except NO_ANSWER:
                 self._direct_until = time.monotonic() + _DIRECT_S
         return self._coordinator.once().exchange(channels, SLICE_S, report, order)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any
 
 from stepstream.control.shard.shard_server import ShardClient, ShardServer
 from stepstream.replay.delivery.buffer import BufferShard
@@ -23,7 +22,7 @@ class BufferServer(ShardServer[BufferShard]):
 
     kind = BufferShard
 
-    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+    def background_tasks(self) -> list[Coroutine[None, None, None]]:
         return [*super().background_tasks(), self._absorb_regularly()] if self._settings.shared_memory else []
 
     async def enrol(self) -> tuple[int, int]:
@@ -54,7 +53,7 @@ class BufferServer(ShardServer[BufferShard]):
         return await self._learners.until(lambda: self.shard.follow(cursors), wait_s, lambda c: c is not None)
 
     async def _absorb_regularly(self) -> None:
-        """A look costs far less than a call from a worker. It looks as seldom as keeps rings half free."""
+        """Takes chunks from shared memory as seldom as keeps the rings half free. Calls would cost more."""
         pause_s = _LONGEST_PAUSE_S
         while True:
             await asyncio.sleep(pause_s)
@@ -65,6 +64,8 @@ class BufferServer(ShardServer[BufferShard]):
 
 
 class BufferClient(ShardClient):
+    """The calls to a BufferServer."""
+
     enrol = Remote(BufferServer.enrol)
     next_insert = Remote(BufferServer.next_insert)
     charge = Remote(BufferServer.charge)

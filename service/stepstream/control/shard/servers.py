@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from stepstream.control.shard.buffer_server import BufferServer
-from stepstream.control.shard.shard_server import QueueServer, ShardServer
+from stepstream.control.shard.shard_server import QueueServer
 
-SERVERS: dict[str, type[ShardServer[Any]]] = {"buffer": BufferServer, "queue": QueueServer}
+SERVERS: dict[str, type[BufferServer | QueueServer]] = {"buffer": BufferServer, "queue": QueueServer}

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from stepstream.checkpoints.folder import Checkpoints, write_file
 from stepstream.control.plan import Node, Plan
@@ -75,7 +75,7 @@ class ShardServer(Generic[S]):
             raise Unavailable(f"shard {self._settings.index} is starting")
         return self._shard
 
-    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+    def background_tasks(self) -> list[Coroutine[None, None, None]]:
         """What must run beside its calls, for ever."""
         return [self._doorbell.answer(self._look)] if self._plan.uses_sockets else []
 
@@ -242,11 +242,18 @@ class ShardServer(Generic[S]):
 
 
 class QueueServer(ShardServer[QueueShard]):
-    """A queue shard as a server: the calls of the learners that lease its chunks."""
+    """A queue shard as a server: the calls of the learners that lease its chunks.
+
+    A learner's every call is a full claim: what it holds and what it has acknowledged. A restarted shard
+    waits for one from each learner, made while no answer was on its way. A learner gets its next chunk only
+    once the worker or the supervisor knows of its last acknowledgement, so no death brings a chunk back. Only
+    the chunk in hand is leased, which keeps what a dead learner can repeat to one; a rollout that is built
+    ahead of need only peeks at the next.
+    """
 
     kind = QueueShard
 
-    def background_tasks(self) -> list[Coroutine[Any, Any, None]]:
+    def background_tasks(self) -> list[Coroutine[None, None, None]]:
         return [*super().background_tasks(), self._expire_leases()]
 
     async def hear(self, claim: Claim, wait_s: float) -> Leased:
@@ -290,6 +297,8 @@ class QueueServer(ShardServer[QueueShard]):
 
 
 class ShardClient(Client):
+    """The calls to any ShardServer."""
+
     report = Remote(ShardServer.report)
     request_ledger = Remote(ShardServer.request_ledger)
     save = Remote(ShardServer.save)
@@ -303,6 +312,8 @@ class ShardClient(Client):
 
 
 class QueueClient(ShardClient):
+    """The calls to a QueueServer."""
+
     hear = Remote(QueueServer.hear)
     lease = Remote(QueueServer.lease)
     peek = Remote(QueueServer.peek)

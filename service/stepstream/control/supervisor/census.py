@@ -24,7 +24,7 @@ def census(
     wanted: int,
     checkpointer: Checkpointer | None,
 ) -> Stats:
-    """The coordinator fills in `policy_version` and `coordinator_pid`."""
+    """The service's statistics. The coordinator fills in `policy_version` and `coordinator_pid`."""
     ledgers, shards, workers, now = [], [], pool.stats(), time.monotonic()
     for index, shard in enumerate(watched):
         if report := shard.report:

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from stepstream.checkpoints.folder import Checkpoints
 from stepstream.control.coordinator.coordinator import CoordinatorClient
+from stepstream.control.coordinator.requests import CheckpointRequest
 from stepstream.control.coordinator.weights import Channels
-from stepstream.control.messages import Ticket
 from stepstream.control.plan import Plan
 from stepstream.control.service_file import finish_checkpoint, resumed_channels
 from stepstream.control.shard.shard_server import ShardClient
@@ -23,7 +23,7 @@ _RECOVERY_S = 20.0
 """How long a checkpoint waits for an actor that is restarting."""
 
 
-class _WhileHeard(Deadline):
+class _WhileAnswering(Deadline):
     """A deadline that also passes once an actor that the checkpoint needs has fallen silent."""
 
     def __init__(self, timeout: float, silent: Callable[[], str | None]) -> None:
@@ -59,23 +59,29 @@ class Checkpointer:
         """When the newest was saved, or else when the service started."""
         channels.keep(resumed_channels(plan))
 
-    def save(self, timeout: float, ticket: Ticket | None = None, *, is_last: bool = False) -> Path:
-        """After the last one begins, nothing more is acknowledged. Raises only ServiceError.
+    def save(
+        self, timeout: float, request: CheckpointRequest | None = None, *, is_last: bool = False
+    ) -> Path:
+        """Saves a checkpoint, and returns its folder. Raises only ServiceError.
 
-        It has the state of a learner that asked by `ticket`, and is still waiting when the shards are saved.
+        It has the learner's state from `request`, if that is still waiting when the shards are saved. After
+        the last one begins, nothing more is acknowledged.
         """
-        deadline = _WhileHeard(timeout, self._silent)
+        deadline = _WhileAnswering(timeout, self._silent)
         try:
             with holding(self._saving, Deadline(timeout, "the checkpoint before")):
                 recovery = Deadline(_RECOVERY_S, "the service to recover")
                 return retry(
-                    lambda: self._attempt(deadline, ticket, is_last), Unavailable, recovery, longest_pause_s=1
+                    lambda: self._attempt(deadline, request, is_last),
+                    Unavailable,
+                    recovery,
+                    longest_pause_s=1,
                 )
         except Exception as error:
             why = error.__context__ if isinstance(error, Expired) and error.__context__ else error
             raise ServiceError(f"cannot save a checkpoint in {self._store.folder}: {why}") from None
 
-    def _attempt(self, deadline: Deadline, ticket: Ticket | None, is_last: bool) -> Path:
+    def _attempt(self, deadline: Deadline, request: CheckpointRequest | None, is_last: bool) -> Path:
         deadline.check()
         store = self._store
         # Never that of an attempt that was given up, which a shard may still be writing.
@@ -88,8 +94,8 @@ class Checkpointer:
                 raise OSError("the shards' files are not visible here; use a folder that all nodes share")
             # Taken last, the weights are at least as new as any that a saved step used.
             blobs = self._coordinator.until(deadline).weights()
-            state = self._coordinator.until(deadline).learner_state(ticket) if ticket else None
-            finish_checkpoint(self._plan, number, blobs, state)
+            is_waiting = request and self._coordinator.until(deadline).is_taken(request.token)
+            finish_checkpoint(self._plan, number, blobs, request.state if request and is_waiting else None)
             self.newest, self.saved_at = number, time.monotonic()
             self._channels.keep({name: blob._replace(data=blob.data.copy()) for name, blob in blobs.items()})
         finally:

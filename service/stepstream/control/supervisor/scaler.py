@@ -16,8 +16,7 @@ from stepstream.control.plan import Plan
 from stepstream.control.supervisor.watchdog import Actor, Watchdog
 from stepstream.control.supervisor.watched_shard import WatchedShard
 from stepstream.control.supervisor.worker_pool import WorkerPool
-from stepstream.rpc.calls import Unavailable
-from stepstream.support.waiting import Expired
+from stepstream.rpc.calls import NO_ANSWER
 
 log = logging.getLogger("stepstream")
 
@@ -46,7 +45,7 @@ class Scaler:
         self._plan, self._pool, self._shards, self._actors, self._lock = plan, pool, shards, actors, lock
         self._stall_s = stall_s
         self.wanted: Collection[int] = [number for number in pool.started if number < plan.workers]
-        """Of the workers that make steps. Evaluation workers are always wanted."""
+        """The numbers of the workers that should make steps. Evaluation workers are always wanted."""
 
     def adjust(self, draining: Collection[str] = ()) -> None:
         """One round. Workers leave a node before its shards do, since they write to the shards' memory."""
@@ -54,24 +53,24 @@ class Scaler:
         # Highest first, so that one that waits for room is not given another's and then killed as it starts.
         for number in sorted(self._pool.started, reverse=True):
             if number not in wanted or self._pool.node_of(number) in draining:
-                with contextlib.suppress(Unavailable, Expired):
+                with contextlib.suppress(*NO_ANSWER):
                     self._retire(number, is_moving=number in wanted)
         started = set(self._pool.started)
         for number in range(self._plan.workers):
             if number not in started and (shard := self._shard_of(number)) and shard.needs_parking(number):
-                with contextlib.suppress(Unavailable, Expired):
+                with contextlib.suppress(*NO_ANSWER):
                     shard.park(number)
         for shard in self._shards:
             shard.forget_resumed()
             if self._is_on(shard, draining) and not shard.is_moving and not self._has_neighbours(shard):
-                with contextlib.suppress(Unavailable, Expired):
+                with contextlib.suppress(*NO_ANSWER):
                     shard.move()
         for number in sorted(wanted - started):
             if not self._is_on(self._shard_of(number), draining):  # or it could not be placed beside it
                 self._start(number, draining)
 
     def _retire(self, number: int, *, is_moving: bool) -> None:
-        """A silent worker may hold its ring's lock, so it is ended first, and parked after."""
+        """Parks a worker and ends it. A silent one may hold its ring's lock, so it is parked later."""
         if (shard := self._shard_of(number)) and not (
             self._pool.is_silent(number) and not shard.watchdog.is_silent
         ):

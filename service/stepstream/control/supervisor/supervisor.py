@@ -10,18 +10,20 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import logging
 import operator
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from stepstream.config import Config
-from stepstream.control.coordinator.coordinator import CoordinatorClient
+from stepstream.control.coordinator.coordinator import CoordinatorClient, Q
+from stepstream.control.coordinator.requests import CheckpointRequest, Request, ScaleRequest, StatsRequest
 from stepstream.control.coordinator.weights import Channels
-from stepstream.control.messages import CHECKPOINT, FIX, JOB, SCALE, STATS, Blob, Status, Ticket, WorkerReport
+from stepstream.control.messages import JOB, Blob, Status, WorkerReport
 from stepstream.control.plan import Plan
 from stepstream.control.shard.shard_server import ShardClient
 from stepstream.control.supervisor.census import census
@@ -31,11 +33,14 @@ from stepstream.control.supervisor.watchdog import SILENT_S, Actor, Watchdog
 from stepstream.control.supervisor.watched_shard import WatchedShard
 from stepstream.control.supervisor.worker_pool import WorkerPool
 from stepstream.errors import ClusterError, ConfigError, ServiceError, ServiceStopped
-from stepstream.rpc.calls import Peer, Unavailable
+from stepstream.rpc.calls import NO_ANSWER, Peer
 from stepstream.stats import Stats
 from stepstream.support.units import counted
-from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, Expired
+from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, progress, spawn
 from stepstream_proto.codec import Array
+
+if TYPE_CHECKING:
+    from stepstream.datasets.write.assignments import Assignment
 
 _TICK_S = 0.25
 _NODES_S = 2.0
@@ -115,8 +120,6 @@ class Supervisor:
         self._is_count_fixed = False
         self._draining: set[str] = set()
         self._status = Status(0, None, self.pool.not_ready())
-        self._tickets: dict[str, Ticket] = {}
-        self._answered: dict[str, Ticket] = {}
         self._gone: tuple[int, ...] = ()
         self._checkpointer: Checkpointer | None = None
         if plan.checkpoint_dir:
@@ -132,11 +135,11 @@ class Supervisor:
         self._repeat(self._scale)
         self._repeat(self._watch_nodes)
         for shard in self._shards:
-            self._repeat(self._record_ledger, shard)
+            self._repeat(functools.partial(self._record_ledger, shard))
         if self._shards:
             self._repeat(self._answer_stats)
         if self._checkpointer is not None:
-            self._repeat(self._save_when_due, self._checkpointer)
+            self._repeat(functools.partial(self._save_when_due, self._checkpointer))
 
     def check(self) -> None:
         """Raises the error that the service has ended with, if it has."""
@@ -159,8 +162,8 @@ class Supervisor:
         """Waits a moment for the workers' reports to be other than `seen`."""
         self.wait(lambda: any(map(operator.is_not, self.pool.reports, seen)), SLICE_S)
 
-    def order(self, orders: dict[str, Any]) -> None:
-        """Sets what each worker's sink is told to do. A key is the `life` in that worker's reports."""
+    def order(self, orders: Mapping[str, Assignment]) -> None:
+        """Sets what each process of a collection's workers is to write, by the id in its reports."""
         if orders != self._status.orders:
             self._announce(orders=dict(orders))  # a copy, or a change to theirs would not count as one
 
@@ -179,10 +182,9 @@ class Supervisor:
         polled = coordinator.poll(self._status, self._channels.versions(), SLICE_S)
         coordinator.put_back(self._channels, polled.wanted)
         with self._changed:
-            self._coordinator_watchdog.hear()
+            self._coordinator_watchdog.on_answer()
             for report in polled.reports:
-                self.pool.hear(report)
-            self._tickets = {ticket.kind: ticket for ticket in polled.tickets}
+                self.pool.on_report(report)
             first = self._status.first_coordinator or polled.epoch
             self._update(
                 first_coordinator=first, not_ready=self.pool.not_ready(), workers=len(self.pool.started)
@@ -193,14 +195,13 @@ class Supervisor:
         elif polled.is_stop_asked and not self._status.is_stopping:
             self._update(is_stopping=True)
             stopped = ServiceStopped(f"the service {self.plan.name!r} was stopped")
-            self._spawn(
-                lambda: self._end(stopped, save=True, linger=True)
-            )  # the checkpoint needs this thread
+            # On another thread, since the last checkpoint needs this one.
+            self._threads.append(spawn(lambda: self._end(stopped, save=True, linger=True), "supervisor"))
 
     def _record_ledger(self, shard: WatchedShard) -> None:
         report = shard.poll(self._gone, len(self.scaler.wanted))
         with self._changed:
-            shard.hear(report)
+            shard.on_report(report)
             self._changed.notify_all()
 
     def _watch(self) -> None:
@@ -218,48 +219,49 @@ class Supervisor:
         self._draining = self._actors.draining_nodes()
 
     def _scale(self) -> None:
-        self.wait(lambda: self._open_ticket(FIX) or self._open_ticket(SCALE), _TICK_S)
-        if ticket := self._open_ticket(FIX):
-            self._is_count_fixed = True
-            self._answer(ticket, len(self.scaler.wanted))
-        if ticket := self._open_ticket(SCALE):
-            if self._is_count_fixed and ticket.argument != len(self.scaler.wanted):
-                self._answer(ticket, ValueError(_FIXED.format(counted(len(self.scaler.wanted), "worker"))))
+        for request in self._take(ScaleRequest, _TICK_S):
+            count = len(self.scaler.wanted)
+            if request.workers is None or request.workers == count:
+                self._is_count_fixed |= request.workers is None
+                self._answer([request], count)
+            elif self._is_count_fixed:
+                self._answer([request], ValueError(_FIXED.format(counted(count, "worker"))))
             else:
-                if ticket.argument != len(self.scaler.wanted):
-                    log.warning("scaling to %s", counted(ticket.argument, "worker"))
-                self.scaler.wanted = range(ticket.argument)
-                self._answer(ticket, ticket.argument)
+                progress.info("scaling to %s", counted(request.workers, "worker"))
+                self.scaler.wanted = range(request.workers)
+                self._answer([request], request.workers)
         if not self._status.is_stopping:
             self.scaler.adjust(self._draining)
 
     def _answer_stats(self) -> None:
-        if ticket := self._next_ticket(STATS, SLICE_S):
-            self._answer(ticket, self._fresh_stats())
+        if requests := self._take(StatsRequest, SLICE_S):
+            self._answer(requests, self._fresh_stats())
 
     def _save_when_due(self, checkpointer: Checkpointer) -> None:
-        ticket = self._next_ticket(CHECKPOINT, self._config.checkpoint.every_s)
-        if ticket is None and (self._status.not_ready or self._status.is_stopping):
+        """Saves one checkpoint for all who have asked, or after `every_s`. It holds one learner's state."""
+        due = Deadline(self._config.checkpoint.every_s, "")
+        while not (requests := self._take(CheckpointRequest, due.slice())) and due.left > 0:
+            self.check()
+        if not requests and (self._status.not_ready or self._status.is_stopping):
             return
-        result: str | Exception
+        with_state = next((request for request in requests if request.state is not None), None)
+        served = [request for request in requests if request.state is None or request is with_state]
         try:
-            result = str(checkpointer.save(_SAVE_S, ticket))
+            self._answer(served, str(checkpointer.save(_SAVE_S, with_state)))
         except ServiceError as error:
             self.check()
-            result = error
-            if ticket is None:
-                log.warning("%s; trying again in %g s", error, self._config.checkpoint.every_s)
-        if ticket is not None:
-            self._answer(ticket, result)
+            if not served:
+                log.warning("%s; trying again in %g s", error, due.timeout)
+            self._answer(served, error)
 
-    def _repeat(self, step: Callable[..., None], *arguments: Any) -> None:
-        """Until the service ends. Any error but an absent actor ends it, so that no duty stops in silence."""
+    def _repeat(self, step: Callable[[], None]) -> None:
+        """Repeats a duty on its own thread. Any error but an absent actor ends the service."""
 
         def run() -> None:
             while self.error is None:
                 try:
-                    step(*arguments)
-                except (Unavailable, Expired):
+                    step()
+                except NO_ANSWER:
                     time.sleep(RETRY_S)
                 except (ServiceError, ConfigError) as error:
                     self._end(error, linger=True)
@@ -270,34 +272,29 @@ class Supervisor:
                     self._end(ServiceError(f"the supervisor failed: {error!r}"), linger=True)
                     return
 
-        self._spawn(run)
-
-    def _spawn(self, work: Callable[[], None]) -> None:
-        self._threads.append(threading.Thread(target=work, name="stepstream-supervisor", daemon=True))
-        self._threads[-1].start()
+        self._threads.append(spawn(run, "supervisor"))
 
     # Their helpers
 
-    def _open_ticket(self, kind: str) -> Ticket | None:
-        ticket = self._tickets.get(kind)
-        return None if ticket == self._answered.get(kind) else ticket
+    def _take(self, kind: type[Q], wait_s: float) -> list[Q]:
+        """The waiting requests of that kind: none while the coordinator is away, so that a duty goes on."""
+        try:
+            return self._coordinator.once(Deadline(wait_s, "")).requests(kind, wait_s)
+        except NO_ANSWER:
+            time.sleep(RETRY_S)
+            return []
 
-    def _next_ticket(self, kind: str, timeout: float) -> Ticket | None:
-        self.wait(lambda: self._open_ticket(kind), min(timeout, threading.TIMEOUT_MAX))
-        return self._open_ticket(kind)
-
-    def _answer(self, ticket: Ticket, result: Any) -> None:
-        self._coordinator.once().answer(ticket, result)
-        self._answered[ticket.kind] = ticket
+    def _answer(self, requests: Sequence[Request[object]], result: object) -> None:
+        self._coordinator.once().answer([request.token for request in requests], result)
 
     def _fresh_stats(self) -> Stats:
-        """From ledgers made after this call, except those of shards that are away."""
+        """Statistics from ledgers made after this call, except those of shards that are away."""
         deadline, due = Deadline(0, "a shard"), []
         heard = [shard for shard in self._shards if shard.watchdog.silent_s <= 2]
         for shard, requested in [
             (shard, shard.client.once(deadline).request_ledger.send()) for shard in heard
         ]:
-            with contextlib.suppress(Unavailable, Expired):
+            with contextlib.suppress(*NO_ANSWER):
                 due.append((shard, *requested()))
 
         def is_fresh(shard: WatchedShard, epoch: str, serial: int) -> bool:
@@ -313,15 +310,15 @@ class Supervisor:
     def _silent(self) -> str | None:
         return next((watchdog.name for watchdog in self._server_watchdogs if watchdog.is_silent), None)
 
-    def _update(self, **changes: Any) -> None:
+    def _update(self, **changes: object) -> None:
         with self._changed:
-            if (status := self._status._replace(**changes)) != self._status:
+            if (status := self._status._replace(**changes)) != self._status:  # type: ignore[arg-type]
                 self._status = status._replace(serial=status.serial + 1)
 
-    def _announce(self, **changes: Any) -> None:
+    def _announce(self, **changes: object) -> None:
         """Tells the coordinator at once if it is there, and otherwise with the next poll."""
         self._update(**changes)
-        with contextlib.suppress(Unavailable, Expired, ServiceError):
+        with contextlib.suppress(*NO_ANSWER, ServiceError):
             self._coordinator.once(Deadline(0, "the coordinator")).announce(self._status)
 
     def _end(self, error: Exception, *, save: bool = False, linger: bool = False) -> None:

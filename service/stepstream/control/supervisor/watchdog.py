@@ -1,4 +1,4 @@
-"""Noticing that an actor has frozen. One that dies needs no watchdog: Ray restarts it."""
+"""The watchdog, which notices that an actor has frozen. One that dies needs no watchdog: Ray restarts it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 from typing import Protocol
 
 SILENT_S = 5.0
-"""An actor that has not been heard for this long is shown, and warned of, as silent."""
+"""An actor that has not answered for this long is shown, and warned of, as silent."""
 _PING_S = 1.5
 _RESTART_S = 15.0
 """The least time that a new process gets to answer. It doubles with each one that does not."""
@@ -31,6 +31,9 @@ class Actor(Protocol):
 class Watchdog:
     """Restarts an actor after `limit_s` of silence. An actor that is only busy still answers pings.
 
+    It warns after SILENT_S. A replacement that freezes too gets the same limit or 15 s, whichever is more,
+    and the 15 s double with each try.
+
     It counts only the time that it is told has passed, so that a supervisor which was itself stopped for a
     while kills nobody. Before the actor's first answer it leaves it to `cluster.start_timeout_s`.
     """
@@ -39,7 +42,7 @@ class Watchdog:
         self.name, self._actor, self.limit_s = name, actor, limit_s
         self.silent_s = 0.0
         self.restarts = 0
-        """Those that it has caused since the actor was last heard."""
+        """How often it has restarted the actor since its last answer."""
         self.has_answered = False
         self._restarted_at_s = 0.0
 
@@ -47,12 +50,12 @@ class Watchdog:
     def is_silent(self) -> bool:
         return self.silent_s > SILENT_S
 
-    def hear(self) -> None:
+    def on_answer(self) -> None:
         self.has_answered, self.silent_s, self.restarts, self._restarted_at_s = True, 0.0, 0, 0.0
 
     def tick(self, seconds: float) -> None:
         if (self.silent_s > _PING_S or not self.has_answered) and self._actor.ping():
-            self.hear()
+            self.on_answer()
         if not self.has_answered:
             return
         was_silent, self.silent_s = self.is_silent, self.silent_s + seconds

@@ -1,4 +1,14 @@
-"""A shard as the supervisor sees it, with all that the shard's next process would need."""
+"""A shard as the supervisor sees it, with all that the shard's next process would need.
+
+The supervisor keeps each shard's ledger. Users see only totals that it holds, so none can fall. A worker's
+credit never passes the seqs reserved there, so none is used twice; reservations run seconds ahead, and so
+hold nothing up.
+
+A worker that is to be retired is first parked: the shard raises its incarnation, and gives the supervisor
+what the worker would rejoin with. The supervisor then stands in for it at any restart of the shard. Should
+the shard die before that answer arrives, or between a returning worker's `resume` and its answer, the two
+count as having died together.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +49,7 @@ class WatchedShard:
         return self.report is not None and self.report.ledger.epoch == self._handed_epoch
 
     def poll(self, gone: tuple[int, ...], running: int) -> ShardReport:
-        """The shard's next report, for `hear`."""
+        """The shard's next report, for `on_report`."""
         report, ledger = self.client.once().report, self.report and self.report.ledger
         try:
             return report(ledger, gone, SLICE_S, running, None if ledger else NOTHING_KEPT)
@@ -47,14 +57,14 @@ class WatchedShard:
             kept = Kept(dict(self._parked), self._contents if self.is_moving else None)
             return report(ledger, gone, SLICE_S, running, kept)
 
-    def hear(self, report: ShardReport) -> None:
+    def on_report(self, report: ShardReport) -> None:
         if (last := self.report) is not None:
             if last.ledger.epoch != report.ledger.epoch:
                 self.restarts, self._contents = self.restarts + 1, None
             if _stored(report) > _stored(last):
                 self.stored_at = time.monotonic()
         self.report = report
-        self.watchdog.hear()
+        self.watchdog.on_answer()
 
     def needs_parking(self, worker: int) -> bool:
         """Whether the shard has anything of a worker with no process, which its death would take along."""
@@ -62,7 +72,7 @@ class WatchedShard:
         return bool(account.incarnation or account.head) and not self._has_position(worker)
 
     def park(self, worker: int) -> None:
-        """After this the worker's process may be ended: no fault of the shard's loses more for that."""
+        """Takes the worker's position. Its process may then be ended, and no later fault loses more."""
         self._parked[worker] = self.client.once(Deadline(_PARK_S, "a shard")).park(worker)
 
     def forget_resumed(self) -> None:

@@ -19,7 +19,7 @@ from stepstream_workers.loop import Phase
 
 _WINDOW_S = 5.0
 """Time shares are over this long."""
-_LIVES_KEPT = 16
+_DEAD_KEPT = 16
 _LATE_REPORTS = 20
 """More than this many in a row, from a process that is thought dead, show that it lives."""
 
@@ -28,18 +28,22 @@ log = logging.getLogger("stepstream")
 
 @dataclass
 class _WatchedWorker:
+    """What the supervisor knows of one worker, through all its processes."""
+
     watchdog: Watchdog | None
     """None while the worker is not meant to have a process."""
     report: WorkerReport | None = None
     restarts: int = 0
-    strikes: int = 0
-    """Restarts since it last got anywhere."""
+    restarts_in_a_row: int = 0
+    """Restarts since it last made progress."""
     was_ready: bool = False
     failure: Failure | None = None
-    """The last since it last got anywhere."""
+    """Its latest error, unless it has made progress since."""
     stall: str | None = None
-    """Likewise."""
-    dead_lives: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=_LIVES_KEPT))
+    """How long and where it last stalled, unless it has made progress since."""
+    dead_processes: collections.deque[str] = field(
+        default_factory=lambda: collections.deque(maxlen=_DEAD_KEPT)
+    )
     late_reports: int = 0
     clocks: collections.deque[tuple[float, dict[Phase, float]]] = field(default_factory=collections.deque)
 
@@ -67,7 +71,7 @@ class WorkerPool:
     def reports(self) -> list[WorkerReport | None]:
         """The latest of each worker; None while it has no process that is known to live."""
         return [
-            None if w.report is None or w.report.life in w.dead_lives else w.report for w in self._workers
+            None if w.report is None or w.report.life in w.dead_processes else w.report for w in self._workers
         ]
 
     @property
@@ -83,17 +87,17 @@ class WorkerPool:
         return list(self.watchdogs)
 
     def add(self, number: int, watchdog: Watchdog) -> None:
-        """One that joins a running service holds up nobody, as if it had been ready before."""
+        """Watches a new worker. One that joins a running service counts as ready, and holds up nobody."""
         worker = self._workers[number]
         worker.was_ready |= any(other.was_ready for other in self._workers)
         worker.watchdog = watchdog
 
     def remove(self, number: int) -> None:
-        """Its process is about to be ended, which is no fault. So its next is no restart."""
+        """Forgets a worker that is being retired, so that its next process counts as no restart."""
         last = self._workers[number]
-        last.dead_lives.extend([last.report.life] if last.report else [])
+        last.dead_processes.extend([last.report.life] if last.report else [])
         self._workers[number] = _WatchedWorker(
-            None, restarts=last.restarts, was_ready=last.was_ready, dead_lives=last.dead_lives
+            None, restarts=last.restarts, was_ready=last.was_ready, dead_processes=last.dead_processes
         )
 
     def node_of(self, number: int) -> str | None:
@@ -122,11 +126,12 @@ class WorkerPool:
             or (watchdog.is_silent and worker.report and (watchdog.restarts or self.is_waiting(index)))
         )
 
-    def hear(self, report: WorkerReport) -> None:
+    def on_report(self, report: WorkerReport) -> None:
+        """Records a report, and restarts its worker if that has failed or stalled."""
         worker, last = self._workers[report.number], self._workers[report.number].report
         if worker.watchdog is None:
             return
-        if report.life in worker.dead_lives:
+        if report.life in worker.dead_processes:
             worker.late_reports += 1
             if worker.late_reports > _LATE_REPORTS:  # it answers pings, so the watchdog would leave it
                 self._restart(worker, report, "was given up for dead, but still runs")
@@ -134,7 +139,7 @@ class WorkerPool:
         if last and last.life == report.life and last.serial >= report.serial:
             return
         worker.report, worker.late_reports = report, 0
-        worker.watchdog.hear()
+        worker.watchdog.on_answer()
         if last is not None and last.life != report.life:
             self._count_restart(worker, last)
         if report.first_nan and not self._has_met_nan:
@@ -143,9 +148,9 @@ class WorkerPool:
         worker.was_ready |= report.is_ready
         has_advanced = report.progress or (report.is_ready and report.timing.phase == "held")
         if has_advanced and report.failure is None:
-            worker.strikes, worker.failure, worker.stall = 0, None, None
+            worker.restarts_in_a_row, worker.failure, worker.stall = 0, None, None
         if report.failure is not None:
-            self._judge(worker, report, report.failure)
+            self._on_failure(worker, report, report.failure)
         elif report.timing.phase_s > self._limit_s(worker, report.timing.phase):
             where = report.stack and f" at {report.stack}"
             worker.stall = f"has stalled for {report.timing.phase_s:.0f} s{where}"
@@ -170,7 +175,7 @@ class WorkerPool:
         return found
 
     def restarts_of_replay_workers(self) -> int:
-        """With those of workers that have been retired."""
+        """The restarts of the workers that make steps, retired ones included."""
         return sum(worker.restarts for worker in self._workers[: self._plan.workers])
 
     def time_shares(self) -> dict[str, float]:
@@ -194,11 +199,11 @@ class WorkerPool:
         return worker.watchdog.limit_s if worker.watchdog and is_own_work else float("inf")
 
     def _count_restart(self, worker: _WatchedWorker, last: WorkerReport) -> None:
-        if last.life not in worker.dead_lives:
-            worker.dead_lives.append(last.life)
-        worker.restarts, worker.strikes = worker.restarts + 1, worker.strikes + 1
+        if last.life not in worker.dead_processes:
+            worker.dead_processes.append(last.life)
+        worker.restarts, worker.restarts_in_a_row = worker.restarts + 1, worker.restarts_in_a_row + 1
         worker.clocks.clear()
-        if worker.strikes <= (allowed := self._config.workers.max_restarts):
+        if worker.restarts_in_a_row <= (allowed := self._config.workers.max_restarts):
             return
         failure = worker.failure
         why = (
@@ -208,14 +213,14 @@ class WorkerPool:
             if worker.stall
             else "It left no traceback, so it stalled, ran out of memory, or crashed in C."
         )
-        times = counted(worker.strikes, "time")
+        times = counted(worker.restarts_in_a_row, "time")
         message = f"worker {last.number} died {times} in a row (workers.max_restarts={allowed})"
         self.error = self.error or (
             failure.error if failure and failure.is_transient else ServiceError(f"{message}.\n{why}")
         )
 
-    def _judge(self, worker: _WatchedWorker, report: WorkerReport, failure: Failure) -> None:
-        """Only an error in the user's code gets a second try, if the worker has run before."""
+    def _on_failure(self, worker: _WatchedWorker, report: WorkerReport, failure: Failure) -> None:
+        """Restarts the worker for an error that may pass, and ends the service for any other."""
         is_repeat = worker.failure is not None and str(worker.failure.error) == str(failure.error)
         may_pass = type(failure.error) is ServiceError and worker.was_ready and not is_repeat
         if failure.is_transient or may_pass:
@@ -225,7 +230,7 @@ class WorkerPool:
             self.error = self.error or failure.error
 
     def _restart(self, worker: _WatchedWorker, report: WorkerReport, why: str) -> None:
-        worker.dead_lives.append(report.life)
+        worker.dead_processes.append(report.life)
         worker.late_reports = 0
         assert worker.watchdog is not None
         worker.watchdog.restart(why)

@@ -1,11 +1,11 @@
-"""What every worker process does: it builds a source, and runs the worker loop from that to its sink.
+"""A worker's process: it builds a source, and then feeds a sink from it or evaluates with it.
 
-It takes no calls. Its threads make them: to the coordinator, for weights and to report, and to its shard.
+Its threads make its calls: to the coordinator, for weights and to report, and to its shard.
 """
 
 from __future__ import annotations
 
-import abc
+import contextlib
 import itertools
 import os
 import secrets
@@ -14,29 +14,39 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+import psutil
 
 from stepstream.control.coordinator.coordinator import CoordinatorClient
 from stepstream.control.coordinator.relay import Uplink
+from stepstream.control.coordinator.requests import ScoreRequest
 from stepstream.control.coordinator.weight_server import WeightClient
 from stepstream.control.coordinator.weights import Channels
-from stepstream.control.messages import JOB, POLICY, Blob, Failure, WorkerReport
+from stepstream.control.messages import ASKS, ENV, JOB, POLICY, Blob, Failure, WorkerReport
 from stepstream.control.plan import Node, Plan
-from stepstream.control.producer import Producer, explain
+from stepstream.control.producer import EvalSettings, Producer, explain
+from stepstream.control.shard.shard_server import ShardClient
 from stepstream.errors import ServiceStopped
 from stepstream.replay.delivery.messages import Superseded
-from stepstream.rpc.calls import Peer, Unavailable
+from stepstream.replay.delivery.writer import ReplayWriter
+from stepstream.replay.settings import ShardSettings
+from stepstream.rpc.calls import NO_ANSWER, Peer, Unavailable
 from stepstream.rpc.inbox import Inbox
-from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, Expired
+from stepstream.support.waiting import SLICE_S, Deadline, retry, spawn
+from stepstream_proto.codec import Array
+from stepstream_proto.records import Evaluation
 from stepstream_proto.roles import ChunkSink
 from stepstream_workers import device
-from stepstream_workers.loading.job import Job
 from stepstream_workers.loading.shipping import unpack_job
 from stepstream_workers.loop import Clock, Loop
 
 if TYPE_CHECKING:
-    from stepstream_workers.source import Source
+    from stepstream.datasets.write.assignments import Assignment, Destination, RecordingSetup
+    from stepstream.datasets.write.sink import ParquetSink
 
+FREE_RUNNING_NICENESS = 10
+"""The niceness of a CPU worker that nothing holds back. Against a busy learner it gets a tenth of a core."""
 _FETCH_EVERY_S = 0.05
 """While the last weights are still unused, newer ones are fetched no more often than this."""
 _LONG_S, _CALLS = 2.0, 12
@@ -44,64 +54,152 @@ _LONG_S, _CALLS = 2.0, 12
 
 
 class WorkerSetup(NamedTuple):
-    """What a worker process is started with."""
+    """What a worker's process is started with. It has one of `shard`, `dataset` and `evaluation`."""
 
     plan: Plan
     number: int
     gpus: float
     threads_among: int
     """How many processes its node's cores are divided among."""
+    shard: ShardSettings | None = None
+    """The shard that it feeds, for ever."""
+    record: RecordingSetup | None = None
+    """The recording that gets each chunk before that shard does."""
+    dataset: Destination | None = None
+    """The collection for which it writes the chunks that it is assigned, and then waits to be ended."""
+    evaluation: EvalSettings | None = None
+    """How it scores each version of the weights that is due or asked for. It stores nothing."""
 
 
-class Worker(abc.ABC):
-    """What every kind of worker does. `peer` gives the connection to a named actor."""
-
-    _is_limited = False
+class Worker:
+    """The threads of one worker's process. `peer` gives the connection to a named actor."""
 
     def __init__(self, setup: WorkerSetup, node: Node, peer: Callable[[str], Peer]) -> None:
-        self._setup, self._node, self._peer = setup, node, peer
-        self._coordinator = CoordinatorClient(peer(setup.plan.name))
-        plan, relay = setup.plan, None
-        if plan.has_relays:
-            relay = WeightClient(peer(plan.shard_name(setup.number % plan.shards)))
-        self._uplink = Uplink(self._coordinator, relay)
+        plan, self._setup, self._node = setup.plan, setup, node
+        self._coordinator = CoordinatorClient(peer(plan.name))
+        self._shard = ShardClient(peer(plan.shard_name(setup.number % (plan.shards or 1))))
+        self._uplink = Uplink(self._coordinator, WeightClient(self._shard.peer) if plan.has_relays else None)
         self._channels, self._clock = Channels(), Clock()
-        self._life, self._serials = secrets.token_hex(6), itertools.count()
-        self._used, self._synced = threading.Event(), threading.Event()
-        self._wake = Inbox(is_open=setup.plan.uses_sockets)
-        self._wake.handlers[dict] = self._take_posted
+        self._process_id, self._serials = secrets.token_hex(6), itertools.count()
+        self._weights_used, self._has_job = threading.Event(), threading.Event()
+        self._wake = Inbox(is_open=plan.uses_sockets)
+        self._wake.handlers[dict] = self._on_posted_weights
         self._device, self._is_ready = "", False
         self._failure: Failure | None = None
-        self._order: Any = None
-        self._working: threading.Thread | None = None
+        self._assignment: Assignment | None = None
         self._producer: Producer | None = None
+        self._writer: ReplayWriter | None = None
+        self._parquet: ParquetSink | None = None
+        self._scored: tuple[dict[str, int], Evaluation] | None = None
+        """The latest score of published weights, and the channels' versions that it was made under."""
+        self._evaluations = 0
 
     def start(self) -> None:
-        self._repeat(self._sync)
-        self._working = self._spawn(self._work)
+        self._working = spawn(lambda: self._guard(self._work), "worker")
+        self._repeat(lambda: retry(self._sync, Unavailable))
 
-    @abc.abstractmethod
+    # The working thread
+
     def _work(self) -> None:
-        """Runs on a thread of its own."""
-
-    def _build(self, adapt: Callable[[Job], Job] = lambda job: job) -> Producer:
-        self._device = device.prepare(self._setup.gpus, device.cpu_threads(self._setup.threads_among))
+        setup = self._setup
+        self._device = device.prepare(setup.gpus, device.cpu_threads(setup.threads_among))
         import stepstream_workers.sources  # noqa: F401 (loads JAX while the job is on its way)
 
-        self._synced.wait()
-        job = adapt(unpack_job(self._channels.blobs[JOB].data))
-        self._producer = Producer(job, self._setup.number, self._channels)
-        return self._producer
+        self._has_job.wait()
+        job = unpack_job(self._channels.blobs[JOB].data)
+        job = setup.evaluation.job(job) if setup.evaluation else job
+        self._producer = producer = Producer(job, setup.number, self._channels)
+        if setup.evaluation:
+            self._evaluate(producer, setup.evaluation)
+        with self._open_sink(producer) as sink:
+            producer.source.compile()
+            lag = setup.shard.max_policy_lag if setup.shard else None
+            Loop(producer.source, sink, self._refresh, self._wake, self._clock, lag).run(self._on_ready)
+        self._clock.enter("held")
+        self._is_ready = True
+        self._report_now()
 
-    @property
-    def _device_kind(self) -> str:
-        return self._device.partition("(")[2].rstrip(")") or self._device
+    def _open_sink(self, producer: Producer) -> contextlib.AbstractContextManager[ChunkSink]:
+        setup, source = self._setup, producer.source
+        if setup.shard and not setup.record:
+            return contextlib.nullcontext(self._open_writer(producer, setup.shard))
+        from stepstream.datasets.write.worker_side import collecting_sink, recording_sink  # loads PyArrow
 
-    def _run(self, source: Source[Any], sink: ChunkSink, max_policy_lag: int | None = None) -> None:
+        kind = self._device.partition("(")[2].rstrip(")") or self._device
+        if setup.shard and setup.record:
+            writer = self._open_writer(producer, setup.shard)
+            return recording_sink(writer, setup.record, source, kind, self._clock)
+        assert setup.dataset is not None
+        self._parquet = collecting_sink(setup.dataset, source, kind, self._wait_for_assignment)
+        self._report_now()
+        return contextlib.closing(self._parquet)
+
+    def _open_writer(self, producer: Producer, settings: ShardSettings) -> ReplayWriter:
+        setup, source = self._setup, producer.source
+        producer.describe()
+        threads = device.copy_threads(setup.gpus, setup.threads_among)
+        self._writer = ReplayWriter(
+            setup.number,
+            settings,
+            source.layout,
+            source.state_bytes,
+            self._node.id,
+            self._shard,
+            self._wake,
+            threads,
+        )
+        self._repeat(self._writer.deliver)
+        self._repeat(self._writer.watch)
         source.compile()
-        Loop(source, sink, self._refresh, self._wake, self._clock, max_policy_lag).run(self._ready)
+        is_paced = settings.mode == "queue" or settings.samples_per_insert
+        if source.on_cpu and not is_paced and settings.max_policy_lag is None:
+            _lower_priority()
+        return self._writer
 
-    def _ready(self) -> None:
+    def _wait_for_assignment(self) -> Assignment:
+        while (assignment := self._assignment) is None:
+            self._wake.wait()
+            self._wake.clear()
+        return assignment
+
+    def _evaluate(self, producer: Producer, settings: EvalSettings) -> NoReturn:
+        producer.source.compile()
+        self._on_ready()
+        asks_served = -1
+        while True:
+            self._wake.clear()
+            asks = self._channels.version(ASKS)
+            if requests := self._coordinator.requests(ScoreRequest, 0, most=1) if asks > asks_served else []:
+                # Its weights are then at least as new as the request.
+                retry(lambda: self._coordinator.exchange(self._channels, 0, self._report()), Unavailable)
+                self._coordinator.answer([requests[0].token], self._score(producer, requests[0].weights))
+            else:
+                asks_served = asks
+            self._refresh()
+            last_scored = self._scored[1].policy_version if self._scored else -1
+            if settings.is_due(producer.source.policy_version, last_scored):
+                self._score(producer, None)
+            elif not requests:
+                self._clock.enter("held")
+                self._wake.wait()
+
+    def _score(self, producer: Producer, unpublished: Array | None) -> Evaluation:
+        """The score of `unpublished` weights, or else of the newest, which the coordinator then logs."""
+        assert self._setup.evaluation is not None
+        self._refresh()
+        self._clock.enter("compute")
+        if unpublished is None and self._scored and self._scored[0] == producer.applied:
+            score = self._scored[1]
+        else:
+            score = producer.score(self._setup.evaluation.max_steps, unpublished)
+        self._clock.enter("send")
+        if unpublished is None:
+            self._scored = producer.applied, score
+            self._coordinator.evaluated(self._setup.number, producer.applied[ENV], score)
+        self._evaluations += 1
+        return score
+
+    def _on_ready(self) -> None:
         if not self._is_ready:
             self._is_ready = True
             self._report_now()
@@ -109,93 +207,108 @@ class Worker(abc.ABC):
     def _refresh(self) -> None:
         assert self._producer is not None
         self._producer.refresh()
-        self._used.set()
+        self._weights_used.set()
 
-    def _take_posted(self, blobs: dict[str, Blob]) -> None:
+    def _on_posted_weights(self, blobs: dict[str, Blob]) -> None:
         self._channels.keep(blobs)
         self._wake.set()
 
+    # Keeping in touch
+
     def _report(self) -> WorkerReport:
-        timing = self._clock.read()
+        timing, producer, writer, order = self._clock.read(), self._producer, self._writer, self._assignment
+        written = self._parquet.report(order.parts_known if order else 0) if self._parquet else None
+        waits_for_weights = self._setup.shard and self._setup.shard.max_policy_lag is not None
         return WorkerReport(
             number=self._setup.number,
-            life=self._life,
+            life=self._process_id,
             serial=next(self._serials),
             pid=os.getpid(),
             node=self._node,
             timing=timing,
             device=self._device,
             is_ready=self._is_ready,
-            policy_version=max(0, self._producer.applied[POLICY]) if self._producer else 0,
+            progress=writer.sent if writer else written.n_parts if written else self._evaluations,
+            policy_version=max(0, producer.applied[POLICY]) if producer else 0,
+            needs_version=writer.credit.min_version if writer else 0,
             failure=self._failure,
+            sink=written,
+            inbox=self._wake.address if writer and waits_for_weights else None,
+            first_nan=producer.first_nan if producer and not self._setup.evaluation else None,
             stack=self._stack() if timing.phase != "held" and timing.phase_s > _LONG_S else "",
-            first_nan=self._producer.first_nan if self._producer else None,
         )
 
     def _stack(self) -> str:
-        frame = sys._current_frames().get((self._working and self._working.ident) or 0)
-        calls = traceback.walk_stack(frame) if frame else ()
-        return ", from ".join(
-            f"{each.f_code.co_filename}:{line}" for each, line in itertools.islice(calls, _CALLS)
-        )
+        frame = sys._current_frames().get(self._working.ident or 0)
+        calls = itertools.islice(traceback.walk_stack(frame) if frame else (), _CALLS)
+        return ", from ".join(f"{call.f_code.co_filename}:{line}" for call, line in calls)
 
     def _report_now(self) -> None:
         """Sends a report ahead of the next regular one, which carries the same if this one is lost."""
-        try:
-            reply = self._coordinator.once(Deadline(0, "")).exchange(self._channels, 0, self._report())
-        except (Unavailable, Expired):
-            return
-        if reply.blobs:
-            self._wake.set()
+        with contextlib.suppress(*NO_ANSWER):
+            if self._coordinator.once(Deadline(0, "")).exchange(self._channels, 0, self._report()).has_news:
+                self._wake.set()
 
     def _sync(self) -> None:
         self._wake.read()  # so that the coordinator does not send again what it has posted
-        try:
-            reply = self._uplink.exchange(self._channels, self._report(), self._order)
-        except Unavailable:
-            time.sleep(RETRY_S)
-            return
+        reply = self._uplink.exchange(self._channels, self._report(), self._assignment)
         if reply.error:
             raise ServiceStopped
-        is_ordered, self._order = reply.order != self._order, reply.order
+        is_reassigned, self._assignment = reply.order != self._assignment, reply.order
         if reply.is_settled and JOB in self._channels.blobs:
-            self._synced.set()
-        self._used.clear()
-        if reply.blobs or is_ordered:
+            self._has_job.set()
+        self._weights_used.clear()
+        if reply.has_news or is_reassigned:
             self._wake.set()
-        if reply.blobs and self._is_ready:
-            self._used.wait(_FETCH_EVERY_S)
-            if self._clock.read().phase == "held" and self._is_limited:
+        if reply.has_news and self._is_ready:
+            self._weights_used.wait(_FETCH_EVERY_S)
+            is_limited = self._setup.shard and self._setup.shard.samples_per_insert
+            if is_limited and self._clock.read().phase == "held":
                 time.sleep(_FETCH_EVERY_S)
+
+    # Errors
 
     def _explain(self, error: BaseException) -> Failure:
         return Failure(explain(error, self._setup.number))
+
+    def _write_failure(self, error: BaseException) -> Failure | None:
+        """What to report, if the error is that its dataset cannot be written."""
+        if destination := self._setup.record.destination if self._setup.record else self._setup.dataset:
+            from stepstream.datasets.write.recording_sink import WriteFailed
+            from stepstream.datasets.write.worker_side import write_failure
+
+            if isinstance(error, OSError) and self._parquet:  # by then, only the sink does I/O
+                error = WriteFailed(error)
+            if failure := write_failure(error, destination):
+                return Failure(*failure)
+        return None
 
     def _repeat(self, step: Callable[[], None]) -> None:
         def for_ever() -> None:
             while True:
                 step()
 
-        self._spawn(for_ever)
+        spawn(lambda: self._guard(for_ever), "worker")
 
-    def _spawn(self, work: Callable[[], None]) -> threading.Thread:
-        """After an error the process waits for the supervisor, which restarts it or ends the service."""
-
-        def guarded() -> None:
+    def _guard(self, work: Callable[[], None]) -> None:
+        """Runs a thread's work. An error is reported until the supervisor restarts it or ends the service."""
+        with contextlib.suppress(ServiceStopped):
             try:
-                try:
-                    work()
-                except (ServiceStopped, Superseded):
-                    raise
-                except BaseException as error:
-                    self._failure = self._failure or self._explain(error)
-                    while True:
-                        self._coordinator.sync(self._channels.versions(), self._report(), None, 0)
-                        time.sleep(SLICE_S)
+                work()
             except ServiceStopped:
-                return
+                raise
             except Superseded:
                 os._exit(1)
+            except BaseException as error:
+                self._failure = self._failure or self._write_failure(error) or self._explain(error)
+                while True:
+                    self._coordinator.sync(self._channels.versions(), self._report(), None, 0)
+                    time.sleep(SLICE_S)
 
-        (thread := threading.Thread(target=guarded, daemon=True)).start()
-        return thread
+
+def _lower_priority() -> None:
+    """Lets learners and shards go first. A CPU worker that nothing holds back takes every core."""
+    for thread in psutil.Process().threads() if psutil.LINUX else ():  # where each has its own niceness
+        with contextlib.suppress(OSError):  # it has ended
+            if os.getpriority(os.PRIO_PROCESS, thread.id) < FREE_RUNNING_NICENESS:
+                os.setpriority(os.PRIO_PROCESS, thread.id, FREE_RUNNING_NICENESS)

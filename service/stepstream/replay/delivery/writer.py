@@ -1,4 +1,17 @@
-"""The replay sink: the sending side of delivery."""
+"""The replay sink: the sending side of delivery.
+
+`tests/simulation/` tries its rules under crashes and delays:
+
+- A shard keeps the resume state that came with each worker's newest chunk.
+- A restarted worker calls `resume`. That raises its incarnation, which shuts out its dead self, and gives it
+  the state and any unacknowledged chunks.
+- A worker may start a chunk only within its credit, which is how a full queue, the limiter and the policy lag
+  hold it back. It keeps its chunks from its floor on: the first that is neither acknowledged nor lost.
+- A shard's new epoch tells its workers that it has restarted. They then `rejoin` with the chunks they kept.
+  A gap in `seq` is a loss, and no window crosses it.
+- A host worker's resume state is empty, so its next process leaves such a gap on purpose. It cannot mark the
+  cut episodes as truncated instead, since their last stored step may have been sampled.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +76,7 @@ class ReplayWriter:
         self._copy_threads = copy_threads
         self._worker, self._settings, self._layout, self._node = worker, settings, layout, node
         self._shape, self._shard, self._inbox = Shape(layout.spec.to_data(), state_bytes), shard, inbox
-        self._slots, inbox.handlers[Credit] = settings.slots[worker], self._hear
+        self._slots, inbox.handlers[Credit] = settings.slots[worker], self._on_credit
         self._changed = threading.Condition()
         self._kept: collections.deque[Array] = collections.deque()
         """Copies of the chunks just before `produced`, while there is no ring to read them from."""
@@ -112,7 +125,7 @@ class ReplayWriter:
         return self._unconfirmed < max(2, _UNSENT_BYTES // chunk_bytes)
 
     def send(self, chunk: Chunk) -> None:
-        """Waits for room, so through a restart of the shard too."""
+        """Stores or queues a chunk. It waits for room, through a restart of the shard too."""
         with self._changed:
             while not self._changed.wait_for(self.has_room, _RECHECK_S):
                 self._call_soon()
@@ -141,7 +154,7 @@ class ReplayWriter:
         elif unconfirmed > 0:
             incarnation, unsent = credit.account.incarnation, kept[-unconfirmed:]
             try:
-                self._hear(self._shard.put(self._worker, incarnation, unsent, produced))
+                self._on_credit(self._shard.put(self._worker, incarnation, unsent, produced))
             except ShardRestarted:
                 self._lose_touch(credit)
 
@@ -152,7 +165,7 @@ class ReplayWriter:
                 return
             credit = self.credit
         try:
-            self._hear(self._shard.watch(self._worker, credit, self._inbox.address, wait_s))
+            self._on_credit(self._shard.watch(self._worker, credit, self._inbox.address, wait_s))
         except ShardRestarted:
             self._lose_touch(credit)
 
@@ -181,11 +194,11 @@ class ReplayWriter:
 
     @property
     def _first_kept(self) -> int:
-        """Nothing is dropped before the shard has it, even if acknowledged: it takes chunks in order."""
+        """The oldest seq to keep. Even an acknowledged chunk stays until the shard has it."""
         return min(self.credit.keep_from, self.credit.next_seq)
 
     def _is_urgent(self) -> bool:
-        """The shard looks at shared memory by itself, so a call is due only for credit or a full ring."""
+        """Whether a call is due now. The shard finds chunks in shared memory by itself, but not at once."""
         if self._is_paced or self._ring is None:
             return True
         is_full = self._ring.backlog(self._worker) >= max(1, self._slots - 1)
@@ -195,7 +208,7 @@ class ReplayWriter:
         self._is_call_due = True
         self._changed.notify_all()
 
-    def _hear(self, credit: Credit) -> None:
+    def _on_credit(self, credit: Credit) -> None:
         with self._changed:
             if self._is_joined and credit.epoch == self.credit.epoch and credit.serial > self.credit.serial:
                 self._take(credit)

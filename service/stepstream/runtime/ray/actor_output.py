@@ -9,6 +9,8 @@ import sys
 import threading
 from pathlib import Path
 
+from stepstream.support.waiting import spawn
+
 _POLL_S = 0.25
 _RAYS_MARKER = re.compile(r":(job_id|actor_name|task_name):")
 
@@ -20,8 +22,7 @@ class ActorOutput:
         self._folder = folder
         self._shown: dict[Path, int] = {}  # Bytes of each file.
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="stepstream-output", daemon=True)
-        self._thread.start()
+        self._thread = spawn(self._follow, "output")
 
     def close(self) -> None:
         """Returns once all that has been printed is shown."""

@@ -6,8 +6,7 @@ import asyncio
 import functools
 import logging
 import os
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Coroutine, Mapping, Sequence
 
 import ray
 from ray.util.metrics import Gauge
@@ -19,6 +18,7 @@ from stepstream.control.shard.servers import SERVERS
 from stepstream.control.worker.worker import Worker, WorkerSetup
 from stepstream.replay.settings import ShardSettings
 from stepstream.rpc import sockets
+from stepstream.rpc.calls import Args, Kwargs
 from stepstream.runtime.ray.peer import RayPeer
 from stepstream.stats import AGENT_PREFIX, INFO_PREFIX
 
@@ -29,10 +29,12 @@ PINGS = "pings"
 class _ServerActor:
     """An actor around servers. With `replay.shared_memory`, processes on its node call it over a socket."""
 
-    def __init__(self, plan: Plan, servers: list[Any], tasks: list[Coroutine[Any, Any, None]]) -> None:
-        def handle(method: str, args: Any, kwargs: Any) -> Any:
+    def __init__(
+        self, plan: Plan, servers: Sequence[object], tasks: list[Coroutine[None, None, None]]
+    ) -> None:
+        async def handle(method: str, args: Args, kwargs: Kwargs) -> object:
             server = next(server for server in servers if hasattr(server, method))
-            return getattr(server, method)(*args, **kwargs)
+            return await getattr(server, method)(*args, **kwargs)
 
         self._handle, self._address = handle, None
         if plan.uses_sockets:
@@ -40,7 +42,7 @@ class _ServerActor:
             self._address, tasks = listener.getsockname(), [*tasks, sockets.serve(listener, handle)]
         self._tasks = [asyncio.ensure_future(_or_exit(task)) for task in tasks]
 
-    async def call(self, method: str, args: Any, kwargs: Any) -> Any:
+    async def call(self, method: str, args: Args, kwargs: Kwargs) -> tuple[bytes | None, object]:
         return self._address, await self._handle(method, args, kwargs)
 
     @ray.method(concurrency_group=PINGS)
@@ -70,6 +72,8 @@ class CoordinatorActor(_ServerActor):
 
 
 class ShardActor(_ServerActor):
+    """A replay shard, and the relay for its workers."""
+
     def __init__(self, plan: Plan, settings: ShardSettings, sharing: int) -> None:
         server = SERVERS[settings.mode](plan, settings, _this_node(), sharing)
         os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # the relay waits on threads, not on the loop
@@ -79,14 +83,16 @@ class ShardActor(_ServerActor):
 
 
 class WorkerActor:
-    def __init__(self, kind: Callable[..., Worker], setup: WorkerSetup, *arguments: Any) -> None:
-        kind(setup, _this_node(), RayPeer, *arguments).start()
+    """A worker. Its own threads do its work, so it is always free to answer."""
+
+    def __init__(self, setup: WorkerSetup) -> None:
+        Worker(setup, _this_node(), RayPeer).start()
 
     def ping(self) -> None:
         pass
 
 
-async def _or_exit(task: Coroutine[Any, Any, None]) -> None:
+async def _or_exit(task: Coroutine[None, None, None]) -> None:
     """Ends the process if a background task fails, which no ping would show. Ray then starts another."""
     try:
         await task

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from stepstream.errors import ClusterError
+from stepstream.support.waiting import spawn
 
 T = TypeVar("T")
 NAMESPACE = "stepstream"
@@ -30,7 +31,7 @@ _SETTINGS = {
     "RAY_gcs_rpc_server_reconnect_timeout_s": str(2**31 - 1),  # After this, Ray ends a driver with no head.
 }
 
-_unfinished: Future[Any] | None = None
+_unfinished: Future[None] | None = None
 """The latest `ray.init` or `ray.shutdown`. Either may hang on a dead head, and the next must wait for it."""
 
 
@@ -47,7 +48,7 @@ def load(module: str = "ray") -> Any:
     return importlib.import_module(module)
 
 
-def join(address: str, **options: Any) -> None:
+def join(address: str, **options: object) -> None:
     """`ray.init`, with a time limit. Any failure is a ClusterError that names the cause."""
     global _unfinished
     ray = load()
@@ -139,7 +140,7 @@ def in_background(call: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="stepstream-ray", daemon=True).start()
+    spawn(run, "ray")
     return future
 
 

@@ -5,12 +5,14 @@ workers' GPUs are first reserved as a placement group, which shows the nodes tha
 request that an autoscaler answers. JAX is tried on each of those nodes, and the group is then given back.
 """
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stepstream.config import Config
 from stepstream.errors import ClusterError, ConfigError
@@ -20,6 +22,9 @@ from stepstream.runtime.ray.gpu_trial import why_unusable
 from stepstream.runtime.ray.placement import GpuGrant, away_from
 from stepstream.runtime.ray.runtime_envs import upload_runtime_env
 from stepstream.support.units import counted
+
+if TYPE_CHECKING:
+    from ray.util.placement_group import PlacementGroup
 
 _UNITS = 10_000  # Ray counts a resource in these parts.
 _POLL_S = 0.25
@@ -127,7 +132,7 @@ class _GpuSearch:
         return GpuGrant(share, collections.Counter(nodes.values()), tuple(self._unusable))
 
     @contextlib.contextmanager
-    def _reserve(self) -> Iterator[tuple[float, Any]]:
+    def _reserve(self) -> Iterator[tuple[float, PlacementGroup | None]]:
         """The share, and a placement group that holds one for each worker; or 0 and None, for CPUs."""
         request, gpus, give_up = self._request, self._count(), time.monotonic() + _RELEASE_S
         if self._in_turns:
@@ -168,7 +173,7 @@ class _GpuSearch:
             yield share, group
 
     @contextlib.contextmanager
-    def _group(self, share: float) -> Iterator[Any]:
+    def _group(self, share: float) -> Iterator[PlacementGroup]:
         """Unlike `request_resources`, a group adds to other jobs' demand, and ends with this process."""
         bundles = [{"GPU": share}] * self._request.workers
         selectors = [away_from(self._unusable)] * len(bundles) if self._unusable else None
@@ -178,7 +183,7 @@ class _GpuSearch:
         finally:
             self._ray.util.remove_placement_group(group)
 
-    def _is_granted(self, group: Any) -> bool:
+    def _is_granted(self, group: PlacementGroup) -> bool:
         began = time.monotonic()
         while not group.wait(_POLL_S):
             state = self._ray.util.placement_group_table(group)["stats"]["scheduling_state"]
@@ -186,7 +191,7 @@ class _GpuSearch:
                 return False
         return True
 
-    def _wait_for_autoscaler(self, share: float, group: Any) -> None:
+    def _wait_for_autoscaler(self, share: float, group: PlacementGroup) -> None:
         workers, timeout_s = self._request.workers, self._config.cluster.autoscale_timeout_s
         started, reported, shown = time.monotonic(), -math.inf, None
         while not group.wait(_POLL_S):
@@ -202,7 +207,7 @@ class _GpuSearch:
                 self._report(f"waiting for {what} ({timeout_s - waited:.0f} s left)")
                 reported, shown = waited, missing
 
-    def _try_jax(self, share: float, group: Any, nodes: dict[int, str]) -> dict[str, str]:
+    def _try_jax(self, share: float, group: PlacementGroup, nodes: dict[int, str]) -> dict[str, str]:
         """Runs the trial in one bundle on each node, and returns why it failed where it did."""
         ray, timeout_s = self._ray, self._config.cluster.start_timeout_s
         in_bundle = load("ray.util.scheduling_strategies").PlacementGroupSchedulingStrategy

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from stepstream.control.coordinator.relay import MOST_DIRECT
 from stepstream.control.plan import Plan
 from stepstream.control.producer import EvalSettings
 from stepstream.control.supervisor.supervisor import Supervisor
-from stepstream.control.worker.eval_worker import EvalWorker
-from stepstream.control.worker.replay_worker import ReplayWorker
 from stepstream.control.worker.worker import WorkerSetup
 from stepstream.errors import ConfigError, ServiceStopped
 from stepstream.replay.settings import ShardSettings
@@ -72,13 +70,15 @@ def launch(
 class RayActor:
     """An Actor that Ray restarts whenever it dies."""
 
-    def __init__(self, label: str, cls: type, node: str | None, *arguments: Any, **options: Any) -> None:
+    def __init__(
+        self, label: str, cls: type, node: str | None, *arguments: object, **options: object
+    ) -> None:
         self._ray, self._label, self.node = load(), label, node
         options = (
             near(node) | options | {"max_restarts": -1, "max_task_retries": 0, "enable_task_events": False}
         )
         self.handle = self._ray.remote(namespace=NAMESPACE, **options)(cls).remote(*arguments)
-        self._ping: Any = None
+        self._ping: object = None
 
     def ping(self) -> bool:
         if self._ping is None:
@@ -124,7 +124,7 @@ class RayDeployment:
             ) from None
 
     def start_shards(self, config: Config, nodes: list[str]) -> list[ShardSettings]:
-        """One on each of `nodes`."""
+        """Starts a shard on each of `nodes`."""
         from stepstream.runtime.ray.actors import ShardActor
 
         settings = [ShardSettings.of(config, index, self._plan.slots) for index in range(len(nodes))]
@@ -152,7 +152,7 @@ class RayDeployment:
             self._start_worker(number, node, where.workers.count(node))
 
     def start_worker(self, number: int, nodes: Mapping[int, str | None], avoid: Collection[str]) -> RayActor:
-        """Ray finds a GPU worker its node, since it does not tell which GPUs are free."""
+        """Starts a further worker. Ray places one that needs a GPU, as it does not tell which are free."""
         if self._gpus.share:
             return self._start_worker(number, None, self._most_neighbours)
         busy = [nodes.get(other) or actor.node or "" for other, actor in self.workers.items()]
@@ -168,22 +168,17 @@ class RayDeployment:
 
         plan = self._plan
         setup = WorkerSetup(plan, number, self._gpus.share, neighbours + bool(plan.shards))  # and a learner
-        kind: tuple[Any, ...] = (EvalWorker, setup, self._evaluation)
         if self._dataset is not None:
-            from stepstream.control.worker.dataset_worker import DatasetWorker  # loads PyArrow
-
-            kind = DatasetWorker, setup, self._dataset
-        elif number < plan.workers and self._record is not None:
-            from stepstream.control.worker.recording_worker import RecordingWorker  # likewise
-
-            kind = RecordingWorker, setup, self._settings[number % plan.shards], self._record
+            setup = setup._replace(dataset=self._dataset)
         elif number < plan.workers:
-            kind = ReplayWorker, setup, self._settings[number % plan.shards]
+            setup = setup._replace(shard=self._settings[number % plan.shards], record=self._record)
+        else:
+            setup = setup._replace(evaluation=self._evaluation)
         own = self._gpus.options() | {"runtime_env": self._runtime_env}
         with self._lock:
             if self._has_ended:
                 raise ServiceStopped(f"the service {plan.name!r} was stopped")
-            actor = self.workers[number] = RayActor(f"worker {number}", WorkerActor, node, *kind, **own)
+            actor = self.workers[number] = RayActor(f"worker {number}", WorkerActor, node, setup, **own)
         return actor
 
     def peer(self, name: str, guard: Callable[[], None]) -> RayPeer:

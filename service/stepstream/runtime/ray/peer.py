@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import queue
-import threading
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import wait
+from typing import Any, cast
 
 from stepstream.control.coordinator.weight_server import WeightServer
 from stepstream.control.plan import SEPARATOR
 from stepstream.errors import RuntimeEnvError, ServiceError, ServiceStopped
-from stepstream.rpc.calls import ANSWERS, Unavailable
+from stepstream.rpc.calls import ANSWERS, Args, Kwargs, Unavailable
 from stepstream.rpc.sockets import Caller
-from stepstream.runtime.ray.driver import NAMESPACE, load
+from stepstream.runtime.ray.driver import NAMESPACE, in_background, load
 from stepstream.runtime.ray.installation import require_stepstream
 from stepstream.support.waiting import ANSWER_S, Deadline, Expired
+from stepstream_proto.codec import Array
 
 _CHECK_S, _UNWATCHED_S = 0.1, 5.0
 _LOOKUP_S = 120
@@ -26,25 +25,17 @@ _ONLY_THROUGH_RAY = (WeightServer.fetch.__name__,)
 
 def find_actor(name: str, check: Callable[[], None] = lambda: None) -> Any:
     """The actor's handle, or None. `check` raises to give up: Ray waits for ever on a head that has gone."""
-    answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def look() -> None:
-        try:
-            answer.put(load().get_actor(name, namespace=NAMESPACE))
-        except Exception as error:
-            answer.put(None if isinstance(error, ValueError) else error)
-
-    threading.Thread(target=look, name="stepstream-lookup", daemon=True).start()
+    lookup = in_background(lambda: load().get_actor(name, namespace=NAMESPACE))
     deadline = Deadline(_LOOKUP_S, "Ray's head to answer")
-    while True:
-        with contextlib.suppress(queue.Empty):
-            found = answer.get(timeout=_CHECK_S)
-            break
+    while not wait([lookup], _CHECK_S).done:
         check()
         deadline.check()
-    if isinstance(found, Exception):
-        raise Expired(f"Ray's head did not answer: {found}")
-    return found
+    try:
+        return lookup.result()
+    except ValueError:
+        return None
+    except Exception as error:
+        raise Expired(f"Ray's head did not answer: {error}") from None
 
 
 def running_services() -> list[str]:
@@ -80,7 +71,9 @@ class RayPeer:
         self._ray, self._errors = load(), load("ray.exceptions")
         self._caller: Caller | None = None
 
-    def send(self, method: str, args: Any, kwargs: Any, deadline: Deadline | None) -> Callable[[], Any]:
+    def send(
+        self, method: str, args: Args, kwargs: Kwargs, deadline: Deadline | None
+    ) -> Callable[[], object]:
         self._check()
         check = functools.partial(self._check, deadline)
         caller = None if method in _ONLY_THROUGH_RAY else self._caller
@@ -91,16 +84,16 @@ class RayPeer:
             raise self._stopped()
         return functools.partial(self._answer, self._handle.call.remote(method, args, kwargs), deadline)
 
-    def resolve(self, data: Any) -> Any:
-        return self._result(data, None) if isinstance(data, self._ray.ObjectRef) else data
+    def resolve(self, reference: object) -> Array:
+        return cast(Array, self._result(reference, None))
 
-    def _answer(self, reference: Any, deadline: Deadline | None) -> Any:
-        address, result = self._result(reference, deadline)
+    def _answer(self, reference: object, deadline: Deadline | None) -> object:
+        address, result = cast(tuple[bytes | None, object], self._result(reference, deadline))
         if address is not None and (self._caller is None or self._caller.address != address):
             self._caller = Caller(address)
         return result
 
-    def _result(self, reference: Any, deadline: Deadline | None) -> Any:
+    def _result(self, reference: object, deadline: Deadline | None) -> object:
         errors = self._errors
         check_s = _CHECK_S if self._guard or deadline else _UNWATCHED_S
         while True:

@@ -1,8 +1,8 @@
-"""Which node each actor should run on."""
+"""Placement: which node each actor should run on."""
 
 import collections
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stepstream.runtime.ray.driver import load
 
@@ -17,7 +17,7 @@ class GpuGrant(NamedTuple):
     unusable: tuple[str, ...] = ()
     """The nodes whose GPUs JAX cannot use."""
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         """Ray's options for a worker, which hold on whatever node it is restarted."""
         selector = away_from(self.unusable) if self.unusable else None
         # An autoscaler adds no node of a type that declares no memory for a worker that asks for any.
@@ -62,7 +62,7 @@ def emptiest(room: Mapping[str, float], busy: Sequence[str]) -> str | None:
     return min(room, key=lambda node: (busy.count(node) / room[node], -room[node]), default=None)
 
 
-def near(node: str | None) -> dict[str, Any]:
+def near(node: str | None) -> dict[str, object]:
     """Ray's options for an actor that should run on `node`, and move if that is lost. None is anywhere."""
     strategy = node and load("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy(node, soft=True)
     # Ray ignores the strategy of an actor that asks for no resource at all, hence the one byte of memory.

@@ -23,7 +23,7 @@ print(json.dumps(dict(ray.get_runtime_context().runtime_env)))
 """
 
 
-def parse_runtime_env(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
+def parse_runtime_env(runtime_env: Mapping[str, object]) -> dict[str, Any]:
     """The settings in Ray's own form, with requirements files read. Raises ConfigError if Ray refuses."""
     try:
         return dict(driver.load("ray.runtime_env").RuntimeEnv(**runtime_env))
@@ -31,7 +31,7 @@ def parse_runtime_env(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
         raise ConfigError(f"Ray refuses the runtime_env: {error}") from None
 
 
-def upload_runtime_env(runtime_env: Mapping[str, Any]) -> dict[str, Any] | None:
+def upload_runtime_env(runtime_env: Mapping[str, object]) -> dict[str, object] | None:
     """The settings for an actor, or None. It cannot name local folders, so they go to the cluster first."""
     if not runtime_env:
         return None
