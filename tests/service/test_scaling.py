@@ -58,7 +58,7 @@ def test_max_count_may_not_be_below_count():
 
 
 def test_a_wait_is_blamed_on_what_the_statistics_show_and_never_on_a_guess():
-    def too_busy():
+    def too_busy(deadline):
         raise TimeoutError
 
     explainer = TimeoutExplainer(stepstream.load_config(), lambda: None, too_busy)

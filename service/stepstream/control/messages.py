@@ -52,7 +52,7 @@ class WorkerReport(NamedTuple):
     """A worker's state, which it sends twice a second."""
 
     number: int
-    life: str
+    process_id: str
     """The random id of its process."""
     serial: int
     """Counts that process's reports, which may arrive out of order."""

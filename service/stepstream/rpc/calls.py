@@ -25,7 +25,6 @@ from typing import Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cas
 
 from stepstream.errors import ServiceError
 from stepstream.support.waiting import Deadline, Expired, retry
-from stepstream_proto.codec import Array
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -56,7 +55,7 @@ class Peer(Protocol):
     ) -> Callable[[], object]:
         """Starts a call, and returns a function that waits for its result. Only that raises Unavailable."""
 
-    def resolve(self, reference: object) -> Array:
+    def resolve(self, data: object) -> object:
         """The bytes that an answer held only a reference to."""
 
 

@@ -191,9 +191,9 @@ class Coordinator(WeightServer, RequestServer):
         if report is None:
             return
         last = self._latest.get(report.number)
-        is_new = last is None or last.life != report.life
+        is_new = last is None or last.process_id != report.process_id
         if last is None or is_new or report.serial > last.serial:
-            self._latest[report.number] = self._unsent[report.life] = report
+            self._latest[report.number] = self._unsent[report.process_id] = report
             if last is None or is_new or _milestones(report) != _milestones(last):
                 self._wake_supervisor()
         self._replace_lost_weights(report)

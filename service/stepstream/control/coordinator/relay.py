@@ -72,7 +72,7 @@ class Relay(WeightServer):
 
     def _on_report(self, have: dict[str, int], report: WorkerReport | None) -> None:
         if report is not None:
-            self._reports[report.life] = have, report
+            self._reports[report.process_id] = have, report
 
     def _ask(self, reports: list[tuple[dict[str, int], WorkerReport]], wait_s: float) -> Broadcast:
         known = self._latest.blobs if self._latest else {}

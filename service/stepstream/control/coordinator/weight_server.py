@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from stepstream.control.coordinator.weights import Channels
 from stepstream.control.messages import ENV, POLICY, Blob, Broadcast, SharedBlob, SyncReply, WorkerReport
 from stepstream.rpc.calls import Client, Remote
 from stepstream.rpc.inbox import Outbox
 from stepstream.support.waiting import Changes
+from stepstream_proto.codec import Array
 
 if TYPE_CHECKING:
     from stepstream.datasets.write.assignments import Assignment
@@ -40,7 +41,7 @@ class WeightServer(abc.ABC):
             return reply.has_news
 
         with Outbox(report and report.inbox) as outbox:
-            process = report.life if report else None
+            process = report.process_id if report else None
             return await self._changes.until(lambda: self._reply(have, process), wait_s, must_answer)
 
     @abc.abstractmethod
@@ -95,7 +96,9 @@ class WeightClient(Client):
     def download(self, *channels: str) -> dict[str, Blob]:
         """The newest blob of each channel, with its bytes."""
         return {
-            c: b if isinstance(b, Blob) else Blob(b.version, self.peer.resolve(b.reference), b.token)
+            c: b
+            if isinstance(b, Blob)
+            else Blob(b.version, cast(Array, self.peer.resolve(b.reference)), b.token)
             for c, b in self.fetch(*channels).items()
         }
 

@@ -12,8 +12,9 @@ from stepstream.config import Config
 from stepstream.control.messages import Failure, WorkerReport
 from stepstream.control.plan import Plan
 from stepstream.control.supervisor.watchdog import Watchdog
+from stepstream.control.totals import time_shares
 from stepstream.errors import ServiceError
-from stepstream.stats import CAUSES, DISK, WorkerStats
+from stepstream.stats import WorkerStats
 from stepstream.support.units import counted
 from stepstream_workers.loop import Phase
 
@@ -71,7 +72,8 @@ class WorkerPool:
     def reports(self) -> list[WorkerReport | None]:
         """The latest of each worker; None while it has no process that is known to live."""
         return [
-            None if w.report is None or w.report.life in w.dead_processes else w.report for w in self._workers
+            None if w.report is None or w.report.process_id in w.dead_processes else w.report
+            for w in self._workers
         ]
 
     @property
@@ -95,7 +97,7 @@ class WorkerPool:
     def remove(self, number: int) -> None:
         """Forgets a worker that is being retired, so that its next process counts as no restart."""
         last = self._workers[number]
-        last.dead_processes.extend([last.report.life] if last.report else [])
+        last.dead_processes.extend([last.report.process_id] if last.report else [])
         self._workers[number] = _WatchedWorker(
             None, restarts=last.restarts, was_ready=last.was_ready, dead_processes=last.dead_processes
         )
@@ -131,16 +133,16 @@ class WorkerPool:
         worker, last = self._workers[report.number], self._workers[report.number].report
         if worker.watchdog is None:
             return
-        if report.life in worker.dead_processes:
+        if report.process_id in worker.dead_processes:
             worker.late_reports += 1
             if worker.late_reports > _LATE_REPORTS:  # it answers pings, so the watchdog would leave it
                 self._restart(worker, report, "was given up for dead, but still runs")
             return
-        if last and last.life == report.life and last.serial >= report.serial:
+        if last and last.process_id == report.process_id and last.serial >= report.serial:
             return
         worker.report, worker.late_reports = report, 0
         worker.watchdog.on_answer()
-        if last is not None and last.life != report.life:
+        if last is not None and last.process_id != report.process_id:
             self._count_restart(worker, last)
         if report.first_nan and not self._has_met_nan:
             self._has_met_nan = True
@@ -180,16 +182,8 @@ class WorkerPool:
 
     def time_shares(self) -> dict[str, float]:
         """What the workers' last few seconds went on, by cause."""
-        holder = "limiter" if self._config.replay.samples_per_insert else "learner"
-        causes: dict[Phase, str] = {"compute": "workers", "send": "transport", "held": holder}
-        causes |= {"record": DISK} if self._config.record.dir else {}
-        seconds = dict.fromkeys((*CAUSES, *causes.values()), 0.0)
-        for worker in self._workers[: self._plan.workers]:
-            if worker.clocks:
-                for phase, cause in causes.items():
-                    seconds[cause] += worker.clocks[-1][1][phase] - worker.clocks[0][1][phase]
-        total = sum(seconds.values()) or 1.0
-        return {cause: spent / total for cause, spent in seconds.items()}
+        clocks = (worker.clocks for worker in self._workers[: self._plan.workers])
+        return time_shares(self._config, ((each[0][1], each[-1][1]) for each in clocks if each))
 
     def _limit_s(self, worker: _WatchedWorker, phase: Phase) -> float:
         """How long it may stay in one phase. Waiting for a learner, a shard or a disk is not its fault."""
@@ -199,8 +193,8 @@ class WorkerPool:
         return worker.watchdog.limit_s if worker.watchdog and is_own_work else float("inf")
 
     def _count_restart(self, worker: _WatchedWorker, last: WorkerReport) -> None:
-        if last.life not in worker.dead_processes:
-            worker.dead_processes.append(last.life)
+        if last.process_id not in worker.dead_processes:
+            worker.dead_processes.append(last.process_id)
         worker.restarts, worker.restarts_in_a_row = worker.restarts + 1, worker.restarts_in_a_row + 1
         worker.clocks.clear()
         if worker.restarts_in_a_row <= (allowed := self._config.workers.max_restarts):
@@ -230,7 +224,7 @@ class WorkerPool:
             self.error = self.error or failure.error
 
     def _restart(self, worker: _WatchedWorker, report: WorkerReport, why: str) -> None:
-        worker.dead_processes.append(report.life)
+        worker.dead_processes.append(report.process_id)
         worker.late_reports = 0
         assert worker.watchdog is not None
         worker.watchdog.restart(why)

@@ -102,6 +102,10 @@ class Worker:
 
     def _work(self) -> None:
         setup = self._setup
+        if setup.dataset:
+            from stepstream.datasets.write.worker_side import shared_store  # loads PyArrow
+
+            shared_store(setup.dataset, setup.number)  # so that a wrong folder is refused before any work
         self._device = device.prepare(setup.gpus, device.cpu_threads(setup.threads_among))
         import stepstream_workers.sources  # noqa: F401 (loads JAX while the job is on its way)
 
@@ -221,7 +225,7 @@ class Worker:
         waits_for_weights = self._setup.shard and self._setup.shard.max_policy_lag is not None
         return WorkerReport(
             number=self._setup.number,
-            life=self._process_id,
+            process_id=self._process_id,
             serial=next(self._serials),
             pid=os.getpid(),
             node=self._node,

@@ -5,29 +5,39 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from stepstream.client.chunks import QueueReader
+from stepstream.client.encoder import Encoder
 from stepstream.client.session import Session
-from stepstream.client.timeouts import TimeoutExplainer
+from stepstream.client.timeouts import TimeoutExplainer, absences
 from stepstream.config import Config
 from stepstream.config.checks import check_scale
+from stepstream.control.coordinator.requests import (
+    CheckpointRequest,
+    ScaleRequest,
+    ScoreRequest,
+    StatsRequest,
+)
+from stepstream.control.messages import POLICY, Blob
 from stepstream.control.plan import Plan
 from stepstream.control.service_file import LearnerState
 from stepstream.control.shard.buffer_server import BufferClient
 from stepstream.control.shard.shard_server import QueueClient
 from stepstream.errors import ServiceError
-from stepstream.rpc.calls import Peer
+from stepstream.rpc.calls import Peer, Unavailable
 from stepstream.stats import Stats
-from stepstream.support.waiting import Deadline
+from stepstream.support.units import counted
+from stepstream.support.waiting import Deadline, retry
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 from stepstream_proto.records import Evaluation, Rollout
-from stepstream_proto.spec import Spec
 from stepstream_proto.tree import Tree
 
 if TYPE_CHECKING:
@@ -38,6 +48,7 @@ if TYPE_CHECKING:
 _BUILD_AHEAD_BYTES = 256 << 10
 """A smaller rollout takes less time to build than a thread takes to ask for it."""
 _REPORT_S = 0.25
+_SCALE_POLL_S = 0.2
 
 log = logging.getLogger("stepstream")
 
@@ -45,6 +56,7 @@ log = logging.getLogger("stepstream")
 class RayBackend:
     """The Backend of a service on Ray.
 
+    `description` is the SPEC channel's content.
     `opened` closes the session, the cluster and, in the process that started the service, the supervisor.
     """
 
@@ -53,12 +65,14 @@ class RayBackend:
         session: Session,
         plan: Plan,
         config: Config,
-        spec: Spec,
+        description: Array,
         address: str,
         opened: contextlib.ExitStack,
         supervisor: Supervisor | None = None,
     ) -> None:
-        self.config, self.plan, self.layout, self.address = config, plan, Layout(spec), address
+        self._encoder = Encoder(description)
+        self.config, self.plan, self.layout, self.address = config, plan, Layout(self._encoder.spec), address
+        self.moved_env_params = self._encoder.moved_env_params
         self.shards: Sequence[Peer] = [session.peer(plan.shard_name(i)) for i in range(plan.shards)]
         self._session, self._opened, self._supervisor = session, opened, supervisor
         self._lock = threading.Lock()
@@ -67,10 +81,7 @@ class RayBackend:
         self._rollouts: weakref.WeakSet[Rollouts] = weakref.WeakSet()
         self._evaluation_cursor = "", 0
         self._workers, self._has_other_ranks = 0, False
-
-    @property
-    def moved_env_params(self) -> list[str]:
-        return self._session.moved_env_params
+        self._asked_version = 0
 
     def check(self) -> None:
         self._session.check()
@@ -82,7 +93,7 @@ class RayBackend:
             self.check()
             if self._batches is None:
                 shards = [*map(BufferClient, self.shards)]
-                explainer = TimeoutExplainer(self.config, self.check, self._session.stats)
+                explainer = TimeoutExplainer(self.config, self.check, self._service_stats)
                 self._batches = Batches(self.config, self.layout, shards, self._session.node, explainer)
                 self._session.every(_REPORT_S, self._batches.sampler.refresh)
             return self._batches
@@ -92,14 +103,14 @@ class RayBackend:
             self.check()
             if self._queue is None:
                 shards, session = [*map(QueueClient, self.shards)], self._session
-                self._queue = QueueReader(shards, self.layout, lambda: session.policy_version, session.node)
+                self._queue = QueueReader(shards, self.layout, self._policy_version, session.node)
                 period_s = min(1.0, self.config.replay.lease_s / 6)
                 for shard in range(len(shards)):
                     session.every(period_s, functools.partial(self._queue.keep_alive, shard))
             return self._queue
 
     def fix_workers(self, deadline: Deadline) -> int:
-        self._workers = self._session.fix_workers(deadline)
+        self._workers = self._session.ask(ScaleRequest(None), deadline)
         return self._workers
 
     def rollouts(self, workers: range, build: Callable[[Sequence[Chunk]], Rollout], nbytes: int) -> Rollouts:
@@ -109,19 +120,33 @@ class RayBackend:
         self._has_other_ranks |= has_other_ranks
         ahead = lag != 0 and nbytes >= _BUILD_AHEAD_BYTES
         # Another rank may have published, and this one's workers must wait for those weights too.
-        before = self._session.ask_policy_version if has_other_ranks and lag else None
+        before = self._ask_policy_version if has_other_ranks and lag else None
         rollouts = Rollouts(self.queue(), workers, build, ahead, before)
         self._rollouts.add(rollouts)
         return rollouts
 
     def publish(self, channel: str, params: Tree, deadline: Deadline) -> int:
-        return self._session.publish(channel, params, deadline)
+        published, token = self._session.published, secrets.token_hex(8)
+
+        def send(data: Array) -> int:
+            coordinator = self._session.coordinator.until(deadline)
+            version = coordinator.publish(channel, data, token, published.version(channel))
+            published.keep({channel: Blob(version, data, token)})
+            return version
+
+        return self._encoder.publish(channel, params, lambda: self.fetch(channel, deadline), send)
 
     def fetch(self, channel: str, deadline: Deadline) -> Array:
-        return self._session.fetch(channel, deadline)
+        blobs = retry(
+            lambda: self._session.coordinator.once(deadline).download(channel), Unavailable, deadline
+        )
+        own = self._session.published.blobs.get(channel, blobs[channel])
+        return max(own, blobs[channel], key=lambda blob: blob.version).data.copy()
 
     def evaluate(self, params: Tree, deadline: Deadline) -> Evaluation:
-        return self._session.evaluate(params, deadline)
+        what, current = "the weights to evaluate", functools.partial(self.fetch, POLICY, deadline)
+        data = None if params is None else self._encoder.encode(POLICY, params, what, current)
+        return self._session.ask(ScoreRequest(data), deadline)
 
     def evaluations(self, deadline: Deadline) -> list[Evaluation]:
         epoch, count, found = self._session.coordinator.until(deadline).evaluations(*self._evaluation_cursor)
@@ -130,13 +155,25 @@ class RayBackend:
 
     def stats(self, deadline: Deadline) -> Stats:
         if (batches := self._batches) is None:
-            return self._session.stats(deadline)
+            return self._service_stats(deadline)
         batches.report()
-        return batches.with_own_counts(self._session.stats(deadline))
+        return batches.with_own_counts(self._service_stats(deadline))
 
     def scale(self, workers: int, deadline: Deadline) -> None:
         check_scale(self.config, workers)
-        self._session.scale(workers, deadline)
+        self._session.ask(ScaleRequest(workers), deadline)
+        while (stats := self._service_stats(deadline)).workers_wanted == workers:
+            if [each.index for each in stats.workers] == list(
+                range(workers)
+            ) and stats.live_workers == workers:
+                return
+            why = absences(stats) or "others have yet to be retired"
+            deadline.what = f"{counted(workers, 'worker')}, which the service still aims for: {why}"
+            deadline.check()
+            time.sleep(_SCALE_POLL_S)
+        raise ServiceError(
+            f"the service has been scaled to {counted(stats.workers_wanted, 'worker')} instead"
+        )
 
     def checkpoint(self, state: LearnerState | None, deadline: Deadline) -> str:
         if state is not None and self._has_other_ranks:
@@ -147,7 +184,16 @@ class RayBackend:
         if self._batches is not None:
             self._batches.report()
         with contextlib.nullcontext() if state is None or not self._queue else self._queue.paused(deadline):
-            return self._session.checkpoint(deadline, state)
+            self._session.hand_over()
+            request = CheckpointRequest(state)
+            try:
+                return self._session.ask(request, deadline)
+            finally:
+                if state is not None:  # the learner may now go on, so its state must join no later checkpoint
+                    with contextlib.suppress(TimeoutError, ServiceError):
+                        self._session.coordinator.until(Deadline(5, "the coordinator")).withdraw(
+                            request.token
+                        )
 
     def wait(self, timeout: float | None) -> bool:
         return (self._supervisor or self._session).ended.wait(timeout)
@@ -177,6 +223,16 @@ class RayBackend:
             for rollouts in list(self._rollouts):  # which that has interrupted
                 rollouts.join()
             self._opened.close()
+
+    def _service_stats(self, deadline: Deadline) -> Stats:
+        return self._session.ask(StatsRequest(), deadline)
+
+    def _policy_version(self) -> int:
+        """The newest weights that this learner has published, or has asked the coordinator about."""
+        return max(self._asked_version, self._session.published.version(POLICY))
+
+    def _ask_policy_version(self, deadline: Deadline) -> None:
+        self._asked_version = self._session.coordinator.until(deadline).policy_version()
 
 
 @contextlib.contextmanager

@@ -74,12 +74,14 @@ class RayCrew:
             before, assignments = assignments, {}
             for report in reports:
                 if report is not None and report.sink is not None:
-                    if report.life not in before:
+                    if report.process_id not in before:
                         check_built(planner.manifest, report.sink.built, self._label)
-                        before[report.life] = Assignment(planner.plan(report.number))
-                    assignments[report.life] = before[report.life]._replace(parts_known=report.sink.n_parts)
+                        before[report.process_id] = Assignment(planner.plan(report.number))
+                    assignments[report.process_id] = before[report.process_id]._replace(
+                        parts_known=report.sink.n_parts
+                    )
                     planner.record(report.number, report.sink)
-                    self._made[report.life] = report.sink.chunks
+                    self._made[report.process_id] = report.sink.chunks
             supervisor.order(assignments)
             _take_turns(supervisor, planner.unfinished())
             on_progress()

@@ -15,7 +15,6 @@ from stepstream.rpc.sockets import Caller
 from stepstream.runtime.ray.driver import NAMESPACE, in_background, load
 from stepstream.runtime.ray.installation import require_stepstream
 from stepstream.support.waiting import ANSWER_S, Deadline, Expired
-from stepstream_proto.codec import Array
 
 _CHECK_S, _UNWATCHED_S = 0.1, 5.0
 _LOOKUP_S = 120
@@ -84,8 +83,8 @@ class RayPeer:
             raise self._stopped()
         return functools.partial(self._answer, self._handle.call.remote(method, args, kwargs), deadline)
 
-    def resolve(self, reference: object) -> Array:
-        return cast(Array, self._result(reference, None))
+    def resolve(self, data: object) -> object:
+        return self._result(data, None)
 
     def _answer(self, reference: object, deadline: Deadline | None) -> object:
         address, result = cast(tuple[bytes | None, object], self._result(reference, deadline))

@@ -15,14 +15,14 @@ from stepstream.client.session import Session
 from stepstream.config import Config
 from stepstream.control.plan import SEPARATOR, Plan
 from stepstream.errors import ServiceError, ServiceStopped
-from stepstream.rpc.calls import Unavailable
+from stepstream.rpc.calls import NO_ANSWER
 from stepstream.runtime.ray import registry
 from stepstream.runtime.ray.backend import RayBackend
 from stepstream.runtime.ray.connection import Cluster, open_cluster
 from stepstream.runtime.ray.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE, find_cluster
 from stepstream.runtime.ray.launch import launch
 from stepstream.runtime.ray.peer import RayPeer, find_actor, running_services, this_node_id
-from stepstream.support.waiting import Deadline, Expired, check_timeout
+from stepstream.support.waiting import Deadline, check_timeout
 from stepstream_workers.loading.job import Job
 from stepstream_workers.tracebacks import user_traceback
 
@@ -41,7 +41,7 @@ def start(
     held: contextlib.ExitStack,
     address: str | None,
 ) -> RayBackend:
-    """Returns once every worker is ready. `held` is closed when the service ends."""
+    """Starts a service, and returns once every worker is ready. `held` is closed when it ends."""
     with contextlib.ExitStack() as opened:
         opened.enter_context(held)
         cluster = opened.enter_context(open_cluster(address, lambda: _preload(config)))
@@ -61,6 +61,7 @@ def start(
 
 
 def connect(name: str | None, address: str | None, timeout: float | None) -> RayBackend:
+    """Attaches to a running service, and returns once its workers are ready."""
     own = os.environ.get(NAME_VARIABLE)
     if (name := own if name is None else name) is None:
         raise ValueError(
@@ -79,12 +80,13 @@ def connect(name: str | None, address: str | None, timeout: float | None) -> Ray
 
 
 def stop(name: str, address: str | None, timeout: float | None) -> None:
+    """Asks the process that started the service to end it, and returns once it has."""
     with contextlib.ExitStack() as opened:
         cluster, session = _attach(name, address, timeout, opened)
         deadline = Deadline(_STOP_S, f"the process that started {name!r} to end it")
         with contextlib.suppress(ServiceStopped):
             while cluster.alive():
-                with contextlib.suppress(Unavailable, Expired):
+                with contextlib.suppress(*NO_ANSWER):
                     session.coordinator.once(Deadline(0, "")).stop()
                 deadline.check()
                 time.sleep(0.1)
