@@ -84,6 +84,9 @@ def test_a_frozen_shard_is_replaced_and_a_uniform_learner_is_told_meanwhile(clus
         batches = run.batches(16)
         next(batches)
         frozen = freeze(run.stats().shards[0].pid)
+        wait_until(
+            lambda: "shard 0 has not answered" in caplog.text
+        )  # the worker has filled its ring by then
         run.publish(probe.weights(1))
         wait_until(lambda: (next(batches).policy_version == 1).all())
         assert chaos_faults.is_gone(frozen) and run.stats().shards[0].restarts >= 1

@@ -110,7 +110,7 @@ class Worker:
         import stepstream_workers.sources  # noqa: F401 (loads JAX while the job is on its way)
 
         self._has_job.wait()
-        job = unpack_job(self._channels.blobs[JOB].data)
+        job = unpack_job(self._channels.blobs[JOB].data.data)
         job = setup.evaluation.job(job) if setup.evaluation else job
         self._producer = producer = Producer(job, setup.number, self._channels)
         if setup.evaluation:
