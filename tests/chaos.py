@@ -2,7 +2,8 @@
 
     python tests/chaos.py --faults 200
 
-Then, on nodes in network namespaces of their own, it cuts a worker's node off: briefly, and for good.
+Two of the services also record. Then, on nodes in network namespaces of their own, it cuts a worker's
+node off: briefly, and for good.
 `chaos_faults` has the faults, and `chaos_trials` the checks.
 """
 
@@ -28,9 +29,9 @@ from stepstream.support.waiting import Deadline
 ROOT = Path(__file__).resolve().parents[1]
 TRIALS = {
     "queue": (QueueTrial, {}),
-    "queue-calls": (QueueTrial, {"shared_memory": False}),
+    "queue-calls": (QueueTrial, {"shared_memory": False, "records": True}),
     "queue-relays": (QueueTrial, {"has_relays": True}),
-    "buffer": (BufferTrial, {}),
+    "buffer": (BufferTrial, {"records": True}),
     "buffer-calls": (
         BufferTrial,
         {"shared_memory": False, "sampler": "prioritized", "samples_per_insert": 1},

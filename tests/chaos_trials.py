@@ -23,8 +23,8 @@ from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
 from stepstream_proto.stacks import step_batch
 
-FAILURES = ("wrong", "repeated", "reused", "miscounted", "totals_fell")
-"""The first four are in steps. `miscounted` is any error in `steps_lost` beyond those that docs/faults.md
+FAILURES = ("wrong", "repeated", "reused", "unrecorded", "miscounted", "totals_fell")
+"""The first five are in steps. `miscounted` is any error in `steps_lost` beyond those that docs/faults.md
 allows, which count as `overcounted`. Of the true gap, `lost`, the part that no worker began is `unmade`."""
 _WORKERS, _CHUNK = 3, 4 * 8
 _DEPTH = 4
@@ -57,9 +57,17 @@ class _Trial(contextlib.ExitStack):
 class _ServiceTrial(_Trial):
     """Learners in processes of their own follow its steps, and a thread watches its totals."""
 
+    _recording = None
+
     def start(self, n_learners, address, stall_s, replay, lag=None):
         checkpoint = {"dir": str(self.folder / "saved"), "every_s": 20}
-        config = self._config(stall_s, lag, replay={"shards": 2} | replay, checkpoint=checkpoint)
+        self._recording = str(self.folder / "recorded") if replay.pop("records", False) else None
+        sections = {
+            "checkpoint": checkpoint,
+            "record": self._recording,
+            "dataset": {"part_steps": 2 * _CHUNK},
+        }
+        config = self._config(stall_s, lag, replay={"shards": 2} | replay, **sections)
         self.run = self.enter_context(stepstream.start(config, address=address))
         self._checkpoints, self._version = Checkpoints(checkpoint["dir"]), 0
         self._learners, self._live, self._saves = [], [None] * n_learners, []
@@ -150,8 +158,20 @@ class _ServiceTrial(_Trial):
         unmade = gap - noted(self.folder, "begun")
         self.verdict["lost"], self.verdict["unmade"] = _CHUNK * len(gap), _CHUNK * len(unmade)
 
+    def _recorded(self):
+        """The chunks of its recording, once the service has ended."""
+        self.run.close()
+        dataset = stepstream.open_dataset(self._recording)
+        dataset.verify()
+        return [Seen.of(batch) for batch in dataset.steps()]
+
     def _check(self, chunks):
-        """Returns the oracle. Lanes may start afresh only after a gap."""
+        """Returns the oracle. Lanes may start afresh only after a gap. A recording has each chunk once."""
+        if self._recording:
+            recorded = self._recorded()
+            self.verdict["unrecorded"] += _CHUNK * len(set(chunks) - set(recorded))
+            self.verdict["repeated"] += _CHUNK * (len(recorded) - len({chunk.digest for chunk in recorded}))
+            chunks = chunks + recorded
         oracle, names = probe.Oracle.of(self.run.config), {chunk[:2] for chunk in chunks}
         for worker, seq in noted(self.folder, "fresh"):
             oracle.restart(worker, seq)

@@ -38,16 +38,21 @@ class Collected(NamedTuple):
     """The result of `collect`."""
 
     path: str
+    """The dataset's folder or URL, without credentials."""
     steps: int
-    """In the dataset, as are `episodes`, `parts` and `nbytes`."""
+    """The steps in the dataset."""
     episodes: int
+    """The episodes in it that have ended."""
     parts: int
+    """Its Parquet files."""
     nbytes: int
+    """Their size."""
     new_steps: int
-    """Added by this call."""
+    """The steps that this call added."""
     seconds: float
-    """Spent adding them, from when the workers had been built."""
+    """The time spent adding them, from when the workers had been built."""
     restarts: int
+    """How many times a worker was replaced."""
 
 
 def collect(
@@ -66,15 +71,24 @@ def collect(
     environment is the exception: a restart truncates its running episodes.
 
     Args:
+        config: a YAML or JSON file, a dict or a Config.
+        steps: how many, as a number or as text such as `"100M"`.
         out: a folder that every node shares, or an object store's URL.
         resume: keep the parts in `out`, unread, and make the rest; start a dataset if `out` is empty.
+        overrides: settings that win over `config`, as nested dicts or dotted keys.
         address: the Ray cluster. By default RAY_ADDRESS, a live `ray.init`, or an embedded one.
         progress: whether to show it on standard error, or a function to give it to.
 
     Raises:
         ConfigError: before any part is written, for a bad setting or a folder that cannot be used.
         DatasetError: if a part of the dataset to resume has the wrong size, or lacks its state.
-        OSError: if writing fails. ServiceError: if a worker does. Finished parts are kept either way.
+        OSError: if writing fails. Finished parts are kept.
+        ServiceError: if a worker fails. Finished parts are kept.
+
+    Example:
+        ```python
+        stepstream.collect("config.yaml", steps="100M", out="data", resume=True)
+        ```
     """
     if steps is None or out is None:
         raise ValueError(
@@ -186,7 +200,7 @@ class _Collection:
         return planner
 
     def _note_progress(self, planner: Planner, crew: Crew) -> None:
-        """Shows it, and now and then saves the manifest."""
+        """Shows the progress, and now and then saves the manifest."""
         now, made = time.monotonic(), crew.chunks_made
         if now - self._saved[0] > _SAVE_EVERY_S and len(planner.parts) > self._saved[1]:
             planner.save()

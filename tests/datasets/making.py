@@ -65,7 +65,6 @@ def make(folder, source, chunks, *, resume=False, overrides=None):
             collecting_sink(destination, unroll, "cpu", lambda w=unroll.worker: plans[w])
             for unroll in unrolls
         ]
-        store.remove_drafts()
         built = sinks[0].report().built
         if found:
             planner = Planner(store, found.manifest, found.spec, chunks, found.parts)
@@ -79,6 +78,7 @@ def make(folder, source, chunks, *, resume=False, overrides=None):
                 Loop(unroll, sink, lambda: None, threading.Event(), Clock()).run()
             planner.record(worker, sink.report())
         planner.save()
+        store.remove_drafts()
     return folder
 
 

@@ -1,6 +1,7 @@
 """`collect` on real Ray: killed workers and jobs, S3, a full disk and a folder that is not shared."""
 
 import errno
+import itertools
 import json
 import os
 import shlex
@@ -38,18 +39,18 @@ def with_fault(folder, faults):
     """
 
     def make_policy(env, key):
-        from stepstream.datasets.write.sink import ParquetSink
+        from stepstream.datasets.format.parts import PartWriter
 
-        def send(sink, chunk, send=ParquetSink.send):
+        def add_chunk(part, chunk, add_chunk=PartWriter.add_chunk):
             mark = folder / f"fault-{chunk.worker}-{chunk.seq}"
             if (chunk.worker, chunk.seq) in faults and not mark.exists():
                 mark.write_text(str(os.getpid()))
                 if isinstance(fault := faults[chunk.worker, chunk.seq], Exception):
                     raise fault
                 os.kill(os.getpid(), fault)
-            send(sink, chunk)
+            add_chunk(part, chunk)
 
-        ParquetSink.send = send
+        PartWriter.add_chunk = add_chunk
         return probe.make_policy(env, key)
 
     return {"policy.id": make_policy}
@@ -75,10 +76,11 @@ def test_killed_workers_change_no_row(cluster, plain, tmp_path):
     assert dataset.manifest.complete and len(dataset.manifest.parts) == 6
 
 
-def test_saved_weights_act_and_other_ones_are_refused(cluster, plain, tmp_path, collect_command, command):
+def test_saved_weights_act_and_other_ones_are_refused(plain, tmp_path, collect_command, command):
     save_params(tmp_path / "weights", probe.weights(7))
     arguments = [*collect_command[3:], "--out", tmp_path / "data", "--resume", "--json", "--steps", "0.1k"]
     arguments += ["--set", f"policy.weights={tmp_path / 'weights'}", "--set", "workers.count=1"]
+    arguments += ["--set", "backend=inline"]
     code, out, errors = command(*arguments)
     assert (code, json.loads(out)["steps"]) == (0, 128) and "100% 128/128 steps" in errors
     assert set(rows(tmp_path / "data")["act"].to_pylist()) == {7}
@@ -91,6 +93,7 @@ def test_saved_weights_act_and_other_ones_are_refused(cluster, plain, tmp_path, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.slow
 def test_a_folder_that_workers_do_not_share_is_refused_before_any_work(cluster, tmp_path, monkeypatch):
     def never_built():
         raise AssertionError
@@ -101,15 +104,17 @@ def test_a_folder_that_workers_do_not_share_is_refused_before_any_work(cluster, 
     assert not list(tmp_path.iterdir())
 
 
-def test_an_error_in_the_users_code_is_shown_and_leaves_no_folder(cluster, tmp_path):
+@pytest.mark.parametrize("backend", ["inline", pytest.param("ray", marks=pytest.mark.slow)], indirect=True)
+def test_an_error_in_the_users_code_is_shown_and_leaves_no_folder(backend, tmp_path):
     def broken():
         return {}["speed"]
 
     with pytest.raises(ServiceError, match=r"(?s)worker 0 raised.*in broken.*KeyError: 'speed'"):
-        collect(PLAIN, ROUND, tmp_path / "data", overrides=ONE | {"env.id": broken})
+        collect(PLAIN, ROUND, tmp_path / "data", overrides=ONE | {"env.id": broken, "backend": backend})
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_evaluation_workers_are_neither_started_nor_given_gpus(cluster, tmp_path, monkeypatch):
     def wait_for_gpus(config, report, in_turns):
         raise ConfigError(f"{config.workers.count + config.eval.workers} workers")
@@ -117,6 +122,32 @@ def test_evaluation_workers_are_neither_started_nor_given_gpus(cluster, tmp_path
     monkeypatch.setattr("stepstream.runtime.ray.launch.wait_for_gpus", wait_for_gpus)
     with pytest.raises(ConfigError, match=r"^2 workers"):
         collect(PLAIN, ROUND, tmp_path, overrides={"eval.workers": 3})
+
+
+def test_only_the_sinks_own_os_error_is_blamed_on_the_disk(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    overrides = ONE | {"backend": "inline"}
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"cannot write to .* the disk is full"):
+        patch.setattr("stepstream.datasets.format.encoder.ParquetEncoder.add", fail)
+        collect(PLAIN, ROUND, tmp_path / "a", overrides=overrides)
+
+    def simulator():
+        import gymnasium
+
+        class Failing(gymnasium.Wrapper):
+            steps = itertools.count()
+
+            def step(self, action):
+                return fail() if next(self.steps) > 100 else self.env.step(action)
+
+        return Failing(gymnasium.make("CartPole-v1"))
+
+    with pytest.raises(ServiceError, match=r"(?s)worker 0 raised.*No space left"):
+        collect(
+            {"env": simulator, "workers": {"envs": 2, "unroll": 8}}, 999, tmp_path / "b", overrides=overrides
+        )
 
 
 def test_the_bar_shows_rate_size_and_time_left(monkeypatch, capsys):
@@ -161,6 +192,7 @@ def test_a_worker_that_hangs_is_replaced_and_the_warning_says_where(cluster, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_frozen_worker_is_replaced(cluster, plain, tmp_path):
     overrides = ONE | with_fault(tmp_path, {(0, 4): signal.SIGSTOP}) | {"workers.stall_s": 8}
     assert collect(PLAIN, 256, tmp_path / "data", overrides=overrides).restarts == 1
@@ -170,6 +202,7 @@ def test_a_frozen_worker_is_replaced(cluster, plain, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_job_resumes_to_the_same_rows(tmp_path, collect_command):
     out, overrides = tmp_path / "data", {"dataset.part_steps": 640}
     base = [*collect_command, "--out", str(out), "--resume", "--set", "dataset.part_steps=640"]

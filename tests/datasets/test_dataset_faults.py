@@ -13,8 +13,10 @@ from making import PLAIN, ROUND, files, flip_byte, make, oracle_of, rows
 import probe
 from stepstream import ConfigError, collect, open_dataset, save_params
 from stepstream.datasets import DatasetError
+from stepstream.datasets.format.catalog import Catalog
 from stepstream.datasets.format.store import PendingFile, Store
 from stepstream.datasets.write.assignments import Built
+from stepstream.datasets.write.planner import Planner, mark_destination
 from stepstream.datasets.write.resuming import check_built
 
 MIDDLE = "part-00001-0000000003.parquet"
@@ -80,7 +82,7 @@ def test_a_full_disk_leaves_no_draft_and_can_be_resumed(plain, tmp_path, monkeyp
         patch.setattr(PendingFile, "write", write_until_full)
         make(tmp_path, PLAIN, 8, resume=True)
     assert "the disk is full" in str(Store(tmp_path).write_error(raised.value))
-    assert not list(tmp_path.glob("_draft*"))
+    assert not list(tmp_path.glob("_draft-[0-9]*"))
     open_dataset(tmp_path).verify()
     assert rows(make(tmp_path, PLAIN, 8, resume=True)) == rows(plain)
 
@@ -223,3 +225,16 @@ def test_a_bad_count_of_steps_is_refused_before_the_folder_is_made(tmp_path, com
     )
     assert code == 1 and errors.startswith(f"error: steps='{steps}' must be")
     assert not (tmp_path / "out").exists()
+
+
+def test_of_two_jobs_in_a_folder_that_has_no_lock_the_earlier_stops(spare):
+    def job():
+        found = Catalog.of(store := Store(spare))
+        mark_destination(store, None)
+        return store, Planner(store, found.manifest, found.spec, 8, found.parts)
+
+    (store, earlier), (_, later) = job(), job()
+    with pytest.raises(ConfigError, match="another collection has begun to write"):
+        earlier.save()
+    store.remove_drafts()  # which leaves the later job's alone
+    later.save()

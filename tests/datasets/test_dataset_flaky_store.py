@@ -1,6 +1,7 @@
 """Errors that pass are outlasted, and those that do not end the job at once."""
 
 import errno
+import http.server
 import logging
 import os
 import socket
@@ -119,6 +120,26 @@ def test_an_outage_ends_in_its_own_error_and_no_advice_to_delete(s3, monkeypatch
         with pytest.raises(OSError, match="503") as raised:
             read()
         assert is_transient(raised.value) and is_transient(Store(s3.url).write_error(raised.value))
+
+
+@pytest.mark.parametrize(("status", "passes"), [(503, True), (500, True), (429, True), (403, False)])
+def test_an_outage_of_gcs_is_reported_and_ends_in_its_own_error(monkeypatch, caplog, status, passes):
+    class Failing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr(store_module, "RETRY_FOR_S", 0.1)
+    monkeypatch.setattr(store_module, "_GCS_RETRY_S", 0.1)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Failing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"gs://anonymous@bucket/data?scheme=http&endpoint_override=127.0.0.1:{server.server_port}"
+        with pytest.raises(OSError) as raised:
+            open_dataset(url)
+        server.shutdown()
+    assert is_transient(raised.value) == ("trying again" in caplog.text) == passes
 
 
 def test_a_file_that_failed_to_sync_is_written_afresh(plain, tmp_path, monkeypatch):

@@ -8,6 +8,8 @@ import pytest
 
 from stepstream import open_dataset
 from stepstream.datasets import DatasetError
+from stepstream.datasets.format import manifest as manifest_module
+from stepstream.datasets.format.store import Store
 from stepstream_proto import tree
 
 RELEASED = Path(__file__).with_name("format_v1")
@@ -112,3 +114,35 @@ def test_reformatting_is_no_edit(spare):
     manifest = json.loads(path.read_text(), parse_float=lambda text: json.loads(text.removesuffix(".0")))
     path.write_text(json.dumps(manifest, sort_keys=True, indent="\t"), newline="\r\n")
     assert verified(spare) is not None
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        (("workers",), 10**12, "workers: .* 32768"),
+        (("spec", "envs"), 10**12, "its envs, unroll"),
+        (("spec", "n_frames"), 10**9, "its envs, unroll"),
+        (("spec", "unroll"), 10**12, "cannot have 3 chunks"),
+        (("spec", "act", "leaves", 0, 0), [10**9, 10**9], "Overflow"),
+        (("spec", "act", "leaves", 0, 0), [2 * 10**9], "cannot have row groups"),
+        (("parts", 1, "chunks"), 10**11, "cannot have 100,000,000,000 chunks"),
+        (("parts", 1, "seq"), 10**30, "cannot have .* from chunk"),
+        (("parts", 1, "group_span"), 10**12, "cannot have row groups"),
+    ],
+)
+def test_a_size_that_no_writer_gives_is_refused_at_once(spare, path, value, message):
+    edit(spare, (spare / "_manifest.json").read_text(), {path: value})
+    with pytest.raises(DatasetError, match=rf"_manifest\.json is damaged .*{message}"):
+        open_dataset(spare)
+
+
+def test_a_huge_manifest_is_refused_unread_and_none_is_written(spare, monkeypatch):
+    manifest, path = open_dataset(spare).manifest, spare / "_manifest.json"
+    monkeypatch.setattr(manifest_module, "MOST_MANIFEST_BYTES", path.stat().st_size - 100)
+    with open(path, "r+b") as file:
+        file.truncate(1 << 36)
+    with pytest.raises(DatasetError, match="it has 68,719,476,736 bytes"):
+        open_dataset(spare)
+    manifest.write(Store(spare))
+    data = open_dataset(spare)
+    assert (len(data), data.complete) == (512, True) and len(data.manifest.parts) < len(manifest.parts)

@@ -8,7 +8,7 @@ import pytest
 from making import flip_byte
 
 from probe import assert_same
-from stepstream import open_dataset
+from stepstream import collect, open_dataset
 
 
 @pytest.fixture
@@ -23,7 +23,9 @@ def assert_exported(loaded, episodes):
             (theirs.observations, theirs.actions, theirs.rewards, theirs.terminations, theirs.truncations),
             ours[:5],
         )
-        assert_same(theirs.infos, {"info": ours.info, "extras": ours.extras})
+        assert_same(
+            theirs.infos, {"info": ours.info, "extras": ours.extras, "policy_version": ours.policy_version}
+        )
 
 
 def test_every_whole_episode_comes_back(minari, plain, command):
@@ -52,3 +54,30 @@ def test_a_failed_export_leaves_nothing_and_an_id_is_not_overwritten(minari, pla
     assert minari.load_dataset("once-v0").total_episodes == 2
     for bad in "no-version", "../up-v0":
         assert "is not a Minari id" in command("export", plain, "--minari", bad)[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs"), [("FrozenLake-v1", {"map_name": "8x8"}), ("Blackjack-v1", {}), ("Pendulum-v1", {})]
+)
+def test_a_gymnasium_environments_export_has_its_spaces_and_recovers_it(
+    minari, tmp_path, command, name, kwargs
+):
+    import gymnasium
+
+    env = {"id": f"gymnasium/{name}", "kwargs": kwargs, "max_episode_steps": 9}
+    collect(
+        {"backend": "inline", "env": env, "workers": {"count": 1, "envs": 2, "unroll": 16}},
+        32,
+        tmp_path / "data",
+        progress=False,
+    )
+    assert command("export", tmp_path / "data", "--minari", "own-v0")[0] == 0
+    loaded, own = minari.load_dataset("own-v0"), gymnasium.make(name, **kwargs)
+    for found in loaded, loaded.recover_environment():
+        assert (found.observation_space, found.action_space) == (own.observation_space, own.action_space)
+    assert loaded.env_spec.max_episode_steps == 9
+
+    # Stacks are not what the environment gives, so it is not offered as their source.
+    assert command("export", tmp_path / "data", "--minari", "stacked-v0", "--n-frames", 2)[0] == 0
+    stacked = minari.load_dataset("stacked-v0")
+    assert stacked.env_spec is None and stacked.observation_space != own.observation_space

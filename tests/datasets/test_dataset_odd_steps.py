@@ -78,4 +78,7 @@ def test_minari_takes_them(tmp_path, monkeypatch, command):
     assert code == 0, errors
     theirs, ours = minari.load_dataset("odd-v0")[0], next(open_dataset(folder).episodes())
     assert_same(theirs.observations, {"image": ours.obs.image, "level": ours.obs.level.astype(np.float32)})
-    assert_same((theirs.actions, theirs.infos), (ours.act, {"info": {"a%2Fb": ours.info["a/b"]}}))
+    assert_same(
+        (theirs.actions, theirs.infos),
+        (ours.act, {"info": {"a%2Fb": ours.info["a/b"]}, "policy_version": ours.policy_version}),
+    )

@@ -27,7 +27,8 @@ from stepstream.datasets.format.parts import Series
 from stepstream.datasets.format.store import Store
 from stepstream.datasets.read.prefill import prefill_chunks
 from stepstream.datasets.write import recording
-from stepstream.datasets.write.recording_sink import RecordingSink, WriteFailed
+from stepstream.datasets.write.recording_sink import RecordingSink
+from stepstream.datasets.write.sink import WriteFailed
 from stepstream_proto import tree
 from stepstream_proto.layout import Layout
 from stepstream_proto.roles import Start
@@ -39,16 +40,18 @@ SHAPE = {"n_frames": 2, "max_steps": 30, "longest": 40}
 
 
 class Replay:
-    """A sink that carries on at `start`, and logs the seq and version of what it is sent."""
+    """A sink that carries on at `start`, and logs the seq and version of the chunks before `stop`."""
 
-    def __init__(self, start, given):
-        self.start, self.given = start, given
+    def __init__(self, start, stop, given):
+        self.start, self.stop, self.given, self.delivered = start, stop, given, start.seq
 
     def starts(self):
         yield self.start
 
     def send(self, chunk):
-        self.given.append((chunk.seq, chunk.policy_version))
+        if chunk.seq < self.stop:
+            self.given.append((chunk.seq, chunk.policy_version))
+            self.delivered = chunk.seq + 1
 
 
 class Service:
@@ -65,7 +68,7 @@ class Service:
     @contextlib.contextmanager
     def running(self, resume=False, settings=None):
         with recording.recording(
-            self.folder, {"dataset": {"part_steps": 96}}, settings or {}, resume=resume
+            self.folder, {"dataset": {"part_steps": 96}, "seed": 0}, settings or {}, resume=resume
         ) as setup:
             recording.join(Store(self.folder), setup, Built(self.chunks.spec.to_data(), "", "", {}, "cpu"), 1)
             yield self
@@ -78,14 +81,13 @@ class Service:
         )
         if fresh:
             self.chunks.oracle.restart(0, seq)
-        replay = Replay(Start(seq, state), self.given)
+        replay = Replay(Start(seq, state), seq + n - unsent, self.given)
         series = Series(Store(self.folder), Layout(self.chunks.spec), 0, 1, "cpu")
         sink = RecordingSink(replay, series, 96, clock or Clock())
         with contextlib.closing(sink):
             next(sink.starts())
             for each in range(seq, seq + n):
                 sink.send(self.chunks.make(0, each, version))
-        del self.given[len(self.given) - unsent :]
         return seq + n - unsent
 
     def journals(self):
@@ -124,7 +126,7 @@ def test_it_has_what_replay_was_sent_under_the_same_keys(tmp_path_factory, lives
         for n, death in [*lives, (1, "killed")]:
             if fresh:
                 stretches.append(range(seq := seq + 2, seq))
-            seq = service.work(seq, n, fresh=fresh, unsent=death == "unsent" and n % 3 == 2)
+            seq = service.work(seq, n, fresh=fresh, unsent=(n + 1) // 2 if death == "unsent" and n > 1 else 0)
             stretches[-1], fresh = range(stretches[-1].start, seq), death == "lost"
     data = open_dataset(service.folder)
     data.verify()
@@ -174,18 +176,30 @@ def test_a_journal_that_is_damaged_in_the_middle_keeps_its_other_chunks_and_is_k
     check_readers(open_dataset(tmp_path), service.chunks.oracle, [range(5), range(6, 7)])
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_beginning_afresh_takes_another_seed_and_warns_of_the_same(tmp_path, caplog, seed):
+def test_chunks_that_replay_never_had_are_in_no_part_and_so_do_not_come_twice(tmp_path):
+    with Service(tmp_path).running() as service:
+        service.work(service.work(0, 11, unsent=7), 5)
+    data = open_dataset(tmp_path)
+    assert [(batch.seq, batch.policy_version) for batch in data.steps()] == service.given
+    assert len(service.given) == 9 and not any(part.gap for part in data.manifest.parts)
+
+
+def test_each_fresh_start_gets_a_seed_of_its_own_which_a_checkpoint_keeps(tmp_path):
     def opened(seed, **options):
         config = {"dataset": {"part_steps": 96}, "seed": seed}
         return recording.recording(tmp_path, config, {"seed": seed}, **options)
 
+    def seed_for(seed, afresh):
+        with opened(seed, resume=True, afresh=afresh) as setup:
+            return setup.seed
+
     service = Service(tmp_path)
-    with opened(0, resume=False) as setup:
+    with opened(5, resume=False, afresh=True) as setup:
         recording.join(Store(tmp_path), setup, Built(service.chunks.spec.to_data(), "", "", {}, "cpu"), 1)
         service.work(0, 2)
-    with opened(seed, resume=True, afresh=True):
-        assert ("set another seed" in caplog.text) == (seed == 0)
+    assert setup.seed == seed_for(5, afresh=False) == 5 and seed_for(6, afresh=True) == 6
+    later = [seed_for(seed, afresh=True) for seed in (5, 6, 5)]
+    assert len({5, 6, *later}) == 5 and seed_for(5, afresh=False) == later[-1]
 
 
 def test_a_service_that_goes_back_to_a_checkpoint_adds_to_what_was_recorded(tmp_path):
@@ -233,6 +247,16 @@ def test_a_reader_gets_the_journals_steps_and_neither_writes_nor_locks(tmp_path,
         resumed.work(5, 4)
     for each in live, data, pickle.loads(pickle.dumps(data)):
         check_readers(each, service.chunks.oracle, [range(5)])
+
+
+def test_inspect_commits_a_killed_recording_for_other_readers_only_if_asked(tmp_path, command):
+    with Service(tmp_path / "live").running() as service:
+        service.work(0, 5)
+        killed = shutil.copytree(service.folder, tmp_path / "killed")
+        assert "another collection or service" in command("inspect", service.folder, "--commit")[2]
+    assert command("inspect", killed)[0] == 0 and len(pq.read_table(killed)) == 96
+    assert command("inspect", killed, "--commit")[0] == 0 and len(pq.read_table(killed)) == 160
+    assert open_dataset(killed).complete and not list(killed.glob("_[dj]*"))
 
 
 def test_a_reader_misses_no_journal_that_is_committed_as_it_opens(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from stepstream_proto.spaces import Discrete
 
 
 def contents(dataset):
-    return [episode[:7] for episode in dataset.episodes()]
+    return [(*episode[:7], episode.policy_version) for episode in dataset.episodes()]
 
 
 @settings(max_examples=8)
@@ -87,6 +87,8 @@ def test_a_generator_may_reuse_its_arrays_and_is_never_held_whole(tmp_path):
         ({"obs": np.full((5, 2), np.nan, ml_dtypes.bfloat16)}, "obs has a NaN at step 0"),
         ({"obs": {0: np.zeros(5), "a": np.zeros(5)}}, "obs has keys of several types"),
         ({"reward": [0, 1e300, 0, 0]}, r"reward has 1e\+300, which is too large"),
+        ({"policy_version": [0, 1]}, "policy_version must be an int32"),
+        ({"policy_version": 2**31}, "policy_version must be an int32"),
         ({"infos": {}}, "it has infos"),
         ({"reward": []}, "reward has the shape"),
         ({"reward": np.ones((4, 2))}, r"reward is float32\[2\] a step"),
@@ -202,9 +204,10 @@ def test_import_leaves_out_text_and_fills_in_the_infos_that_an_episode_lacks(
     )
     assert command("import", "--minari", "text-v0", "--out", tmp_path / "out")[0] == 0
     found = [
-        (list(each.obs), each.info["early"].tolist()) for each in open_dataset(tmp_path / "out").episodes()
+        (list(each.obs), each.info["early"].tolist(), each.info["late"].tolist())
+        for each in open_dataset(tmp_path / "out").episodes()
     ]
-    assert found == [(["x"], [1, 1]), (["x"], [0, 0])] and "late, obs.mission" in caplog.text
+    assert found == [(["x"], [1, 1], [0, 0]), (["x"], [0, 0], [1, 1])] and ": obs.mission" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:::minari")
@@ -233,3 +236,61 @@ def test_import_takes_what_minaris_own_collector_wrote(tmp_path, command, minari
             info,
         )
         assert_same(ours[:6], wanted)
+    assert command("export", tmp_path / "out", "--minari", "own/again-v0")[0] == 0
+    again = minari.load_dataset("own/again-v0")
+    assert (again.observation_space, again.action_space) == (theirs.observation_space, theirs.action_space)
+    assert again.recover_environment().spec.id == name
+
+
+@pytest.mark.filterwarnings("ignore:::minari")
+def test_import_mends_the_flaws_of_published_datasets(tmp_path, command, minari, caplog):
+    from gymnasium import spaces
+    from minari.data_collector import EpisodeBuffer
+
+    def episode(seen=5, terminated=(), truncated=(), **infos):
+        return EpisodeBuffer(
+            observations=np.arange(seen, dtype=np.float32)[:, None],
+            actions=np.zeros(4, int),
+            rewards=np.arange(4.0),
+            terminations=np.isin(range(4), terminated),
+            truncations=np.isin(range(4), truncated),
+            infos={"cost": np.zeros(5, int), "ragged": np.zeros((5, 2))} | infos,
+        )
+
+    flawed = [
+        episode(terminated=[1], truncated=[3]),
+        episode(seen=4, terminated=[3]),
+        episode(seen=4, truncated=[3]),
+        episode(cost=np.arange(5) / 2, ragged=np.zeros((5, 3))),
+    ]
+    minari.create_dataset_from_buffers(
+        "flawed-v0", flawed, observation_space=spaces.Box(0, 9, (1,)), action_space=spaces.Discrete(2)
+    )
+    assert command("import", "--minari", "flawed-v0", "--out", tmp_path / "out")[0] == 0
+    found = list(open_dataset(tmp_path / "out").episodes())
+    assert [
+        (each.obs.ravel().tolist(), each.reward.tolist(), each.is_terminated[-1], each.is_truncated[-1])
+        for each in found
+    ] == [
+        ([0, 1, 2], [0, 1], True, False),
+        ([2, 3, 4], [2, 3], False, True),
+        ([0, 1, 2, 3, 3], [0, 1, 2, 3], True, False),
+        ([0, 1, 2, 3], [0, 1, 2], False, True),
+        ([0, 1, 2, 3, 4], [0, 1, 2, 3], False, True),
+    ]
+    assert_same(found[-1].info, {"cost": np.arange(1, 5) / 2})
+    for report in "split there", "repeat the one before", "a step earlier", "had no flag", "ragged":
+        assert report in caplog.text
+
+
+def test_each_steps_policy_version_is_written_exported_and_imported(tmp_path, command, minari):
+    versions = [[3, 3, 4], [7] * 2]
+    episodes = [
+        each | {"policy_version": own}
+        for each, own in zip(counting_episodes([3, 2]), [versions[0], 7], strict=True)
+    ]
+    source = write_dataset(tmp_path / "a", episodes)
+    assert command("export", source.path, "--minari", "a-v0")[0] == 0
+    assert command("import", "--minari", "a-v0", "--out", tmp_path / "b")[0] == 0
+    for data in source, open_dataset(tmp_path / "b"):
+        assert [each.policy_version.tolist() for each in data.episodes()] == versions

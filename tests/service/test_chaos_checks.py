@@ -60,6 +60,24 @@ def test_a_repeat_and_a_reused_name_are_found(second, found):
         assert failures(trial) == found and chaos.is_clean(trial.verdict) == (not found)
 
 
+@pytest.mark.parametrize(
+    ("recorded", "found"),
+    [
+        ({0: 0, 1: 1, 2: 2}, {}),  # it may have more than the learners were given
+        ({0: 0}, {"unrecorded": CHUNK}),
+        ({0: 0, 1: 1, 40: 1}, {"repeated": CHUNK, "wrong": CHUNK}),
+    ],
+)
+def test_a_recording_that_lacks_or_repeats_a_chunk_is_found(recorded, found):
+    with trial_of(QueueTrial, [(0, 0), (1, 0), (2, 0)]) as trial:
+        made = [*trial._learners[0].chunks]
+        del trial._learners[0].chunks[2]
+        trial._recording = "somewhere"
+        trial._recorded = lambda: [made[own]._replace(seq=seq) for seq, own in recorded.items()]
+        trial.judge()
+        assert failures(trial) == found
+
+
 def test_a_wrong_step_and_a_fresh_start_with_no_gap_are_found():
     with trial_of(QueueTrial, [(0, 0), (1, 0)]) as trial:
         chunks = trial._learners[0].chunks

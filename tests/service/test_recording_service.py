@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import os
+import signal
+import time
 
 import numpy as np
 import pytest
@@ -41,6 +44,27 @@ def test_a_recording_has_every_chunk_of_a_queue_through_kills(cluster, tmp_path)
     assert not any(part.gap for part in data.manifest.parts)
 
 
+def test_a_worker_that_is_killed_while_its_shard_is_slow_repeats_no_chunk(cluster, tmp_path):
+    own = {"workers": {"count": 1}, "replay": {"shared_memory": False}, "dataset": {"part_steps": 64}}
+    with stepstream.start(config(record=str(tmp_path), **own)) as run:
+        run.sample(8)
+        before = run.stats()
+        os.kill(before.shards[0].pid, signal.SIGSTOP)
+        try:
+            time.sleep(1)  # the worker records chunks that the shard never gets
+            kill(before.workers[0].pid)
+        finally:
+            os.kill(before.shards[0].pid, signal.SIGCONT)
+        wait_until(lambda: run.stats().worker_restarts)
+        stored = run.stats().steps_stored
+        wait_until(lambda: run.stats().steps_stored > stored + 320)
+    data, oracle = stepstream.open_dataset(tmp_path), probe.Oracle.of(run.config)
+    assert not any(part.gap for part in data.manifest.parts)
+    for seq, batch in enumerate(data.steps()):
+        assert batch.seq == seq
+        oracle.check(batch)
+
+
 LEARNER = """
 import itertools, json, os, sys
 import numpy as np, probe, stepstream
@@ -58,17 +82,25 @@ with stepstream.start(settings, resume=True) as run:
 """
 
 
+def rows_of(data):
+    return {
+        row.tobytes()
+        for batch in data.batches(256)
+        for row in np.concatenate([batch.obs, batch.next_obs, batch.policy_version[:, None]], 1)
+    }
+
+
 def test_a_killed_and_resumed_job_records_all_that_its_learner_saw_and_feeds_another(cluster, tmp_path):
     folder = tmp_path / "record"
     settings = config(record=str(folder), checkpoint=str(tmp_path / "ckpt"), replay={"samples_per_insert": 2})
     for life, code in enumerate([-9, 0]):
         output_of(python("-c", LEARNER, json.dumps(settings), tmp_path / f"{life}.npy", life), code)
+        if code:  # reading a killed job's recording gives all that its learner saw, and commits nothing
+            journals, killed = sorted(folder.glob("_journal-*")), rows_of(stepstream.open_dataset(folder))
+            assert all(row.tobytes() in killed for row in np.load(tmp_path / "0.npy"))
+            assert sorted(folder.glob("_journal-*")) == journals != []
     data = stepstream.open_dataset(folder)
-    recorded = {
-        row.tobytes()
-        for batch in data.batches(256)
-        for row in np.concatenate([batch.obs, batch.next_obs, batch.policy_version[:, None]], 1)
-    }
+    recorded = rows_of(data)
     assert all(row.tobytes() in recorded for life in range(2) for row in np.load(tmp_path / f"{life}.npy"))
     assert [part.gap.lost for part in data.manifest.parts if part.gap] == [0, 0]
 

@@ -1,12 +1,12 @@
-"""Runs the seeds that the command line names."""
+"""Runs the seeds that the command line names. With --record, the workers record too."""
 
 import sys
 
 from simulation.machine import simulated
 from simulation.schedule import run
 
-first, *stop = map(int, sys.argv[1:])
+first, *stop = (int(word) for word in sys.argv[1:] if word != "--record")
 with simulated():
     for seed in range(first, *stop or [first + 1]):
-        run(seed, trace=None if stop else print)
+        run(seed, trace=None if stop else print, records="--record" in sys.argv)
 print("passed")

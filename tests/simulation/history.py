@@ -61,6 +61,20 @@ class History:
             assert mark not in self._episodes, f"the episode of {self._made[mark][0]} came out again"
             self._episodes.add(mark)
 
+    def check_recording(self, chunks, gaps):
+        """`chunks` are the (name, mark) of each that is in the recording, and `gaps` the names after gaps."""
+        recorded = dict(chunks)
+        for name, mark in chunks:
+            made_as, carries_on_from = self._made[mark]
+            assert made_as == name, f"{made_as} is recorded as {name}, and so perhaps twice"
+            if name[1]:
+                follows = (
+                    carries_on_from is not None and recorded.get((name[0], name[1] - 1)) == carries_on_from
+                )
+                assert follows != (name in gaps), f"the recording is wrong about a gap before {name}"
+        for name, mark in self._stored.items():
+            assert recorded.get(name) == mark, f"the recording lacks the {name} that replay had"
+
     def check_ledger(self, before, after):
         for worker, account in after.accounts.items():
             assert account.stored + account.lost >= account.head, f"a chunk is in no total: {account}"

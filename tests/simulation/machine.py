@@ -120,6 +120,21 @@ class _Outbox(contextlib.AbstractContextManager):
         pass
 
 
+class _AtOnce:
+    """A TaskThread whose tasks are done as soon as they are given."""
+
+    def __init__(self, name):
+        self.pool = types.SimpleNamespace(shutdown=lambda: None)
+
+    def run(self, task):
+        task()
+
+    def wait(self):
+        pass
+
+    check = wait
+
+
 class _Checkpoints:
     def __init__(self, folder):
         pass
@@ -164,6 +179,7 @@ def simulated():
             "write_file": _write_file,
         },
         "control.shard.opening": {"Checkpoints": _Checkpoints, "read_file": _read_file},
+        "datasets.write.recording_sink": {"TaskThread": _AtOnce},
         "client.chunks": {"Deadline": Tries, "time": clock},
         "support.waiting": {"time": clock},
         "replay.delivery.shard": {"time": clock},
@@ -185,5 +201,6 @@ def simulated():
                 patch(f"stepstream.{module}.{name}", value)
         patches.enter_context(mock.patch.object(logging.getLogger("stepstream"), "disabled", True))
         patch("stepstream.replay.store.ring.Ring.write", witnessed_write)
+        patch("os.fsync", lambda _: None)  # a recording's files are real, but no machine goes down
         patch("stepstream_proto.spec.Spec.from_data", lambda _: LAYOUT.spec)
         yield

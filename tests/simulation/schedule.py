@@ -2,13 +2,18 @@
 
 A call to a shard is a coroutine, which runs a step at a time. While its caller waits, other events happen,
 among them other calls. A caller that dies or gives up leaves its call behind, to run late.
+Given a folder, its workers also record there, in real journals and parts.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
 import random
+import tempfile
+
+import pyarrow.parquet as pq
 
 from protocol_rig import LAYOUT, LEASE_S, PLAN
 from simulation.history import History
@@ -17,6 +22,12 @@ from stepstream.client.chunks import QueueReader
 from stepstream.control.plan import Node
 from stepstream.control.shard.servers import SERVERS
 from stepstream.control.shard.shard_server import QueueClient, ShardClient
+from stepstream.datasets.format.journal import Committer
+from stepstream.datasets.format.manifest import PART_NAME
+from stepstream.datasets.format.parts import Series
+from stepstream.datasets.format.sidecar import read_sidecar
+from stepstream.datasets.format.store import Store
+from stepstream.datasets.write.recording_sink import RecordingSink
 from stepstream.replay.delivery import ledger
 from stepstream.replay.delivery.messages import Kept, Superseded
 from stepstream.replay.delivery.writer import ReplayWriter
@@ -24,6 +35,7 @@ from stepstream.replay.settings import ShardSettings
 from stepstream.replay.store.episodes import EpisodeCursor
 from stepstream.rpc.calls import Refused, Unavailable
 from stepstream.support.waiting import Expired
+from stepstream_workers.loop import Clock
 
 WORKERS = (0, 1)
 _PLAN = PLAN._replace(checkpoint_dir="simulated")
@@ -75,8 +87,10 @@ class _Peer:
 
 
 class Schedule:
-    def __init__(self, seed, trace):
+    def __init__(self, seed, trace, folder):
+        current.schedule = self
         self.rng = rng = random.Random(seed)
+        self._store, self._recorders, self._part_chunks = folder and Store(folder), [], 1 + seed % 3
         self.history, self.now, self.files, self.checkpoints = History(), 0.0, {}, []
         self.seen = collections.Counter()
         """How often each thing of note came about."""
@@ -125,6 +139,8 @@ class Schedule:
         self._note("calm")
         self._recover()
         self._check_losses()
+        if self._store:
+            self._check_recording()
 
     def patience(self, most):
         """How many more times a wait is tried."""
@@ -258,7 +274,7 @@ class Schedule:
 
     def _produce(self, worker):
         def resume():
-            start = next(worker.writer.starts())
+            start = next(worker.sink.starts())
             worker.has_started, worker.state = True, start.state
             assert start.state is None or start.state.seq == start.seq
             self.seen["resumed" if start.state else "fresh starts after a gap"] += start.seq > 0
@@ -274,7 +290,7 @@ class Schedule:
                 self._note(worker.name, "makes", writer.produced)
                 chunk = self.history.make(worker.number, writer.produced, worker.state)
                 worker.state = chunk.resume
-                self._on_thread(worker, "main", lambda: writer.send(chunk))
+                self._on_thread(worker, "main", lambda: worker.sink.send(chunk))
 
     def _deliver(self, worker):
         self._on_thread(worker, "deliver", lambda: worker.writer.deliver(0))
@@ -439,6 +455,13 @@ class Schedule:
         settings = self._settings[index]
         worker.inbox = Inbox(is_open=settings.shared_memory and worker.node == "near")
         worker.writer = ReplayWriter(number, settings, LAYOUT, 8, worker.node, client, worker.inbox)
+        worker.sink = worker.writer
+        if self._store:
+            series = Series(self._store, LAYOUT, number, len(WORKERS), "cpu")
+            worker.sink = RecordingSink(
+                worker.writer, series, self._part_chunks * LAYOUT.spec.unroll, Clock()
+            )
+            self._recorders.append(worker.sink)
         return worker
 
     def _new_learner(self):
@@ -508,6 +531,24 @@ class Schedule:
             self.seen["losses"] += account(worker).lost > 0
         self.seen["checkpoints"] += len(self.checkpoints)
 
+    def _check_recording(self):
+        for worker in WORKERS:
+            Committer(self._store, worker).commit_all()
+        chunks, gaps = [], set()
+        for name in filter(PART_NAME.fullmatch, self._store.names()):
+            part = read_sidecar(self._store, name).part
+            marks = (
+                pq.ParquetFile(self._store.path(name)).read(["obs"])["obs"].to_pylist()[:: LAYOUT.spec.unroll]
+            )
+            chunks += [((part.worker, seq), mark) for seq, mark in enumerate(marks, part.seq)]
+            gaps |= {(part.worker, part.seq)} if part.gap else set()
+        self.history.check_recording(chunks, gaps)
+        self.seen["gaps in a recording"] += len(gaps)
+
+    def close(self):
+        for sink in self._recorders:
+            sink.close()
+
     def _until(self, condition, producing):
         for _ in range(_CALM_ROUNDS):
             if condition():
@@ -520,12 +561,15 @@ class Schedule:
             self._trace(" " * 4 * self._depth, *words)
 
 
-def run(seed, trace=None):
+def run(seed, trace=None, records=False):
     """Call it inside `simulated()`. Returns how often each thing of note came about."""
     try:
-        current.schedule = schedule = Schedule(seed, trace)
-        schedule.run()
+        with (
+            tempfile.TemporaryDirectory() if records else contextlib.nullcontext() as folder,
+            contextlib.closing(Schedule(seed, trace, folder)) as schedule,
+        ):
+            schedule.run()
     except Exception as error:
-        error.add_note(f"to replay it: cd tests && python -m simulation {seed}")
+        error.add_note(f"to replay it: cd tests && python -m simulation {seed}" + " --record" * records)
         raise
     return schedule.seen

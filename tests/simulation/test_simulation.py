@@ -6,6 +6,8 @@ import pytest
 
 from simulation.machine import simulated
 from simulation.schedule import run
+from stepstream.datasets.write.recording_sink import RecordingSink
+from stepstream.datasets.write.sink import WriteFailed
 from stepstream.replay.delivery.buffer import BufferShard
 from stepstream.replay.delivery.leases import Leases
 from stepstream.replay.delivery.ledger import Account
@@ -15,9 +17,9 @@ from stepstream.replay.delivery.writer import ReplayWriter
 from stepstream.replay.store.episodes import EpisodeLog
 
 
-def run_all(seeds):
+def run_all(seeds, records=False):
     with simulated():
-        return sum(map(run, seeds), collections.Counter())
+        return sum((run(seed, records=records) for seed in seeds), collections.Counter())
 
 
 @pytest.mark.parametrize(
@@ -56,3 +58,30 @@ def test_a_broken_rule_is_noticed(name, monkeypatch):
     monkeypatch.setattr(*mutation)
     with pytest.raises(AssertionError, match=message):
         run_all(range(1000))
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 700), marks=[pytest.mark.slow, pytest.mark.long])], ids=str
+)
+def test_a_recording_has_each_chunk_that_replay_had_once_and_marks_each_gap(seeds):
+    seen = run_all(seeds, records=True)
+    for what in "gaps in a recording", "resumed":
+        assert seen[what] > len(seeds) / 10, f"too few schedules have {what}"
+
+
+@pytest.mark.parametrize(
+    ("mutation", "message"),
+    [
+        ((ReplayWriter, "delivered", property(lambda writer: writer.produced)), "perhaps twice"),
+        pytest.param(
+            (RecordingSink, "_check_owner", lambda _: None),
+            "File exists|No such file|the recording",
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["undelivered chunks are committed", "a superseded process goes on recording"],
+)
+def test_a_broken_rule_of_recording_is_noticed(mutation, message, monkeypatch):
+    monkeypatch.setattr(*mutation)
+    with pytest.raises((AssertionError, WriteFailed), match=message):
+        run_all(range(700), records=True)

@@ -47,12 +47,19 @@ def collect(
 def inspect(
     path: DatasetArgument,
     verify: Annotated[bool, typer.Option(help="Read every file and compare its checksum.")] = True,
+    commit: Annotated[
+        bool, typer.Option("--commit", help="First make a killed recording's journals into Parquet parts.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Print a dataset's counts, returns and lengths, and name any damaged or missing part."""
     from stepstream.datasets.format.catalog import Catalog, how_to_repair
+    from stepstream.datasets.format.store import Store
     from stepstream.datasets.read.summary import render, summarize
+    from stepstream.datasets.write.recording import close_abandoned
 
+    if commit:
+        close_abandoned(Store(path))
     summary = summarize(Catalog.opened(path), verify=verify)
     print(json.dumps(summary) if as_json else render(summary))
     if summary["faults"]:

@@ -91,22 +91,22 @@ class OfflineShare:
             pool.loader.close()
 
     def _pool_for(self, block: Block) -> _Pool:
-        replay, length, goal_gamma = (
+        replay, length, goal_decay = (
             self._replay,
             block.kind.length,
             block.goals.gamma if block.goals else None,
         )
-        if (length, goal_gamma) not in self._pools:
+        if (length, goal_decay) not in self._pools:
             if length and replay.sequence:
                 rows = Rows.sequences(self._spec, length, replay.sequence.period, replay.gamma)
             else:
-                rows = Rows.transitions(self._spec, replay.n_step, replay.gamma, goal_gamma)
+                rows = Rows.transitions(self._spec, replay.n_step, replay.gamma, goal_decay)
             shuffle = Shuffle(self._member, rows, ShuffleOptions(self._seed, (0, 1), False, BUFFER_BYTES))
             if not shuffle.share:
                 raise ConfigError(f"replay.offline.data: {self._member.label} has no whole row to sample")
             pool = _Pool(shuffle, is_prioritized=replay.sampler == "prioritized")
-            self._pools.setdefault((length, goal_gamma), pool)
-        return self._pools[length, goal_gamma]
+            self._pools.setdefault((length, goal_decay), pool)
+        return self._pools[length, goal_decay]
 
 
 class _Pool:

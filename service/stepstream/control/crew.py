@@ -14,10 +14,11 @@ class Crew(Protocol):
 
     @property
     def chunks_made(self) -> int:
-        """By all of its processes so far, those that died included."""
+        """The chunks that its processes have made so far, those that died included."""
 
     @property
-    def restarts(self) -> int: ...
+    def restarts(self) -> int:
+        """How many times a worker has been replaced."""
 
     @property
     def pids(self) -> tuple[int | None, ...]:

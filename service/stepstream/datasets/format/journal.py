@@ -61,19 +61,20 @@ def state_mark(state: ResumeState) -> str:
 
 
 class Journal:
-    """A new journal, for the worker's chunks from the dataset's `seq` on."""
+    """A new journal, for the worker's chunks from the service's `seq` on."""
 
     def __init__(self, store: Store, worker: int, seq: int, header: Header) -> None:
-        self.name, self.chunks = f"_journal-{worker:05d}-{seq:010d}", 0
+        self.name, self.seqs = f"_journal-{worker:05d}-{seq + header.offset:010d}", range(seq, seq)
+        self.closes = header.opens
+        """The `state_mark` after its last chunk."""
         self._file = open(store.path(self.name), "xb")  # noqa: SIM115
         self._write(header._asdict())
 
-    def append(self, chunk: Chunk) -> str:
-        """Returns its `state_mark`. The chunk would now survive the process, though not its machine."""
+    def append(self, chunk: Chunk) -> None:
+        """Adds the next chunk, which would then survive the process, though not its machine."""
         assert chunk.resume is not None
-        self._write({"chunk": vars(chunk) | {"resume": None}, "closes": (closes := state_mark(chunk.resume))})
-        self.chunks += 1
-        return closes
+        self.closes, self.seqs = state_mark(chunk.resume), range(self.seqs.start, chunk.seq + 1)
+        self._write({"chunk": vars(chunk) | {"resume": None}, "closes": self.closes})
 
     def close(self) -> None:
         self._file.close()

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -23,12 +24,18 @@ from stepstream.datasets.format.columns import Columns
 from stepstream.datasets.format.store import Store
 from stepstream.errors import DatasetError
 from stepstream_proto.codec import Array
+from stepstream_proto.layout import MAX_AGE, MAX_ENVS
 from stepstream_proto.spec import Spec
+from stepstream_proto.step_ids import MAX_STEPS, MAX_WORKERS
 
 FORMAT_VERSIONS = {"collect": 1, "record": 2, "write": 2}
 """By what made the dataset. A reader of version 1 would take a gap for a missing part."""
 MANIFEST = "_manifest.json"
 PART_NAME = re.compile(r"part-(\d{5})-(\d{10})\.parquet")
+MOST_MANIFEST_BYTES = 128 << 20
+"""It has room for about 150,000 parts. Any further ones are described by their sidecars alone."""
+_MOST_GROUP_BYTES = 1 << 36
+"""Far more than a row group of any dataset takes in memory."""
 
 _OPTIONAL = "agent_returns", "policy_returns", "gap"
 
@@ -149,7 +156,7 @@ class Manifest(_JsonModel):
 
     format_version: int = FORMAT_VERSIONS["collect"]
     origin: Origin = "collect"
-    workers: Positive
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)]
     chunks: Positive
     """The chunks that each worker was asked for; unless it was collected, the most that any has reached."""
     complete: bool = False
@@ -166,6 +173,8 @@ class Manifest(_JsonModel):
     spec: dict[str, object]
     parts: tuple[Part, ...] = ()
     """A collection that was killed may have finished more, which their sidecars describe."""
+    fresh_starts: dict[int, Positive] = {}
+    """For a recording that was begun more than once: how many services have begun afresh with each seed."""
     checksum: str | None = None
     """The SHA-256 of the fields that decide what is read. The first release wrote none.
 
@@ -203,7 +212,11 @@ class Manifest(_JsonModel):
 
     def write(self, store: Store) -> None:
         stamped = self.model_copy(update={"checksum": self._checksum()})
-        store.write(MANIFEST, [stamped.model_dump_json(indent=1).encode(), b"\n"], "manifest")
+        while (
+            len(text := stamped.model_dump_json(indent=1).encode()) >= MOST_MANIFEST_BYTES and stamped.parts
+        ):
+            stamped = stamped.model_copy(update={"parts": stamped.parts[: len(stamped.parts) // 2]})
+        store.write(MANIFEST, [text, b"\n"], "manifest")
 
     def _checksum(self) -> str:
         """The value for `checksum`. It leaves out `parts`, which are checked against their sidecars."""
@@ -238,14 +251,36 @@ def _number(text: str) -> int | float:
     return int(value) if (value := float(text)).is_integer() else value
 
 
+def _check_sizes(manifest: Manifest, spec: Spec) -> None:
+    """Raises ValueError for a size that no writer gives, before a reader spends time or memory on it."""
+    counts = spec.envs, spec.unroll, spec.depth, spec.state_period or 1
+    limits = MAX_ENVS, MAX_STEPS, MAX_AGE + 1, MAX_STEPS
+    if not all(type(n) is int and 0 < n <= most for n, most in zip(counts, limits, strict=True)):
+        raise ValueError(f"its envs, unroll, n_frames and state period are {counts}")
+    step_bytes = spec.envs * Columns(spec).row_bytes
+    for part in manifest.parts:
+        steps = part.chunks * spec.unroll
+        # Each row group takes some bytes of the file, whose size is checked against the record.
+        if part.stop * spec.chunk_steps > MAX_STEPS or steps // part.group_span > part.nbytes:
+            raise ValueError(f"{part.name} cannot have {part.chunks:,} chunks from chunk {part.seq:,} on")
+        if (size := part.group_span * step_bytes) > _MOST_GROUP_BYTES:
+            raise ValueError(f"{part.name} cannot have row groups of {size:,} bytes")
+
+
 def damaged_manifest(store: Store, why: str) -> DatasetError:
     return DatasetError(f"{store.label}/{MANIFEST} is damaged ({why}); restore it from a copy")
 
 
 def read_manifest(store: Store) -> tuple[Manifest, Spec]:
     """The folder's manifest. Raises DatasetError if it is missing, malformed, too new, or edited."""
+
+    def parse(file: pa.NativeFile) -> dict[str, object]:
+        if file.size() > MOST_MANIFEST_BYTES:
+            raise ValueError(f"it has {file.size():,} bytes, and none has over {MOST_MANIFEST_BYTES:,}")
+        return dict(json.loads(file.read()))
+
     try:
-        data = json.loads(store.read(MANIFEST))
+        data = store.reading(MANIFEST, parse)
         version = data["format_version"]
     except (FileNotFoundError, NotADirectoryError):
         raise DatasetError(
@@ -261,15 +296,21 @@ def read_manifest(store: Store) -> tuple[Manifest, Spec]:
     try:
         manifest = Manifest.model_validate(data)
         spec = Spec.from_data(manifest.spec)
-        counts = spec.envs, spec.unroll, spec.depth, spec.state_period or 1
-        if not all(type(n) is int and n > 0 for n in counts):
-            raise ValueError(f"its envs, unroll, n_frames and state period are {counts}")
+        _check_sizes(manifest, spec)
         contradictions = manifest._contradictions(spec)
     except ValidationError as error:
         fault = error.errors()[0]
         why = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
         raise damaged_manifest(store, why) from None
-    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, StopIteration) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        StopIteration,
+        OverflowError,
+    ) as error:
         raise damaged_manifest(store, repr(error)) from None
     if contradictions:
         raise damaged_manifest(store, f"it has been edited: {contradictions[0]}")

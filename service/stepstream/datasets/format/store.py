@@ -16,6 +16,7 @@ import os
 import re
 import secrets
 import tempfile
+import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TypeVar
 
@@ -35,6 +36,8 @@ DRAFT_PREFIX = "_draft-"
 """Starts the name of each file being written. Parquet readers pass over names that start with `_`."""
 RETRY_FOR_S = 120.0
 _LONGEST_PAUSE_S = 5.0
+_GCS_RETRY_S = 5
+"""How long Google's client repeats a request itself, in silence. Its own default is 15 minutes."""
 _BLOCK_BYTES = 4 << 20
 _UPLOAD_BYTES = 64 << 20
 """The most of a file that waits in memory for the network."""
@@ -45,11 +48,12 @@ _TRANSIENT_ERRNOS = {
     *(errno.ECONNRESET, errno.ECONNABORTED, errno.ECONNREFUSED, errno.EHOSTDOWN, errno.EHOSTUNREACH),
     *(errno.ENETDOWN, errno.ENETRESET, errno.ENETUNREACH),
 }
-# PyArrow raises a plain OSError for S3's errors, and gives their kind only in its text.
+# PyArrow raises a plain OSError for the errors of S3 and GCS, and gives their kind only in its text.
 _UNREACHABLE = "AWS Error NETWORK_CONNECTION"
-_TRANSIENT_S3 = re.compile(
+_TRANSIENT_TEXT = re.compile(
     rf"{_UNREACHABLE}|AWS Error (INTERNAL_FAILURE|SERVICE_UNAVAILABLE|SLOW_DOWN|THROTTLING|REQUEST_TIMEOUT"
     r"|NO_SUCH_UPLOAD|UNKNOWN \(HTTP status (408|429|500|502|503|504)\))"
+    r"|google::cloud::Status\((UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|RESOURCE_EXHAUSTED)"
 )
 
 log = logging.getLogger("stepstream")
@@ -58,8 +62,16 @@ log = logging.getLogger("stepstream")
 def is_transient(error: BaseException) -> bool:
     """Whether trying again may succeed: not so for a full disk, a refusal, or a missing file or bucket."""
     return isinstance(error, OSError) and (
-        error.errno in _TRANSIENT_ERRNOS or _TRANSIENT_S3.search(str(error)) is not None
+        error.errno in _TRANSIENT_ERRNOS or _TRANSIENT_TEXT.search(str(error)) is not None
     )
+
+
+def _with_few_retries(url: str) -> str:
+    """The URL, with a limit on the retries of Google's client unless it sets one."""
+    parts = urllib.parse.urlsplit(url)
+    if parts.scheme not in ("gs", "gcs") or "retry_limit_seconds" in urllib.parse.parse_qs(parts.query):
+        return url
+    return parts._replace(query=f"{parts.query}&retry_limit_seconds={_GCS_RETRY_S}".lstrip("&")).geturl()
 
 
 class Store:
@@ -74,9 +86,9 @@ class Store:
             self.label = public_url(text)
             """The location as messages show it, without credentials."""
             try:
-                self._fs, root = fs.FileSystem.from_uri(text)
+                self._fs, root = fs.FileSystem.from_uri(_with_few_retries(text))
             except (pa.ArrowException, OSError, ImportError) as error:
-                why = str(error).replace(text, self.label)
+                why = str(error).replace(_with_few_retries(text), self.label)
                 raise ValueError(
                     f"cannot use {self.label} ({why}); give a folder, or a URL such as s3://bucket/name"
                 ) from None
@@ -86,6 +98,8 @@ class Store:
         self._root: str = root.rstrip("/") or "/"
         self.is_local: bool = self._fs.type_name == "local"
         self._has_answered = False
+        self.marker: str | None = None
+        """The file by which this process has marked the folder as its own. The next writer removes it."""
 
     def path(self, name: str) -> str:
         return f"{self._root}/{name}"
@@ -172,11 +186,11 @@ class Store:
             self._fs.delete_file(self.path(name))
 
     def remove_drafts(self, owner: str | None = None) -> None:
-        """Removes the unfinished files of that owner, or of all."""
+        """Removes the unfinished files of that owner, or of all, unless another job has taken over."""
         prefix = DRAFT_PREFIX if owner is None else f"{DRAFT_PREFIX}{owner}-"
         with contextlib.suppress(OSError):
-            for name in self._list():
-                if name.startswith(prefix):
+            for name in (names := self._list()):
+                if name.startswith(prefix) and (self.marker is None or self.marker in names):
                     self.remove(name)
 
     @contextlib.contextmanager

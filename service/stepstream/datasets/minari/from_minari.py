@@ -1,24 +1,32 @@
-"""Imports a dataset from Minari's local store, an episode at a time."""
+"""Imports a dataset from Minari's local store, an episode at a time.
+
+Published datasets have flaws that `write_dataset` refuses, so each is mended here, counted and reported.
+"""
 
 from __future__ import annotations
 
+import collections
+import functools
+import itertools
 import logging
+import operator
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stepstream.datasets.format.store import Location
-from stepstream.datasets.minari.to_minari import ORIGIN, load_minari
+from stepstream.datasets.minari.to_minari import ORIGIN, OWN_INFOS, SOURCE, load_minari
 from stepstream.datasets.read.dataset import Dataset
-from stepstream.datasets.write.writing import write_dataset
+from stepstream.datasets.write.writing import write_episodes
 from stepstream_proto import tree
+from stepstream_proto.codec import Array
 from stepstream_proto.spaces import Dict, Space, Tuple, as_space
-from stepstream_proto.spec import channels
+from stepstream_proto.spec import ArraySpec, channels
 from stepstream_proto.tree import Path, Tree
 
 if TYPE_CHECKING:
-    from minari import MinariDataset
+    from minari import EpisodeData, MinariDataset
 
 log = logging.getLogger("stepstream")
 
@@ -26,6 +34,8 @@ log = logging.getLogger("stepstream")
 def import_minari(dataset_id: str, out: Location) -> Dataset:
     """Reads from where Minari looks: MINARI_DATASETS_PATH, or its default. It downloads nothing."""
     minari = load_minari("importing")
+    from minari.serialization import serialize_space
+
     try:
         source = minari.load_dataset(dataset_id)
     except FileNotFoundError:
@@ -35,34 +45,98 @@ def import_minari(dataset_id: str, out: Location) -> Dataset:
         ) from None
     origin = source.storage.metadata.get(ORIGIN, {})
     space = _unescaped_space(as_space(source.action_space)) if origin.get("knows_space", True) else None
-    episodes, stacking = _episodes(source, origin), origin.get("stacking", {})
-    return write_dataset(out, episodes, action_space=space, source=f"Minari's {dataset_id}", **stacking)
+    spaces = map(serialize_space, (source.observation_space, source.action_space))
+    settings: dict[str, object] = {
+        "env.id": f"Minari's {dataset_id}",
+        SOURCE: [source.storage.metadata.get("env_spec"), *spaces],
+    }
+    stacking = origin.get("stacking", {})
+    return write_episodes(
+        out,
+        _episodes(source, origin),
+        space,
+        settings,
+        stacking=(stacking.get("n_frames"), stacking.get("padding"), stacking.get("layout")),
+    )
 
 
 def _episodes(source: MinariDataset, origin: Mapping[str, Tree]) -> Iterator[dict[str, Tree]]:
-    unfinished, left_out, first_infos = 0, set[str](), None
+    """The episodes, as `write_dataset` takes them."""
+    mended, left_out = collections.Counter[str](), set[str]()
+    kinds = _info_kinds(source, left_out)
     for episode in source.iterate_episodes():
-        truncated = np.array(episode.truncations)
-        if len(truncated) and not (truncated[-1] or episode.terminations[-1]):
-            truncated[-1], unfinished = True, unfinished + 1
-        infos = _step_infos(_unescaped(episode.infos or {}), len(truncated), left_out)
-        first_infos = infos if first_infos is None else first_infos
-        infos = _like_first(infos, first_infos, len(truncated), left_out)
-        is_ours = infos and infos.keys() <= {"info", "extras"}  # as `export` writes them
+        steps = len(episode.rewards)
+        found = dict(_step_infos(episode, left_out))
+        infos: dict[str, Tree] = {}
+        for path, kind in kinds.items():
+            node = functools.reduce(lambda parent, key: parent.setdefault(key, {}), path[:-1], infos)
+            node[path[-1]] = np.zeros((steps, *kind.shape), kind.dtype)
+            node[path[-1]][...] = found.get(path, 0)
         obs = _newest_frames(episode.observations, origin) if origin else episode.observations
-        yield {
-            "obs": _without_text(_unescaped(obs), left_out),
+        by_step = {
             "act": _unescaped(episode.actions),
             "reward": episode.rewards,
-            "is_terminated": episode.terminations,
-            "is_truncated": truncated,
-            **(infos if is_ours else {"info": infos}),
+            "is_terminated": np.array(episode.terminations, bool),
+            "is_truncated": np.array(episode.truncations, bool),
+            **(infos if infos and infos.keys() <= {*OWN_INFOS} else {"info": infos}),  # as `export` has them
         }
-    if unfinished:
-        log.warning("%d episodes had no flag at their last step, and are marked as truncated", unfinished)
+        yield from _whole_episodes(_without_text(_unescaped(obs), left_out), by_step, mended)
+    for flaw, count in mended.items():
+        log.warning("%d episodes %s", count, flaw)
     if left_out:
-        message = "left out what is not a number for each step, or is not in the first episode: %s"
-        log.warning(message, ", ".join(sorted(left_out)))
+        log.warning(
+            "left out what is not numbers of one shape for each step: %s", ", ".join(sorted(left_out))
+        )
+
+
+def _whole_episodes(
+    obs: Tree, by_step: dict[str, Tree], mended: collections.Counter[str]
+) -> Iterator[dict[str, Tree]]:
+    """One of Minari's episodes, as some that each have a final observation, and a flag only at the end."""
+    terminated, truncated, steps = by_step["is_terminated"], by_step["is_truncated"], len(by_step["reward"])
+    if steps and {len(leaf) for leaf in tree.leaves(obs)} == {steps}:
+        if terminated[-1]:  # nothing bootstraps from it, and the last reward may be the only one
+            mended["terminated with no final observation, and repeat the one before"] += 1
+            obs = tree.map_leaves(lambda leaf: np.concatenate([leaf, leaf[-1:]]), obs)
+        else:
+            mended["had no final observation, and are truncated a step earlier"] += 1
+            steps -= 1
+            truncated[:steps][-1:] = ~terminated[:steps][-1:]
+    if steps and not (terminated[steps - 1] or truncated[steps - 1]):
+        mended["had no flag at their last step, and are marked as truncated"] += 1
+        truncated[steps - 1] = True
+    stops = np.flatnonzero((terminated | truncated)[:steps]) + 1
+    if len(stops) > 1:
+        mended["had a flag before their last step, and are split there"] += 1
+    for start, stop in itertools.pairwise([0, *stops]):
+        seen = tree.map_leaves(operator.itemgetter(slice(start, stop + 1)), obs)
+        yield tree.map_leaves(operator.itemgetter(slice(start, stop)), by_step) | {"obs": seen}
+
+
+def _info_kinds(source: MinariDataset, left_out: set[str]) -> dict[Path, ArraySpec]:
+    """The entries of `infos` that any episode has, each with a dtype that holds all its values."""
+    found: dict[Path, set[ArraySpec]] = collections.defaultdict(set)
+    for episode in source.iterate_episodes():
+        for path, values in _step_infos(episode, left_out):
+            found[path].add(ArraySpec(values.shape[1:], values.dtype))
+    parents, kinds = {path[:n] for path in found for n in range(len(path))}, {}
+    for path, seen in found.items():
+        if len(shapes := {each.shape for each in seen}) == 1 and path not in parents:
+            kinds[path] = ArraySpec(shapes.pop(), np.result_type(*(each.dtype for each in seen)))
+        else:
+            left_out.add(".".join(path))
+    return kinds
+
+
+def _step_infos(episode: EpisodeData, left_out: set[str]) -> Iterator[tuple[Path, Array]]:
+    """The entries that have numbers for each step. Minari's collector puts the reset's before those."""
+    steps = len(episode.rewards)
+    for path, value in tree.items(_without_text(_unescaped(episode.infos or {}), left_out, ())):
+        is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        if is_numbers and value.shape[:1] in ((steps,), (steps + 1,)):
+            yield path, value[len(value) - steps :]
+        else:
+            left_out.add(".".join(path))
 
 
 def _newest_frames(obs: Tree, origin: Mapping[str, Tree]) -> Tree:
@@ -79,7 +153,7 @@ def _newest_frames(obs: Tree, origin: Mapping[str, Tree]) -> Tree:
 
 
 def _without_text(obs: Tree, left_out: set[str], path: Path = ("obs",)) -> Tree:
-    """Minari gives the values of a Text space as a list."""
+    """The tree without the values of Text spaces, which Minari gives as lists."""
     if not isinstance(obs, Mapping):
         return obs
     left_out.update(".".join((*path, key)) for key, value in obs.items() if isinstance(value, list))
@@ -87,38 +161,8 @@ def _without_text(obs: Tree, left_out: set[str], path: Path = ("obs",)) -> Tree:
     return {key: _without_text(value, left_out, (*path, key)) for key, value in kept.items()}
 
 
-def _like_first(infos: Tree, first: Tree, steps: int, left_out: set[str], path: Path = ()) -> Tree:
-    """With the first episode's entries and no others. One that this episode lacks is zero."""
-    if not isinstance(first, Mapping):
-        return np.zeros((steps, *first.shape[1:]), first.dtype) if infos is None else infos
-    infos = infos if isinstance(infos, Mapping) else {}
-    left_out.update(".".join((*path, key)) for key in infos.keys() - first.keys())
-    return {
-        key: _like_first(infos.get(key), own, steps, left_out, (*path, key)) for key, own in first.items()
-    }
-
-
-def _step_infos(
-    infos: Mapping[str, Tree], steps: int, left_out: set[str], path: Path = ()
-) -> dict[str, Tree]:
-    """The entries that have a value for each step. Minari's collector puts the reset's before those."""
-    kept: dict[str, Tree] = {}
-    for key, value in infos.items():
-        if isinstance(value, Mapping):
-            kept[key] = _step_infos(value, steps, left_out, (*path, key))
-        elif (
-            isinstance(value, np.ndarray)
-            and value.dtype.kind in "biuf"
-            and value.shape[:1] in ((steps,), (steps + 1,))
-        ):
-            kept[key] = value[len(value) - steps :]
-        else:
-            left_out.add(".".join((*path, key)))
-    return kept
-
-
 def _unescaped(node: Tree) -> Tree:
-    """With the slashes that `export` took out of keys."""
+    """The tree with the slashes that `export` took out of keys."""
     if isinstance(node, Mapping):
         return {_key(key): _unescaped(value) for key, value in node.items()}
     return tuple(map(_unescaped, node)) if isinstance(node, tuple) else node

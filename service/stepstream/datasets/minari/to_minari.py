@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import itertools
+import logging
 import re
 import shutil
 import warnings
@@ -23,11 +24,18 @@ from stepstream_proto.tree import Tree
 
 if TYPE_CHECKING:
     import gymnasium
+    from gymnasium.envs.registration import EnvSpec
     from minari.data_collector import EpisodeBuffer
 
 ORIGIN = "stepstream"
 """The entry of Minari's metadata from which an import learns how the observations were stacked."""
+SOURCE = "minari"
+"""The setting in which an imported dataset keeps Minari's JSON of its spaces and its environment."""
+OWN_INFOS = "info", "extras", "policy_version"
+"""The fields of an Episode that an export puts in Minari's `infos`."""
 _ID = re.compile(r"(?:[-\w]{2,}/)*[-\w]+-v\d+")
+
+log = logging.getLogger("stepstream")
 
 
 class Exported(NamedTuple):
@@ -82,15 +90,16 @@ def export_minari(
             yield _buffer(episode)
             report(count)
 
-    spec = dataset.spec
+    spec, env = dataset.spec, _environment(dataset)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"minari\b")  # about an author and a link, which we lack
             exported = minari.create_dataset_from_buffers(
                 dataset_id,
                 buffers(),
-                observation_space=_observation_space(_plain(spec.obs)),
-                action_space=_action_space(spec.action_space),
+                env=env,
+                observation_space=env.observation_space,
+                action_space=env.action_space,
                 algorithm_name=str(dataset.manifest.settings.get("policy.id")),
                 description=f"Collected by stepstream from {dataset.manifest.settings.get('env.id')}.",
                 data_format="hdf5",  # the others take quadratic time
@@ -108,10 +117,63 @@ def export_minari(
     return Exported(str(folder), int(exported.total_episodes), int(exported.total_steps))
 
 
+def _environment(dataset: Dataset) -> gymnasium.Env:
+    """An Env that only describes the episodes: their spaces, and the `spec` of what made them.
+
+    Both are the source's own where its observations are those exported, and so neither stacked nor wrapped.
+    Otherwise there is no `spec`, and observations are bounded only by their dtypes.
+    """
+    import gymnasium
+
+    env, source = gymnasium.Env(), _source(dataset)
+    env.observation_space = _observation_space(_plain(dataset.spec.obs))
+    env.action_space = _action_space(dataset.spec.action_space)
+    if source is not None:
+        spec, *spaces = source
+        if _shapes(spaces) == _shapes([env.observation_space, env.action_space]):
+            env.spec, env.observation_space, env.action_space = spec, *spaces
+    return env
+
+
+def _source(dataset: Dataset) -> tuple[EnvSpec | None, gymnasium.Space, gymnasium.Space] | None:
+    """The spec and spaces of the Gymnasium environment that made the steps, if they are known.
+
+    It imports nothing that the dataset names, so it makes only an environment that is registered already.
+    """
+    import gymnasium
+    from gymnasium.envs.registration import EnvSpec
+    from minari.serialization import deserialize_space
+
+    if isinstance(kept := dataset.manifest.settings.get(SOURCE), list):
+        return kept[0] and EnvSpec.from_json(kept[0]), deserialize_space(kept[1]), deserialize_space(kept[2])
+    settings = dataset.config.get("env", {})
+    suite, _, name = str(settings.get("id")).partition("/")
+    if (
+        suite != "gymnasium"
+        or name not in gymnasium.registry
+        or settings["wrappers"]
+        or settings["obs_to_array"]
+    ):
+        return None
+    try:
+        with gymnasium.make(
+            name, **{"max_episode_steps": settings["max_episode_steps"]} | settings["kwargs"]
+        ) as env:
+            return env.spec, env.observation_space, env.action_space
+    except (gymnasium.error.Error, ImportError) as error:
+        log.warning("the export has no environment to recover, as %s cannot be made here: %s", name, error)
+        return None
+
+
+def _shapes(spaces: list[gymnasium.Space]) -> list[tuple[tree.Path, tuple[int, ...]]]:
+    """The path and shape of each array in the values of those spaces."""
+    return [(path, np.shape(leaf)) for path, leaf in tree.items([space.sample() for space in spaces])]
+
+
 def _buffer(episode: Episode) -> EpisodeBuffer:
     from minari.data_collector import EpisodeBuffer
 
-    infos = {name: _plain(getattr(episode, name), tuples=False) for name in ("info", "extras")}
+    infos = {name: _plain(getattr(episode, name), tuples=False) for name in OWN_INFOS}
     return EpisodeBuffer(
         observations=_plain(episode.obs),
         actions=_plain(episode.act),

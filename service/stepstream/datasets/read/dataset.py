@@ -244,7 +244,7 @@ class Dataset:
         buffer, or row groups are read several times: raise `buffer_bytes`, or lower `gamma`.
         """
         rows = self._rows(n_step, fraction("discount", discount))._replace(
-            goal_gamma=fraction("gamma", gamma)
+            goal_decay=fraction("gamma", gamma)
         )
         options = _shuffle_options(seed, shard, drop_last, buffer_bytes, start)
         return self._shuffled("goal_batches", batch_size, rows, options, epochs, start, like)
@@ -350,7 +350,7 @@ class Dataset:
             "n_step" if rows.windows.cut else "length": rows.windows.length,
             "period": rows.windows.period,
         }
-        arguments |= {} if rows.goal_gamma is None else {"gamma": rows.goal_gamma}
+        arguments |= {} if rows.goal_decay is None else {"gamma": rows.goal_decay}
         return DatasetIterator(mixture.batches, self._arguments(arguments), (0,), start, like, self.spec)
 
 

@@ -45,6 +45,8 @@ class Episode(NamedTuple):
     """The environment that ran it, counted over all workers."""
     t: int
     """Its first step's index in the lane."""
+    policy_version: Array
+    """`int32[T]`: the version of the weights that chose each action."""
 
 
 def episode_pieces(
@@ -98,13 +100,13 @@ def _ending_in(
         for leaf, results in zip(obs, tree.leaves(rows.next_obs), strict=True):
             leaf[stops - 1] = results[stops - 1]
         rest = rows.act, rows.reward, rows.is_terminated, rows.is_truncated, rows.info, rows.extras
-        steps, structure = tree.flatten(rest)
+        steps, structure = tree.flatten((*rest, rows.policy_version))
         build_obs, build = obs_structure.builder(), structure.builder()
         began = last_t[block] - lengths[block] + 1
         for stop, count, lane, t in zip(
             *(a.tolist() for a in (stops, counts, lanes[block], began)), strict=True
         ):
             seen = build_obs(leaf[stop - count : stop] for leaf in obs)
-            taken = build(leaf[stop - count : stop - 1] for leaf in steps)
+            *taken, versions = build(leaf[stop - count : stop - 1] for leaf in steps)
             id = (t * groups.n_lanes + lane) * place[1] + place[0]
-            yield Episode._make((seen, *taken, id, member.first_lane + lane, t))
+            yield Episode._make((seen, *taken, id, member.first_lane + lane, t, versions))

@@ -46,7 +46,7 @@ def load_segments(shuffle: Shuffle, segments: Sequence[Segment]) -> Load:
         from stepstream.replay.sampling import reader  # noqa: F401 (Numba loads while the threads wait for files)
 
         places = np.concatenate(list(added))
-    if rows.goal_gamma is not None:
+    if rows.goal_decay is not None:
         buffer.last_places  # noqa: B018 (worked out here, and not by the thread that waits for a batch)
     return Load(buffer, places, buffer.reader(rows.block_type(), rows.windows.length, rows.gamma))
 
@@ -54,8 +54,8 @@ def load_segments(shuffle: Shuffle, segments: Sequence[Segment]) -> Load:
 class Loader:
     """Rows `start` to `stop - 1` of a shuffle, in their shuffled order. It holds two loads at most."""
 
-    def __init__(self, shuffle: Shuffle, start: int, stop: int | None) -> None:
-        self._shuffle, self._plans = shuffle, shuffle.loads(start, stop)
+    def __init__(self, shuffle: Shuffle, start: int, stop: int | None, pass_number: int = 0) -> None:
+        self._shuffle, self._plans = shuffle, shuffle.loads(start, stop, pass_number)
         self._thread = ThreadPoolExecutor(1, "stepstream-load")
         self._kept: tuple[list[Segment], Load] | None = None
         """The only load that there is, which the next epoch only shuffles again."""

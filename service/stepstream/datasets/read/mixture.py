@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepstream.datasets.read.iterators import Position
+from stepstream.datasets.read.iterators import Pass, Position
 from stepstream.datasets.read.loader import Loader
 from stepstream.datasets.read.members import Member
 from stepstream.datasets.read.shuffle import Rows, Shuffle, ShuffleOptions
@@ -53,13 +53,13 @@ class Mixture(NamedTuple):
                 )
         return shuffles
 
-    def batches(self, start: Position, part: tuple[int, int]) -> Iterator[tuple[Tree, Position]]:
-        """The batches after `start[0]` rows, of the `part[0]`-th of `part[1]` parts of its shard.
+    def batches(self, start: Position, part: Pass) -> Iterator[tuple[Tree, Position]]:
+        """The batches after `start[0]` rows, of one process's part of its shard.
 
         They run on across loads and epochs, so only the last may be short.
         """
         (index, count), (given,), size = self.options.shard, start, self.size
-        options = self.options._replace(shard=(index * part[1] + part[0], count * part[1]))
+        options = self.options._replace(shard=(index * part.processes + part.process, count * part.processes))
         shuffles, kind = self._replace(options=options).shuffles(), self.rows.block_type()
         lengths = [len(shuffle.share) for shuffle in shuffles]
         weights = lengths if self.weights is None else _whole_weights(self.weights)
@@ -69,14 +69,14 @@ class Mixture(NamedTuple):
         stops = [None] * len(weights) if total is None else _counts(weights, total)
         with contextlib.ExitStack() as stack:
             loaders = [
-                stack.enter_context(contextlib.closing(Loader(*each)))
+                stack.enter_context(contextlib.closing(Loader(*each, part.number)))
                 for each in zip(shuffles, _counts(weights, given), stops, strict=True)
             ]
             while total is None or given < total:
                 n = size * max(1, _BLOCK_BYTES // (size * kind.row_bytes))
                 if total is not None and (left := total - given) < n:
                     n = left - left % size or left
-                gamma = self.rows.goal_gamma
+                gamma = self.rows.goal_decay
                 block = kind.block_for(n, None if gamma is None else GoalDraw(gamma, np.empty(n, np.int64)))
                 for loader, places in zip(loaders, _places(weights, given, n), strict=True):
                     loader.fill(block, places)

@@ -42,11 +42,11 @@ class Rows(NamedTuple):
     spec: Spec
     windows: WindowRule
     gamma: float
-    goal_gamma: float | None = None
+    goal_decay: float | None = None
 
     @staticmethod
-    def transitions(spec: Spec, n_step: int, gamma: float, goal_gamma: float | None = None) -> Rows:
-        return Rows(stateless(spec), WindowRule(n_step, 1, cut=True), gamma, goal_gamma)
+    def transitions(spec: Spec, n_step: int, gamma: float, goal_decay: float | None = None) -> Rows:
+        return Rows(stateless(spec), WindowRule(n_step, 1, cut=True), gamma, goal_decay)
 
     @staticmethod
     def sequences(spec: Spec, length: int, period: int, gamma: float) -> Rows:
@@ -124,18 +124,26 @@ class Shuffle:
         if options.drop_last:
             self.share = self.share[: total // count]
 
-    def loads(self, start: int, stop: int | None) -> Iterator[LoadPlan]:
-        """The loads that have the rows from `start` to `stop - 1`, counting on through the epochs."""
+    def loads(self, start: int, stop: int | None, pass_number: int) -> Iterator[LoadPlan]:
+        """The loads that have the rows from `start` to `stop - 1`, counting on through the epochs.
+
+        A `pass_number` above 0 gives the same rows in another order.
+        """
         if not self.share:
             return
         options, first_epoch = self._options, start // len(self.share)
         passed = first_epoch * len(self.share)
         for epoch in itertools.count(first_epoch):
-            for index, segments in enumerate(self._deal(self._own_segments(epoch))):
+            own = [*self._own_segments(epoch)]
+            if pass_number:
+                own = [
+                    own[rank] for rank in np.random.default_rng([epoch, pass_number]).permutation(len(own))
+                ]
+            for index, segments in enumerate(self._deal(iter(own))):
                 if stop is not None and passed >= stop:
                     return
                 seed = [options.seed, epoch, 1 + options.shard[0], index, self.member.first_lane]
-                plan = LoadPlan(segments, seed, max(0, start - passed))
+                plan = LoadPlan(segments, seed + [pass_number] * bool(pass_number), max(0, start - passed))
                 passed += plan.windows
                 if passed > start:
                     yield plan
@@ -163,7 +171,7 @@ class Shuffle:
 
     def _reach(self, stretch: Stretch) -> int:
         """How many steps a row may need, from its first on."""
-        gamma, length = self.rows.goal_gamma, self.rows.windows.length
+        gamma, length = self.rows.goal_decay, self.rows.windows.length
         if not gamma:
             return length
         furthest = math.inf if gamma == 1 else 2 + math.log(2.0**-53) / math.log(gamma)  # of a 53-bit draw

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, SupportsIndex
@@ -70,8 +69,14 @@ class Transitions:
 
     def to_ray(self) -> ray.data.Dataset:
         """The rows as a Ray Dataset. Each piece is read by a task, so each node must reach the files."""
-        rows: ray.data.Dataset = importlib.import_module("stepstream.runtime.ray.ray_data").ray_dataset(self)
-        return rows
+        import ray.data
+
+        def read(batch: dict[str, Array]) -> Iterator[dict[str, Array]]:
+            for piece in batch["id"].tolist():
+                yield from self.columns(piece)
+
+        pieces = ray.data.range(self.n_pieces, override_num_blocks=max(1, self.n_pieces))
+        return pieces.map_batches(read, batch_size=None)
 
     def columns(self, piece: int) -> Iterator[dict[str, Array]]:
         """A piece's rows, some at a time, with an array for each leaf, such as `next_obs.position`."""

@@ -23,6 +23,8 @@ class RecordingSetup(NamedTuple):
     destination: Destination
     config: dict[str, object]
     settings: dict[str, object]
+    seed: int
+    """The workers' seed. It is the config's, unless that would repeat steps that the recording has."""
 
 
 class ChunkRange(NamedTuple):

@@ -26,6 +26,7 @@ class Checked(NamedTuple):
     reward: Array
     is_terminated: Array
     is_truncated: Array
+    policy_version: Array
 
 
 class EpisodeChecker:
@@ -78,7 +79,9 @@ class EpisodeChecker:
         if (large := reward[np.isfinite(reward) & (np.abs(reward) > np.finfo(np.float32).max)]).size:
             raise ValueError(f"reward has {large[0]}, which is too large for float32")
         reward = _finite(reward.astype(np.float32).reshape(len(reward), *spec.reward.shape), "reward")
-        return Checked(obs, [*act, *info, *extras], reward, *flags)
+        return Checked(
+            obs, [*act, *info, *extras], reward, flags[0], flags[1], _versions(episode, len(reward))
+        )
 
     def _spec_of(self, trees: dict[str, Tree], reward: Array) -> Spec:
         frame, act, info, extras = (
@@ -155,6 +158,20 @@ def _flags(value: object, name: str, steps: int) -> Array:
             f"{name} is set at step {flags.argmax()} of {steps}; only an episode's last step ends it"
         )
     return flags.astype(np.int8)
+
+
+def _versions(episode: object, steps: int) -> Array:
+    """`int32[steps]`: the episode's `policy_version`, which may be one number, and is 0 if it has none."""
+    if isinstance(value := _field(episode, "policy_version"), dict):
+        return np.zeros(steps, np.int32)
+    versions = _array(value, "policy_version")
+    if (
+        versions.shape not in ((), (steps,))
+        or versions.dtype.kind not in "iu"
+        or (abs(versions) >= 2**31).any()
+    ):
+        raise ValueError(f"policy_version must be an int32, or one for each of the {steps} steps")
+    return np.full(steps, versions, np.int32)
 
 
 def _as_spec(found: Tree, spec: Tree, name: str) -> list[Array]:

@@ -59,6 +59,7 @@ def mark_destination(store: Store, part_steps: int | None) -> Destination:
         store.write(marker, [b"\n"], "marker")
     except OSError as error:
         raise store.write_error(error) from None
+    store.marker = marker
     return Destination(store.location, marker, part_steps)
 
 
@@ -137,6 +138,11 @@ class Planner:
         self._parts |= {part.name: part for part in report.parts}
 
     def save(self) -> None:
+        """Writes the manifest. Raises ConfigError if another job has begun in a folder that has no lock."""
+        if self._store.marker and not self._store.has(self._store.marker):
+            raise ConfigError(
+                f"another collection has begun to write to {self._store.label}, so this one stops"
+            )
         save_manifest(self._store, self.manifest, self.parts, complete=self.is_complete)
 
 

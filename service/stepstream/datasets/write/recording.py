@@ -7,6 +7,7 @@ import fcntl
 import logging
 import os
 import threading
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -25,10 +26,6 @@ LOCK_WAIT_S = 10.0
 """How long a worker that has been told to die may keep the lock on its journals."""
 _SAVE_EVERY_S = 30.0
 _OPTION = "record.dir"
-_SAME_SEED = (
-    "%s was begun with this seed, and there is no checkpoint to carry on from, so it gets the same starts "
-    "and random numbers again; set another seed"
-)
 
 log = logging.getLogger("stepstream")
 
@@ -39,18 +36,19 @@ def recording(
 ) -> Iterator[RecordingSetup]:
     """Holds the folder for a service. Leave the block once the workers are dead: it commits their journals.
 
-    `afresh`: the service has no checkpoint to carry on from, so its lanes begin at their first step.
+    `afresh`: the service has no checkpoint to carry on from, so its lanes begin at their first step. If
+    the recording was already begun with the config's seed, they then get another, which the setup has.
 
     Raises:
         ConfigError: if the folder cannot be used, or holds what cannot be carried on.
     """
     store, stopped = Store(folder), threading.Event()
     with store.claimed(_OPTION):
+        seed = config["seed"]
         if _resumable(store, settings, resume=resume):
-            if afresh and read_manifest(store)[0].config.get("seed") == config.get("seed"):
-                log.warning(_SAME_SEED, store.label)
             _commit_journals(store)
             _list_parts(store, complete=False)
+            seed = _workers_seed(store, seed, afresh=afresh)
         destination = mark_destination(store, config["dataset"]["part_steps"])
 
         def list_regularly() -> None:
@@ -60,7 +58,7 @@ def recording(
 
         (lister := threading.Thread(target=list_regularly, name="stepstream-record", daemon=True)).start()
         try:
-            yield RecordingSetup(destination, config, settings)
+            yield RecordingSetup(destination, config, settings, seed)
         finally:
             stopped.set()
             lister.join()
@@ -99,6 +97,28 @@ def worker_lock(store: Store, worker: int) -> Iterator[bool]:
         except OSError:
             pass  # the file system has no locks, of which the service has warned
         yield is_held
+
+
+def close_abandoned(store: Store) -> None:
+    """Makes parts of a killed service's journals, and marks the recording complete. A live one is refused."""
+    if journals_of(store):
+        with store.claimed("folder"):
+            _list_parts(store, complete=_commit_journals(store))
+            store.remove_drafts()
+
+
+def _workers_seed(store: Store, seed: int, *, afresh: bool) -> int:
+    """The seed for a service that adds to the recording. Each fresh start under one seed gets its own.
+
+    A service that carries on from a checkpoint gets that of the last fresh start again.
+    """
+    manifest = read_manifest(store)[0]
+    starts = manifest.fresh_starts or {manifest.config.get("seed", 0): 1}
+    if afresh:
+        starts = starts | {seed: starts.get(seed, 0) + 1}
+        manifest.model_copy(update={"fresh_starts": starts}).write(store)
+    count = starts.get(seed, 1)
+    return seed if count == 1 else zlib.crc32(f"{seed} {count}".encode()) >> 1
 
 
 def _resumable(store: Store, settings: dict[str, object], *, resume: bool) -> bool:

@@ -3,20 +3,32 @@
 So whatever a learner is given is in the recording already. The dataset numbers chunks as the service does,
 and a learner's keys are the dataset's, until a resumed service goes back to a checkpoint. Its chunks then
 follow those already recorded, after a gap.
+
+Two rules keep each chunk there once. A journal becomes a part only when replay has all its chunks for good,
+since the next process makes any others again. And only a worker's newest process may begin or commit a
+journal, since one that was given up for dead may still be running.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import logging
 import math
+import secrets
 import time
 from collections.abc import Iterator
+from typing import Protocol
 
 from stepstream.datasets.format.columns import Columns
 from stepstream.datasets.format.journal import Committer, Header, Journal, state_mark
 from stepstream.datasets.format.parts import Series
+from stepstream.datasets.format.store import DRAFT_PREFIX
+from stepstream.datasets.write.sink import WriteFailed as WriteFailed
+from stepstream.datasets.write.sink import own_errors
 from stepstream.datasets.write.task_thread import TaskThread
+from stepstream.replay.delivery.messages import Superseded
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import MAX_AGE
 from stepstream_proto.roles import ChunkSink, Start
@@ -28,25 +40,33 @@ _PART_BYTES, _PART_S = 64 << 20, 300.0
 log = logging.getLogger("stepstream")
 
 
-class WriteFailed(Exception):
-    """An OSError of the recording's, and not of the user's environment."""
+class DeliveringSink(ChunkSink, Protocol):
+    """Replay's sink, which can tell the chunks that it has for good from those still on their way."""
 
-    def __init__(self, cause: OSError) -> None:
-        super().__init__(str(cause))
-        self.cause = cause
+    @property
+    def delivered(self) -> int:
+        """The seq below which no later process of this worker will make a chunk again."""
 
 
 class RecordingSink:
-    """A ChunkSink around `replay`. It holds at most two journals, and waits while the disk is behind."""
+    """A ChunkSink around `replay`. It waits while the disk is behind.
 
-    def __init__(self, replay: ChunkSink, series: Series, part_steps: int | None, clock: Clock) -> None:
+    It holds two journals, and any more that have chunks on their way to replay, which bounds those.
+    """
+
+    def __init__(self, replay: DeliveringSink, series: Series, part_steps: int | None, clock: Clock) -> None:
         self._replay, self._store, self._worker, self._clock = replay, series.store, series.worker, clock
         spec = self._spec = series.layout.spec
         self._header = Header(spec.to_data(), series.workers, series.device, 0, None)
         self._part_chunks = -(-(part_steps or _PART_BYTES // Columns(spec).row_bytes) // spec.chunk_steps)
-        self._committer, self._committing = Committer(series.store, self._worker), TaskThread("commit")
+        self._committing = TaskThread("commit")
         self._journal: Journal | None = None
+        self._closed: collections.deque[Journal] = collections.deque()
+        """The journals that are full, and wait for their chunks to be delivered."""
         self._due = math.inf
+        self._owner_file, self._token = f"{DRAFT_PREFIX}owner-{self._worker}", secrets.token_bytes(8)
+        with self._writing():
+            self._store.write(self._owner_file, [self._token], "owner")
 
     @property
     def lost(self) -> int:
@@ -54,58 +74,67 @@ class RecordingSink:
 
     def starts(self) -> Iterator[Start]:
         for start in self._replay.starts():
-            # Replay never had the chunks from `start.seq` on, and they will be made again.
             with self._writing():
+                self._close_journal()
+                self._closed.clear()
+                self._committing.wait()
+                self._check_owner()
+                self._committer = Committer(self._store, self._worker)
+                # Replay never had the chunks from `start.seq` on, and they will be made again.
                 self._committer.commit_all(before=start.seq)
             opens = None if start.state is None else state_mark(start.state)
             self._header = self._header._replace(offset=self._offset(start.seq, opens), opens=opens)
             yield start
-            with self._writing():
-                self._commit()
-                self._committing.wait()
 
     def may_start(self, seq: int, policy_version: int) -> bool:
-        if time.monotonic() > self._due:  # as when a slow learner holds the worker back
-            with self._writing():
-                self._commit()
+        self._commit_what_is_due()  # as when a slow learner holds the worker back
         return self._replay.may_start(seq, policy_version)
 
     def send(self, chunk: Chunk) -> None:
         with self._writing():
             self._committing.check()
             if self._journal is None:
-                self._journal = Journal(
-                    self._store, self._worker, chunk.seq + self._header.offset, self._header
-                )
+                self._check_owner()
+                self._journal = Journal(self._store, self._worker, chunk.seq, self._header)
                 self._due = time.monotonic() + _PART_S
-            self._closes = self._journal.append(chunk)
+            self._journal.append(chunk)
         self._replay.send(chunk)
-        if self._journal.chunks >= self._part_chunks:
-            with self._writing():
-                self._commit()
+        self._commit_what_is_due()
 
     def close(self) -> None:
-        """Lets a commit under way end. An open journal stays, for whoever comes next."""
+        """Lets a commit under way end. Its other journals stay, for whoever comes next."""
         self._committing.pool.shutdown()
-        if self._journal is not None:
-            with contextlib.suppress(OSError):  # it flushes what a full disk has already refused
-                self._journal.close()
+        with contextlib.suppress(OSError):  # it flushes what a full disk has already refused
+            self._close_journal()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
         phase = self._clock.read().phase
         self._clock.enter("record")
-        try:
+        with own_errors():
             yield
-        except OSError as error:
-            raise WriteFailed(error) from None
         self._clock.enter(phase)
 
-    def _commit(self) -> None:
+    def _check_owner(self) -> None:
+        """Raises Superseded if a later process of this worker has taken its journals over."""
+        if self._store.read(self._owner_file) != self._token:
+            raise Superseded
+
+    def _close_journal(self) -> None:
         if (journal := self._journal) is not None:
-            self._journal, self._due, self._header = None, math.inf, self._header._replace(opens=self._closes)
+            self._journal, self._header = None, self._header._replace(opens=journal.closes)
+            self._closed.append(journal)
             journal.close()
-            self._committing.run(lambda: self._committer.commit(journal.name))
+
+    def _commit_what_is_due(self) -> None:
+        """Closes the journal if it is full or old, and commits those that replay has been delivered."""
+        if self._journal and (len(self._journal.seqs) >= self._part_chunks or time.monotonic() > self._due):
+            with self._writing():
+                self._close_journal()
+        while self._closed and self._closed[0].seqs.stop <= self._replay.delivered:
+            with self._writing():
+                self._check_owner()
+                self._committing.run(functools.partial(self._committer.commit, self._closed.popleft().name))
 
     def _offset(self, seq: int, opens: str | None) -> int:
         """What to add to the service's seqs from `seq` on, so that they follow those recorded."""

@@ -5,6 +5,7 @@ One thread encodes row groups and another commits finished parts, so both overla
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
@@ -22,11 +23,28 @@ from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.roles import Start
 
 
+class WriteFailed(OSError):
+    """An OSError of a sink's own, and not of the user's environment. It keeps the text and the errno."""
+
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(str(cause))
+        self.errno = cause.errno
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """Raises an OSError in the block as a WriteFailed."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteFailed(error) from None
+
+
 class ParquetSink:
     """The ChunkSink of a dataset. `assignment` waits until the driver has given one.
 
-    It holds at most two row groups, and two parts that are not yet committed. An OSError from it is one that
-    the Store could not get past; if `is_transient`, a new worker can carry on from the last committed part.
+    It holds at most two row groups, and two parts that are not yet committed. A WriteFailed from it is one
+    that the Store could not get past; if `is_transient`, a new worker can carry on from the last part.
     """
 
     lost = 0
@@ -47,15 +65,17 @@ class ParquetSink:
         """One for each gap between the worker's parts, and one for what follows the last."""
         for chunks in self._assignment().ranges:
             seq, stop, after, _ = self._range = chunks
-            last = self._last = None if after is None else read_sidecar(self._series.store, after)
-            self._began = last.began if last else np.zeros(self._series.layout.spec.envs, np.int64)
-            yield Start(seq, last.resume if last else None, stop)
-            self._encoding.wait()
-            self._committing.wait()
+            with own_errors():  # what the caller raises between two starts does not come in here
+                last = self._last = None if after is None else read_sidecar(self._series.store, after)
+                self._began = last.began if last else np.zeros(self._series.layout.spec.envs, np.int64)
+                yield Start(seq, last.resume if last else None, stop)
+                self._encoding.wait()
+                self._committing.wait()
 
     def may_start(self, seq: int, policy_version: int) -> bool:
         return True
 
+    @own_errors()
     def send(self, chunk: Chunk) -> None:
         """Takes a copy of the next chunk. It waits only while the disk or the network is behind."""
         self._committing.check()

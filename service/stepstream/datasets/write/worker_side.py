@@ -12,8 +12,8 @@ from stepstream.datasets.format.store import Store, is_transient
 from stepstream.datasets.write import recording
 from stepstream.datasets.write.assignments import Assignment, Destination, RecordingSetup
 from stepstream.datasets.write.provenance import built_by
-from stepstream.datasets.write.recording_sink import RecordingSink, WriteFailed
-from stepstream.datasets.write.sink import ParquetSink
+from stepstream.datasets.write.recording_sink import DeliveringSink, RecordingSink
+from stepstream.datasets.write.sink import ParquetSink, WriteFailed
 from stepstream.errors import ConfigError
 from stepstream.support.waiting import Deadline, Expired, retry
 from stepstream_proto.roles import ChunkSink
@@ -55,7 +55,7 @@ def collecting_sink(
 
 @contextlib.contextmanager
 def recording_sink(
-    replay: ChunkSink, setup: RecordingSetup, source: Source[Any], device: str, clock: Clock
+    replay: DeliveringSink, setup: RecordingSetup, source: Source[Any], device: str, clock: Clock
 ) -> Iterator[ChunkSink]:
     """A sink that records each chunk, and then gives it to `replay`."""
     series = _series(setup.destination, source, device)
@@ -72,4 +72,4 @@ def write_failure(error: BaseException, destination: Destination) -> tuple[OSErr
     """If the error is a sink's own: what to tell the user, and whether it may pass by itself."""
     if not isinstance(error, WriteFailed):
         return None
-    return Store(destination.location).write_error(error.cause), is_transient(error.cause)
+    return Store(destination.location).write_error(error), is_transient(error)

@@ -48,7 +48,8 @@ def write_dataset(
     Args:
         out: a new or empty folder, or a URL.
         episodes: each a dict or an object, such as an `Episode`. It has `obs` (T + 1 entries), and `act`,
-            `reward`, `is_terminated` and `is_truncated` (T each), and may have `info` and `extras` (T each).
+            `reward`, `is_terminated` and `is_truncated` (T each), and may have `info`, `extras` and
+            `policy_version` (T each).
         action_space: one of stepstream's or Gymnasium's. Without it, any space of that shape fits the data.
         source: what `inspect` says the episodes came from.
         part_steps: the steps in one file, rounded up to whole episodes. By default, 256 MiB of rows.
@@ -73,8 +74,22 @@ def write_dataset(
     ):
         raise ValueError(f"episodes is a {type(episodes).__name__}; give a list or a generator of episodes")
     part_steps = None if part_steps is None else whole("part_steps", part_steps, 1)
+    return write_episodes(
+        out, episodes, action_space, {"env.id": source}, part_steps, (n_frames, padding, layout)
+    )
+
+
+def write_episodes(
+    out: Location,
+    episodes: Iterable[object],
+    action_space: object,
+    settings: dict[str, object],
+    part_steps: int | None = None,
+    stacking: tuple[int | None, str | None, str | None] = (None, None, None),
+) -> Dataset:
+    """Does the work of `write_dataset`. `settings` are what the manifest says of the episodes' source."""
     store, checker = Store(out), EpisodeChecker(None if action_space is None else as_space(action_space))
-    settings: dict[str, object] = {"env.id": source} | ({UNKNOWN_SPACE: None} if action_space is None else {})
+    settings = settings | ({UNKNOWN_SPACE: None} if action_space is None else {})
     with store.claimed("folder"):
         if names := store.names():
             raise ConfigError(
@@ -83,7 +98,7 @@ def write_dataset(
         checked = map(checker.check, episodes)
         if (first := next(checked, None)) is None or checker.spec is None:
             raise ValueError("episodes is empty; a dataset needs at least one")
-        spec = restacked(checker.spec, n_frames, padding, layout)
+        spec = restacked(checker.spec, *stacking)
         built = Built(spec.to_data(), "", "", library_versions(), _DEVICE)
         manifest = Manifest.new("write", {}, settings, built, workers=1, chunks=1)
         save_manifest(store, manifest, [], complete=False)
@@ -127,8 +142,8 @@ def _write_parts(
 def _add_episode(writer: PartWriter, episode: Checked, following: Checked | None) -> None:
     """Adds the episode's steps. Its `init_obs` is the following episode's first frame, or zeros."""
     flags = (episode.is_terminated | episode.is_truncated * TRUNCATED).view(np.uint8)
-    version, obs = np.zeros(len(flags), np.int32), [leaf[1:] for leaf in episode.obs]
-    by_step = [flags, version, episode.reward, *obs, *episode.values]
+    obs = [leaf[1:] for leaf in episode.obs]
+    by_step = [flags, episode.policy_version, episode.reward, *obs, *episode.values]
     totals = [
         np.zeros(1, np.uint8),
         episode.reward.sum(axis=0, dtype=np.float64)[None],

@@ -11,10 +11,11 @@ from stepstream.config import Config
 from stepstream.control.coordinator.weights import Channels
 from stepstream.control.producer import Producer
 from stepstream.datasets.format.manifest import Built
+from stepstream.datasets.format.store import Store
 from stepstream.datasets.write.assignments import Assignment, Destination
 from stepstream.datasets.write.planner import Planner
 from stepstream.datasets.write.provenance import built_by
-from stepstream.datasets.write.recording_sink import WriteFailed
+from stepstream.datasets.write.resuming import check_built
 from stepstream.datasets.write.worker_side import collecting_sink
 from stepstream.runtime.inline.workers import device_kind, failure, warn_of_nan
 from stepstream_workers.loading.job import Job
@@ -58,6 +59,7 @@ class InlineCrew:
         source, made_before = producer.source, self.chunks_made
         assignment = Assignment(planner.plan(source.worker))
         sink = collecting_sink(self._destination, source, self._device, lambda: assignment)
+        check_built(planner.manifest, sink.report().built, Store(self._destination.location).label)
         parts_known, is_reporting = 0, False
 
         def report() -> None:
@@ -76,8 +78,7 @@ class InlineCrew:
         except Exception as error:
             if is_reporting:  # such as the user's own function for progress
                 raise
-            cause = WriteFailed(error) if isinstance(error, OSError) else error
-            raise failure(cause, source.worker, self._destination) from None
+            raise failure(error, source.worker, self._destination) from None
         finally:
             planner.record(source.worker, sink.report(parts_known))
         report()
