@@ -26,7 +26,6 @@ from benchmarks import report
 from benchmarks.report import Figure, NotMeasured, Row, short
 from benchmarks.timing import Rate, counter_rate, rate, wait_until
 from stepstream.runtime.ray import open_cluster
-from stepstream_workers import device
 from stepstream_workers.loading import ids
 
 WORKERS = 2
@@ -218,7 +217,6 @@ def main() -> int:
     options.only = options.only or (["gymnax"] if options.quick else None)
     seconds = 0.2 if options.quick else WINDOW_S
     rows = [Row(c.suite, "×", functools.partial(ratio, c, seconds), ("≥", c.target)) for c in CASES]
-    device.avoid_wrong_sums()  # as workers do; it also speeds Craftax's scan up
     jax.config.update("jax_platforms", "cpu")
     with contextlib.nullcontext() if options.list else open_cluster("local"):
         return report.exit_code(report.run(rows, options))

@@ -1,15 +1,17 @@
 """Random streams, finding ended lanes, and setting a process up for its device."""
 
+import functools
 import os
 import subprocess
 import sys
 import time
 
 import jax
+import jaxlib.version
 import numpy as np
 import pytest
 
-from stepstream_workers import compiler, device
+from stepstream_workers import cgroups, compiler, device
 from stepstream_workers.compiled.ended import EndedLanes
 from stepstream_workers.keys import Purpose, StepKeys, lane_keys, policy_key, spread, step_keys
 
@@ -93,6 +95,7 @@ def test_preallocation_is_off_only_inside_the_block(user_sets):
 
 
 def test_compiler_options_give_way_to_the_user_and_to_a_jaxlib_that_refuses(user_sets, monkeypatch, caplog):
+    monkeypatch.setattr(jaxlib.version, "__version_info__", (0, 10, 1))
     assert compiler.gpu_options(repeatable=False) == compiler.GRAPHS
     assert compiler.gpu_options(repeatable=True) == compiler.GRAPHS | compiler.REPEATABLE
     jax.jit(lambda x: x).lower(0).compile(compiler.gpu_options(repeatable=True))
@@ -102,6 +105,39 @@ def test_compiler_options_give_way_to_the_user_and_to_a_jaxlib_that_refuses(user
     monkeypatch.setattr(compiler, "GRAPHS", {"xla_gpu_enable_command_buffer": "NEW", "xla_gpu_new": True})
     assert compiler.gpu_options(repeatable=False) == {}
     assert "refuses xla_gpu_new" in caplog.text
+
+
+@pytest.mark.parametrize("version", [(0, 7, 2), (0, 8, 2), (0, 9, 0)])
+def test_a_jaxlib_that_may_abort_on_a_loop_in_a_graph_gets_none(user_sets, monkeypatch, version):
+    monkeypatch.setattr(jaxlib.version, "__version_info__", version)
+    assert compiler.gpu_options(repeatable=True) == compiler.REPEATABLE
+
+
+V1, V2 = "cgroup cgroup rw,cpu,cpuacct", "cgroup2 cgroup2 rw"
+
+
+@pytest.mark.parametrize(
+    ("group", "kind", "files", "threads"),
+    [
+        ("0::/", V2, {"cpu.max": "800000 100000"}, [8, 2]),
+        ("0::/", V2, {"cpu.max": "50000 100000"}, [1, 1]),
+        ("0::/", V2, {"cpu.max": "max 100000"}, [64, 16]),
+        ("0::/", V2, {"cpu.max": "9900000 100000"}, [64, 16]),
+        ("0::/pod/app", V2, {"pod/cpu.max": "750000 100000", "pod/app/cpu.max": "max 100000"}, [8, 2]),
+        ("3:cpu,cpuacct:/job", V1, {"job/cpu.cfs_quota_us": 40000, "job/cpu.cfs_period_us": 10000}, [4, 1]),
+        ("3:cpu,cpuacct:/", V1, {"cpu.cfs_quota_us": -1, "cpu.cfs_period_us": 100000}, [64, 16]),
+    ],
+)
+def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, group, kind, files, threads):
+    assert cgroups.cpu_quota(tmp_path) == float("inf")  # as off Linux
+    (tmp_path / "cgroup").write_text(f"{group}\n")
+    (tmp_path / "mountinfo").write_text(f"2 1 0:2 / {tmp_path}/fs rw shared:4 - {kind}\n")
+    for name, text in files.items():
+        (path := tmp_path / "fs" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+    monkeypatch.setattr(cgroups, "cpu_quota", functools.partial(cgroups.cpu_quota, tmp_path))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert [device.cpu_threads(workers) for workers in (1, 4)] == threads
 
 
 def test_a_worker_that_cannot_use_its_gpu_fails_saying_why(tmp_path):

@@ -38,6 +38,8 @@ GRAPHS: Options = {
     )
 }
 """What XLA puts into a CUDA graph anyway, and WHILE: outside one, a loop's every test stops the host."""
+FIRST_JAXLIB_FOR_GRAPHS = 0, 10
+"""Older ones take WHILE, but can abort at a loop's second run: https://github.com/openxla/xla/pull/35760."""
 REPEATABLE: Options = {"xla_gpu_deterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
 """No kernel is chosen by timing, and no scatter races. Products go to cuBLAS, as Triton's need timing."""
 
@@ -71,7 +73,8 @@ def compiled(
 
 def gpu_options(*, repeatable: bool) -> Options:
     """XLA's options for a worker's programs on a GPU. One that the user has set in XLA_FLAGS is left out."""
-    options = {name: value for name, value in GRAPHS.items() if _is_accepted(name, value)}
+    graphs = GRAPHS if jaxlib.version.__version_info__ >= FIRST_JAXLIB_FOR_GRAPHS else {}
+    options = {name: value for name, value in graphs.items() if _is_accepted(name, value)}
     if repeatable:
         options |= REPEATABLE
     chosen = {flag.lstrip("-").partition("=")[0] for flag in os.environ.get("XLA_FLAGS", "").split()}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
+import math
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from stepstream_workers import cgroups
 from stepstream_workers.loading.job import JobError
 
 GPU_MEMORY = 0.9
@@ -52,25 +53,15 @@ def without_preallocation() -> Iterator[None]:
         del os.environ[_PREALLOCATE]
 
 
-def avoid_wrong_sums() -> None:
-    """On a CPU, jaxlib 0.10.2 gets some fused sums wrong past 32,768 rows. Call it before JAX starts.
-
-    See https://github.com/jax-ml/jax/issues/39103. Version 0.11.0 is included as a precaution.
-    """
-    flag, flags = "--xla_cpu_experimental_ynn_fusion_type", os.environ.get("XLA_FLAGS", "")
-    if importlib.metadata.version("jaxlib") in ("0.10.2", "0.11.0") and flag not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} {flag}=-reduce".strip()
-
-
 def copy_threads(gpus: float, workers_on_node: int) -> int:
     """How many threads a worker copies a chunk with. Only a GPU worker has idle cores for that."""
     return min(cpu_threads(workers_on_node), MAX_COPY_THREADS) if gpus else 1
 
 
 def cpu_threads(workers_on_node: int) -> int:
-    """One worker's share of this node's cores."""
+    """One worker's share of the cores that this process may use, within a container's quota of CPU time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // max(1, workers_on_node))
+    return max(1, math.ceil(min(cores, cgroups.cpu_quota())) // max(1, workers_on_node))
 
 
 def own_threads() -> int:
@@ -83,7 +74,6 @@ def prepare(gpus: float, threads: int = 1) -> str:
     global _threads
     _threads = threads
     os.environ.update(variables(gpus, threads))
-    avoid_wrong_sums()
     import jax
 
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])  # in case JAX was imported already

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Action, Extras, Observation, Params, PolicyState
-from stepstream_proto.spaces import Box, Dict, Discrete, Space, as_space
+from stepstream_proto.spaces import Dict, Discrete, Space, Tuple, as_space
 from stepstream_workers.envs.environment import Environment
 from stepstream_workers.envs.stacking import is_action_mask
 from stepstream_workers.loading.job import JobError
+from stepstream_workers.masks import choices, is_of_combinations, option_places
 from stepstream_workers.policy import Context, Policy
 
 
@@ -27,7 +29,7 @@ def random_policy(env: Environment, key: jax.Array) -> Policy:
             return _masked_by_name(key, by_name, space), state, {}
         if masks:
             has_agents = jnp.ndim(getattr(ctx, "prev_reward", 0)) > 0  # called by hand, it needs no ctx
-            return _masked(key, masks[0][1], space, has_agents), state, {}
+            return _masked(key, [mask for _, mask in masks], space, has_agents), state, {}
         if isinstance(space, Discrete) and space.n <= 1024:
             # A worker's keys are hashes already, and for so few actions the modulo's bias is under 1e-6.
             return (key[1] % np.uint32(space.n)).astype(space.dtype), state, {}
@@ -40,34 +42,33 @@ def _masked_by_name(key: jax.Array, masks: dict[object, jax.Array], space: Dict)
     """Each member of the space under the mask of its own name, if there is one."""
     keys = jax.random.split(key, len(space.spaces))
     return {
-        name: _masked(own, masks[name], member, has_agents=False) if name in masks else member.sample(own)
+        name: _masked(own, [masks[name]], member, has_agents=False) if name in masks else member.sample(own)
         for own, (name, member) in zip(keys, space.spaces.items(), strict=True)
     }
 
 
-def _masked(key: jax.Array, mask: jax.Array, space: Space, has_agents: bool) -> jax.Array:
-    """An action that the mask allows.
-
-    For several choices at once, the mask is of their combinations, or has a row for each choice. Two choices
-    of two fit both. They are then taken as rows only in a game of several agents.
-    """
-    if isinstance(space, Discrete):
-        if mask.shape == (space.n,):
-            return _choose(key[1], mask).astype(space.dtype)
-    elif isinstance(space, Box) and space.dtype.kind in "iu" and len(space.shape) == 1:
-        sizes = tuple(int(n) for n in space.high - space.low + 1)
-        has_rows = mask.shape == (len(sizes), max(sizes))
-        if mask.shape == sizes and not (has_rows and has_agents):
-            chosen = jnp.stack(jnp.unravel_index(_choose(key[1], mask.ravel()), sizes))
-            return chosen.astype(space.dtype) + space.low
-        if has_rows:
-            chosen = jax.vmap(_choose)(jax.random.bits(key, space.shape, np.uint32), mask)
-            return chosen.astype(space.dtype) + space.low
+def _masked(key: jax.Array, masks: list[jax.Array], space: Space, has_agents: bool) -> Action:
+    """An action that the first of `masks` allows; or all of them, if there is one for each choice."""
+    if isinstance(space, Tuple) and len(masks) == len(space.spaces):
+        members = zip(jax.random.split(key, len(masks)), masks, space.spaces, strict=True)
+        return tuple(_masked(own, [mask], member, has_agents=False) for own, mask, member in members)
+    mask = jnp.asarray(masks[0])
+    if (found := choices(space)) is not None:
+        first, options = found
+        if [each.shape for each in masks] == [(n,) for n in options.flat]:
+            mask = jnp.concatenate(masks)
+        if is_of_combinations(mask.shape, options, has_agents):
+            chosen = jnp.unravel_index(_choose(key[1], mask.ravel()), mask.shape)
+            return jnp.stack(chosen).astype(first.dtype) + first
+        if (places := option_places(mask.shape, options)) is not None:
+            bits = jax.random.bits(key, (len(places),), np.uint32) if options.ndim else key[1:2]
+            rows = mask.ravel()[places] if options.ndim else mask[None]
+            return jax.vmap(_choose)(bits, rows, places >= 0).reshape(first.shape).astype(first.dtype) + first
     raise JobError(f"the random policy cannot apply an action_mask of shape {mask.shape} to {space}")
 
 
-def _choose(bits: jax.Array, mask: jax.Array) -> jax.Array:
-    """One of the allowed indices, or any index where none is allowed."""
-    allowed = (mask != 0) | ~jnp.any(mask != 0)
-    so_far = jnp.cumsum(allowed, dtype=np.uint32)
+def _choose(bits: jax.Array, mask: jax.Array, exists: Array | bool = True) -> jax.Array:
+    """The index of an option that the mask allows, or of any that exists where it allows none."""
+    allowed = (mask != 0) & exists
+    so_far = jnp.cumsum(jnp.where(allowed.any(), allowed, exists), dtype=np.uint32)
     return jnp.argmax(so_far > bits % so_far[-1])

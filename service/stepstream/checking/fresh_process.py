@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,6 +27,7 @@ from stepstream_workers.loading.shipping import pack_job, unpack_job
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as m; m.main(sys.argv[1])"
 _WHY = "A worker gets the job by pickle, and `runtime_env`, but not what a script changes in other modules"
+_CLOSING_S = 5
 
 
 class FreshProcess:
@@ -50,6 +53,9 @@ class FreshProcess:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_CLOSING_S)
         self._process.kill()
         self._process.wait()
         self._folder.cleanup()
@@ -83,6 +89,7 @@ def _is_same(one: Array | None, other: Array | None) -> bool:
 
 def main(folder: str) -> None:
     """The fresh process's work."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it closes its environments
     result: Leaves | Finding
     try:
         with running("loading the job"):

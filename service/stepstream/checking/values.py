@@ -12,10 +12,11 @@ from stepstream.checking.findings import Finding
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Action, Observation
-from stepstream_proto.spaces import Box, Discrete, Space, parts
+from stepstream_proto.spaces import Discrete, Space, parts
 from stepstream_proto.spec import Spec
 from stepstream_proto.tree import Tree
 from stepstream_workers.envs.stacking import is_action_mask
+from stepstream_workers.masks import choices, is_of_combinations, option_places
 
 
 def bad_numbers(finite: dict[str, Tree], others: dict[str, Tree], length: Array | None) -> Iterator[Finding]:
@@ -42,23 +43,27 @@ def bad_actions(actions: Action, space: Space) -> Iterator[Finding]:
             yield Finding("action", f"the policy chose {action}, which is outside {part}; clip or rescale it")
 
 
-def masked_actions(actions: Array, frame: Observation, spec: Spec) -> Iterator[Finding]:
-    """Finds discrete actions that the action mask forbids, where it allows any. Each agent may have a row."""
-    space = spec.action_space
-    if isinstance(space, Discrete):
-        shape, low = [space.n], np.asarray(0)
-    elif isinstance(space, Box) and space.dtype.kind in "iu" and space.shape == (spec.agents,):
-        shape, low = [*space.shape, int(np.max(space.high.astype(int) - space.low)) + 1], space.low
-    else:
+def masked_actions(actions: Action, frame: Observation, spec: Spec) -> Iterator[Finding]:
+    """Finds discrete actions that the action mask forbids, where it allows any."""
+    if (found := choices(spec.action_space)) is None:
         return
+    first, options = found
+    chosen = ((actions.astype(int) - first) % options).reshape(spec.envs, -1)
     for path, leaf in jax.tree_util.tree_leaves_with_path(frame):
-        if is_action_mask(path) and list(leaf.shape[1:]) == shape:
-            mask, chosen = np.asarray(leaf) != 0, (actions - low)[..., None] % shape[-1]
-            forbidden = mask.any(-1) & ~np.take_along_axis(mask, chosen, -1)[..., 0]
-            if forbidden.any():
-                whose = f" for agent {np.argwhere(forbidden)[0, 1]}" if forbidden.ndim > 1 else ""
-                message = f"the policy chose {actions[forbidden][0]}{whose}, which the action_mask forbids"
-                yield Finding("action", message, is_error=False)
+        if not is_action_mask(path):
+            continue
+        mask, shape = leaf.reshape(spec.envs, -1) != 0, leaf.shape[1:]
+        if is_of_combinations(shape, options, bool(spec.agents)):
+            rows, taken = mask[:, None], np.ravel_multi_index(chosen.T, shape)[:, None]
+        elif (places := option_places(shape, options)) is not None:
+            rows, taken = mask[:, places] & (places >= 0), chosen
+        else:
+            continue
+        forbidden = rows.any(-1) & ~np.take_along_axis(rows, taken[..., None], -1)[..., 0]
+        for lane, row in np.argwhere(forbidden)[:1]:
+            is_agents = rows.shape[1] == spec.agents
+            what = f"{actions[lane].flat[row]} for agent {row}" if is_agents else actions[lane].tolist()
+            yield Finding("action", f"the policy chose {what}, which the action_mask forbids", is_error=False)
 
 
 def bad_dones(said: Array, terminated: Array, ended: Array) -> Iterator[Finding]:

@@ -16,7 +16,6 @@ import typer
 from stepstream.cli.options import ConfigArgument, JsonOption, SetOption
 from stepstream.errors import ConfigError, UserCodeError
 from stepstream.support.units import by_agent
-from stepstream_workers import device
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.tracebacks import is_from_user_code, user_traceback
 
@@ -51,7 +50,6 @@ def play(
     job = job_of(loaded)
     _draw_off_screen()
     os.environ["JAX_PLATFORMS"] = "cpu"  # one lane gains nothing from a GPU, which a learner may be using
-    device.avoid_wrong_sums()
     from stepstream_workers.gif import encode_gif
     from stepstream_workers.playing import player_of
 

@@ -23,7 +23,9 @@ class HostPlayer(Player):
     def __init__(self, job: Job, host: HostEnv) -> None:
         self._camera: _Camera | None = None
         if host.takes("render_mode"):
-            host = dataclasses.replace(host, kwargs={**host.kwargs, "render_mode": "rgb_array"}, spare=[])
+            while host.spare:  # which was made without it
+                host.spare.pop().close()
+            host = dataclasses.replace(host, kwargs={**host.kwargs, "render_mode": "rgb_array"})
         host = dataclasses.replace(host, wrappers=(*host.wrappers, (self._with_camera, {})))
         self.source = HostSource(job_to_play(job, host.sample.lanes_at_a_time), 0, host.environment())
         images = [i for i, leaf in enumerate(tree.leaves(host.sample.frame)) if _is_image(leaf)]
