@@ -1,12 +1,15 @@
 """A config as people type and save it."""
 
+import collections
 import json
 import pickle
 
+import numpy as np
 import pytest
 
 from stepstream import ConfigError
 from stepstream.config import Config, load_config
+from stepstream_proto.step_ids import step_id, worker_of
 
 TEXT = "name: café\nworkers:\n  count: 3\nreplay:\n  capacity: 500000\n"
 DATA = {"name": "café", "workers": {"count": 3}, "replay": {"capacity": 500_000}}
@@ -73,6 +76,16 @@ def test_text_stays_text_and_kwargs_go_by_spelling(load):
         ("replay:\n  capcity: 5", "line 2: unknown key replay.capcity; did you mean replay.capacity?"),
         ("n_frames: 4", "did you mean frame_stack.n_frames?"),
         ("checkpoint: {every: 5m}", "did you mean checkpoint.every_s?"),
+        ("workers: {env: 4}", "did you mean workers.envs?"),
+        ("eval: {env: 4}", "did you mean eval.envs?"),
+        ("envs: 4", "did you mean workers.envs or eval.envs?"),
+        ("workers: {seed: 4}", "did you mean seed?"),
+        ("replay: {capacity: 5B}", "replay.capacity=5B reads as bytes, but is a number of steps"),
+        ("replay: {capacity: 2 GiB}", "replay.capacity=2 GiB reads as bytes"),
+        ("dataset: {part_steps: 256mb}", "dataset.part_steps=256mb reads as bytes"),
+        ("workers: 32769", "workers.count=32769 must be at most 32_768"),
+        ("workers: {max_count: 32769}", "must be at most 32_768"),
+        ("env: {kwargs: &a {<<: *a}}", "nests without end"),
         ("env:\n  gravity: 3", "go under env.kwargs"),
         ("workers:\n  envs:8", "must be a section"),
         ("seed: 1\nname: a\nseed: 2", "line 3: seed is given twice (first on line 1)"),
@@ -138,6 +151,27 @@ def test_overrides_win_key_by_key(load):
 def test_a_bad_override_is_named(overrides, message):
     with pytest.raises(ConfigError, match=message):
         load_config(None, overrides)
+
+
+def test_the_most_workers_all_have_step_ids():
+    workers = load_config({"workers": {"count": 32_768, "envs": 1}}).workers
+    assert worker_of(step_id(np.int64(workers.count - 1), 0, 0, 0, 1, 1)) == workers.count - 1
+
+
+@pytest.mark.parametrize("key", ["env", "env.kwargs", "env.kwargs.a", "runtime_env", "env.wrappers"])
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_settings_that_contain_themselves_are_refused(key, kind):
+    tree = kind(kwargs=[])
+    tree["kwargs"].append(tree)
+    for arguments in ({key: tree},), (None, {key: tree}):
+        with pytest.raises(ConfigError, match=rf"^{key}.kwargs\[0\] contains itself"):
+            load_config(*arguments)
+
+
+def test_an_object_may_appear_twice_in_kwargs_and_is_not_copied():
+    shared = [1]
+    kwargs = load_config({"env.kwargs": {"a": shared, "b": shared}}).env.kwargs
+    assert kwargs["a"] is kwargs["b"] is shared
 
 
 def test_loading_changes_neither_argument():

@@ -76,3 +76,19 @@ def test_inline_refuses_what_only_other_processes_would_obey(setting, replay):
         load_config(SMALL, [setting, "backend=inline"], replay=replay)
     load_config(SMALL, [setting], replay=replay)
     load_config(SMALL, ["backend=inline", "runtime_env={}", "workers.max_count=2"], replay=replay)
+
+
+@pytest.mark.parametrize("id", ["ale/pong", "gymnasium/ALE/Pong-v5"])
+def test_an_evaluation_on_atari_has_time_for_a_whole_game(id):
+    config = load_config({"env": id}, suites=False)
+    assert config.eval.max_steps == 108_000 // 4
+    assert load_config(config, ["eval.max_steps=5"], suites=False).eval.max_steps == 5
+    assert load_config(config, ["env=cartpole-control"]).eval.max_steps == 10_000
+
+
+def test_a_gymnasium_class_gets_as_few_lanes_as_a_gymnasium_id():
+    class Simulator(pytest.importorskip("gymnasium").Env):
+        pass
+
+    assert load_config({"env": Simulator}).workers.envs == 32
+    assert load_config({"env": Simulator, "workers.envs": 1024}).workers.envs == 1024

@@ -69,6 +69,7 @@ replay: {capacity: 1_000_000, sequence: 16, shared_memory: 0}
 replay: {sequence: none, offline: data}
 replay: {sequence: {length: 8, period: null}, offline.data: data, offline.share: 0.25}
 replay.sequence.length: 8
+replay: {beta_steps: 1B, capacity: 5G}
 checkpoint: 2024
 record: runs/a
 runtime_env: {pip: [flax], env_vars: {A: 1}}
@@ -92,6 +93,7 @@ workers: {stall_s: 5M}
 workers: {stall_s: 0}
 replay: 1M
 replay: {capacity: 5s}
+replay: {capacity: 5B}
 replay: {mode: stack}
 replay: {gamma: 1.5}
 replay: {shared_memory: maybe}

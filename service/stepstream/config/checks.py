@@ -1,5 +1,6 @@
 """The rules that span keys. Each yields its faults: the key to point at, and the message."""
 
+import sys
 from collections.abc import Iterator
 
 from stepstream.config.messages import Key
@@ -10,6 +11,8 @@ Fault = tuple[Key, str]
 
 MAX_CHUNK_STEPS = 2**29 - 1
 HOST_ENVS = 32
+_ATARI_STEPS = 27_000
+"""A whole game: 108,000 frames, at 4 a step."""
 
 
 def worker_faults(config: Config) -> Iterator[Fault]:
@@ -93,10 +96,16 @@ def check_scale(config: Config, workers: int) -> None:
         )
 
 
-def with_host_lanes(config: Config) -> Config:
-    """The config with a default `workers.envs` that suits simulators, where the id shows that it has them."""
-    is_host = str(config.env.id).partition("/")[0] in HOST_SUITES
-    return _with_default(config, "workers", "envs", HOST_ENVS) if is_host else config
+def with_env_defaults(config: Config) -> Config:
+    """The config with the defaults that suit its environment, as far as `env.id` shows what that is."""
+    id, gymnasium = config.env.id, sys.modules.get("gymnasium")
+    if str(id).partition("/")[0] in HOST_SUITES or (
+        gymnasium and isinstance(id, type) and issubclass(id, gymnasium.Env | gymnasium.vector.VectorEnv)
+    ):
+        config = _with_default(config, "workers", "envs", HOST_ENVS)
+    if str(id).startswith(("ale/", "gymnasium/ALE/")):
+        config = _with_default(config, "eval", "max_steps", _ATARI_STEPS)
+    return config
 
 
 def with_enough_capacity(config: Config) -> Config:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from stepstream.config.checks import replay_faults, with_enough_capacity, with_host_lanes, worker_faults
+from stepstream.config.checks import replay_faults, with_enough_capacity, with_env_defaults, worker_faults
 from stepstream.config.containers import map_leaves
 from stepstream.config.merge import MergedSettings, SettingsSource, assign
 from stepstream.config.messages import Key, broken_rule, dotted, show
@@ -62,7 +62,7 @@ def load_config(
         merged.add(layer, SettingsSource(base.folders[::-1]))
 
     _resolve_references(_validate(merged), merged, suites=suites, relative=relative)
-    config = with_host_lanes(_validate(merged))
+    config = with_env_defaults(_validate(merged))
     faults = list(worker_faults(config))
     if replay:
         config = with_enough_capacity(config)

@@ -12,6 +12,8 @@ from stepstream.config.schema import Config, Section
 from stepstream.errors import ConfigError
 
 T = TypeVar("T")
+_A_SLIP = 0.8
+"""A key this like one of its own section is a typo, even if another section has it: `workers.env`."""
 Settings = dict[str, Any]
 """Nested dicts and lists, as Pydantic takes and dumps them."""
 
@@ -141,7 +143,7 @@ def _unknown_key(model: type[Section], at: Key, name: str) -> str:
     everywhere = list(_all_keys(Config, ()))
     near_here, near_anywhere = nearest(name, known), nearest(name, {str(key[-1]) for key in everywhere})
     guesses = (
-        [(*at, key) for key in known if key.startswith(f"{name}_") and key == near_here]
+        [(*at, key) for key in known if at and key == nearest(name, known, _A_SLIP)]
         or [key for key in everywhere if key[-1] == name]
         or ([(*at, near_here)] if near_here else [])
         or [key for key in everywhere if key[-1] == near_anywhere]

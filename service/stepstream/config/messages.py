@@ -32,9 +32,9 @@ def show(value: object) -> str:
     )
 
 
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that `word` most likely misspells, if any is close."""
-    return next(iter(difflib.get_close_matches(clip(word).lower().replace("-", "_"), list(known), n=1)), None)
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known word that `word` most likely misspells, if any is `cutoff` alike, from 0 to 1."""
+    return next(iter(difflib.get_close_matches(clip(word).lower().replace("-", "_"), known, 1, cutoff)), None)
 
 
 def broken_rule(fault: ErrorDetails) -> str:

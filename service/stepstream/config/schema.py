@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from stepstream.config import values
 from stepstream.config.plain import plain
 from stepstream.config.values import Choice, Count, Duration, Flag, Id, Natural, Nullable, Real, Whole
+from stepstream_proto.step_ids import MAX_WORKERS
 
-MAX_WORKERS = 65_535
 EpisodeSteps = Annotated[Whole, Field(ge=1, le=2**31 - 1)]
 Interval = Annotated[Duration, Field(gt=0)]
 _DEFAULTS = Field(default={}, validate_default=True)
@@ -119,7 +119,7 @@ class ReplayConfig(Section):
     """How steps are stored and drawn."""
 
     mode: Choice[Literal["buffer", "queue"]] = "buffer"
-    capacity: Count = 1_000_000
+    capacity: values.Size = 1_000_000
     min_size: Natural = 1
     shards: Count = 1
     sampler: Choice[Literal["uniform", "prioritized"]] = "uniform"
@@ -147,7 +147,7 @@ class RecordConfig(Section):
 class DatasetConfig(Section):
     """The files that `collect` and a recording write."""
 
-    part_steps: Nullable[Count] = None
+    part_steps: Nullable[values.Size] = None
 
 
 class EvalConfig(Section):

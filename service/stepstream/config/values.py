@@ -33,6 +33,7 @@ MAX_COUNT = 2**63 - 1
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DIGITS = r"[-+]?(\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][-+]?\d{1,3})?"
 _RATIO = r"(\d{1,4}) ?/ ?([1-9]\d{0,3})"
+_BYTES = r"[\d.] ?([kKmMgGtT]i?)?[bB]\s*$"
 _TEXT = {"type": ["string", "number", "boolean"]}
 """In a config file `007` and `no` are text wherever text is expected, whatever an editor takes them for."""
 
@@ -90,6 +91,15 @@ def _flag_words(value: object) -> object:
     return None if flag is False else flag
 
 
+def _not_bytes(value: object) -> object:
+    if isinstance(value, str) and re.search(_BYTES, value):
+        raise ValueError(
+            "reads as bytes, but is a number of steps; write it like 500k, 2M or 5e9. "
+            "`stepstream check` prints the bytes of a step"
+        )
+    return value
+
+
 def _path(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
         raise ValueError("must be a path")
@@ -130,6 +140,11 @@ Whole = Annotated[
 ]
 Natural = Annotated[Whole, Field(ge=0, le=MAX_COUNT)]
 Count = Annotated[Whole, Field(ge=1, le=MAX_COUNT)]
+Size = Annotated[  # A count of steps that could be taken for memory, so its `B` is no billion.
+    Count,
+    BeforeValidator(_not_bytes),
+    GetPydanticSchema(None, lambda core, own: own(core) | {"not": {"type": "string", "pattern": _BYTES}}),
+]
 Real = Annotated[
     float, Field(allow_inf_nan=False), BeforeValidator(parse_real), also(_text(f"{_DIGITS} ?[kKmMGB]?"))
 ]
