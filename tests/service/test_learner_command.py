@@ -1,5 +1,6 @@
 """`serve CONFIG -- COMMAND`, as real processes."""
 
+import contextlib
 import json
 import signal
 import sys
@@ -80,13 +81,30 @@ def test_after_a_stop_only_the_learners_own_error_fails_the_job(path, last_words
         output_of(process, code=code)
 
 
-def test_what_a_learner_left_running_is_ended(tmp_path):
-    learner = LearnerProcess(["sh", "-c", f"sleep 600 & echo $! > {tmp_path}/pid"], {})
-    learner.wait(30)
-    child = psutil.Process(int((tmp_path / "pid").read_text()))
+@pytest.mark.parametrize("program", ["sleep 600", f"{'env ' * 300}sleep 600"], ids=["asleep", "in exec"])
+def test_what_a_learner_left_running_is_ended(tmp_path, monkeypatch, program):
+    """Each `env` replaces itself with the next, so the second child is often met in the middle of an exec."""
+    monkeypatch.setattr("stepstream.cli.learner._POLL_S", 0.001)
+    for _ in range(40):
+        learner = LearnerProcess(["sh", "-c", f"{program} & echo $! > {tmp_path}/pid"], {})
+        learner.wait(30)
+        child = psutil.Process(int((tmp_path / "pid").read_text()))
+        learner.end(signal.SIGTERM)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            status = child.status()
+            child.kill()
+            assert status == psutil.STATUS_ZOMBIE
+        assert learner.exit_code == 0
+
+
+def test_what_a_learner_starts_as_it_ends_is_ended_too(tmp_path):
+    last_words = f"sleep 600 & echo \\$! > {tmp_path}/pid; exit 3"
+    script = f'trap "{last_words}" TERM; : > {tmp_path}/ready; while :; do sleep 0.01; done'
+    learner = LearnerProcess(["sh", "-c", script], {})
+    wait_until((tmp_path / "ready").exists, 30)
     learner.end(signal.SIGTERM)
-    wait_until(lambda: not child.is_running(), 30)
-    assert learner.exit_code == 0
+    wait_until(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())), 30)
+    assert learner.exit_code == 3
 
 
 def test_a_learner_that_ignores_the_signal_is_killed_with_its_children(tmp_path):

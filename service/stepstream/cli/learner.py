@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _POLL_S = 0.1
 _GRACE_S = 20.0
 """How long a learner has to end: once its service has, and again after a signal."""
+_EXEC_S = 1.0
+"""The longest that a process is waited for to finish an `exec`."""
 _MARK_VARIABLE = "STEPSTREAM_LEARNER"
 """A variable that marks the learner's processes, even those whose parent has gone."""
 
@@ -46,6 +48,8 @@ class LearnerProcess:
     def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         self._mark = secrets.token_hex(8)
         self._process = subprocess.Popen(command, env={**os.environ, **variables, _MARK_VARIABLE: self._mark})
+        self._learner = psutil.Process(self._process.pid)
+        self._found = {self._learner}
 
     @property
     def exit_code(self) -> int | None:
@@ -58,28 +62,43 @@ class LearnerProcess:
             self._process.wait(timeout_s)
 
     def end(self, sign: int | None, grace_s: float = _GRACE_S) -> None:
-        """Sends the signal, if any, to them all, and kills those that are left after `grace_s`."""
-        family = self._family()
-        if sign is not None:
-            _send(family, sign)
+        """Sends the signal, if any, to them all, and kills those that are left after `grace_s`.
+
+        A process that they start meanwhile, perhaps to save their state, is signalled once they have ended.
+        """
         give_up = time.monotonic() + grace_s
-        while (family := [*filter(_is_alive, family)]) and time.monotonic() < give_up:
-            time.sleep(_POLL_S)
+        while (family := self._family()) and time.monotonic() < give_up:
+            if sign is not None:
+                _send(family, sign)
+            sign = sign or signal.SIGTERM
+            while any(map(_is_alive, family)) and time.monotonic() < give_up:
+                time.sleep(_POLL_S)
         if family:
             say(f"the learner has not ended in {grace_s:g} s, so it is killed")
+        while family and time.monotonic() < give_up + _GRACE_S:
             _send(family, signal.SIGKILL)
+            family = self._family()
         self.wait(grace_s)
 
     def _family(self) -> list[psutil.Process]:
-        found = {
-            process
-            for process in psutil.process_iter(["environ"])
-            if (process.info["environ"] or {}).get(_MARK_VARIABLE) == self._mark
-        }
-        if self.exit_code is None:
-            learner = psutil.Process(self._process.pid)
-            found |= {learner, *learner.children(recursive=True)}
-        return list(found)
+        """The live processes that descend from the learner or have its mark.
+
+        The learner comes first, so that a signal ends it before it can see a child's end, and exit with 0.
+        """
+        with contextlib.suppress(psutil.Error):
+            self._found.update(self._learner.children(recursive=True))
+        seen: set[int] = set()
+        while new := set(psutil.pids()) - seen:  # One may fork, and exit before it is looked at.
+            seen |= new
+            for pid in new:
+                with contextlib.suppress(psutil.Error):
+                    process = psutil.Process(pid)
+                    if (
+                        process.create_time() >= self._learner.create_time()
+                        and _mark_of(process) == self._mark
+                    ):
+                        self._found.add(process)
+        return sorted(filter(_is_alive, self._found), key=lambda process: process != self._learner)
 
 
 def run_learner(run: Run, command: Sequence[str], watch: Callable[[Callable[[], object]], bool]) -> int:
@@ -109,6 +128,15 @@ def run_learner(run: Run, command: Sequence[str], watch: Callable[[Callable[[], 
 def _is_stopping(run: Run) -> bool:
     """Whether a stop was asked for. A learner may hear of it, and exit, during the last checkpoint."""
     return run.wait(0) or run._backend.is_stopping
+
+
+def _mark_of(process: psutil.Process) -> str | None:
+    """A process's mark. In the middle of an `exec` its environment reads as empty, so that is waited out."""
+    give_up, was_idle = time.monotonic() + _EXEC_S, False
+    while not (variables := process.environ()) and not was_idle and time.monotonic() < give_up:
+        was_idle = process.status() not in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        time.sleep(0.001)
+    return variables.get(_MARK_VARIABLE)
 
 
 def _send(processes: Sequence[psutil.Process], sign: int) -> None:
