@@ -30,7 +30,7 @@ spec:
   entrypoint: stepstream serve /config/config.yaml
   runtimeEnvYAML: |
     env_vars:
-      RAY_JOB_STOP_WAIT_TIME_S: "30"
+      RAY_JOB_STOP_WAIT_TIME_S: "600"
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
   rayClusterSpec:

@@ -89,6 +89,13 @@ def test_init_refuses_a_file_as_its_folder(command, tmp_path):
     assert "notes is not a folder" in command("init", "notes", code=1)
 
 
+def test_a_submitted_project_refuses_to_save_its_weights_where_ray_deletes_them(command):
+    command("init")
+    variables = os.environ | {"STEPSTREAM_SUBMITTED": "1"}
+    done = subprocess.run([sys.executable, "train.py"], env=variables, capture_output=True, text=True)
+    assert done.returncode == 2 and "give --out an absolute path" in done.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["inline", "ray"])
 def test_the_project_passes_its_tests_and_trains(command, tmp_path, backend):

@@ -1,5 +1,6 @@
 """What `submit` works out before the job starts. test_multi_node.py runs it for real."""
 
+import concurrent.futures
 import http.server
 import importlib.metadata
 import json
@@ -18,7 +19,7 @@ from stepstream.config import load_config
 from stepstream.runtime.submit import requirements
 from stepstream.runtime.submit.api import dashboard_url
 from stepstream.runtime.submit.bundle import write_bundle
-from stepstream.runtime.submit.job import exit_code
+from stepstream.runtime.submit.job import JobEnvironment, exit_code, submit_job
 
 
 @pytest.fixture
@@ -181,6 +182,35 @@ def test_a_ray_newer_than_embedded_ray_allows_can_take_a_job():
     requirements.check_ray("2.99.0")
     with pytest.raises(ClusterError, match=r"runs Ray 2\.52\.1"):
         requirements.check_ray("2.52.1")
+
+
+def test_of_two_jobs_submitted_at_once_under_one_name_one_is_refused(monkeypatch):
+    from ray.job_submission import JobStatus
+
+    both_found_it_free, known = threading.Barrier(2, timeout=30), {}
+
+    def start(job, *_, metadata, **options):  # As Ray does, it takes each id once.
+        both_found_it_free.wait()
+        new = SimpleNamespace(
+            submission_id=job, job_id=None, start_time=0, status=JobStatus.PENDING, metadata=metadata
+        )
+        if known.setdefault(job, new) is not new:
+            raise ClusterError("already exists")
+
+    jobs = SimpleNamespace(
+        ray_version="2.61.0", start=start, all=lambda: [*known.values()], live=lambda *_, **__: []
+    )
+    monkeypatch.setattr(
+        "stepstream.runtime.submit.job.prepare_environment", lambda *_: JobEnvironment("python", {})
+    )
+    config = load_config({"name": "a"})
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        both = [pool.submit(submit_job, jobs, config, ["serve"], print) for _ in range(2)]
+    (refusal,) = filter(None, (each.exception() for each in both))
+    assert f"name=a is in use on this cluster by the job {next(iter(known))}" in str(refusal)
+
+    next(iter(known.values())).status, both_found_it_free = JobStatus.FAILED, threading.Barrier(1)
+    assert submit_job(jobs, config, ["serve"], print) == list(known)[1]
 
 
 def test_exit_codes():

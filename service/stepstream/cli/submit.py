@@ -2,6 +2,7 @@
 
 import json
 import math
+import secrets
 import shlex
 import sys
 from typing import Annotated
@@ -43,7 +44,7 @@ def submit(
     """Run serve as a Ray job, with a learner if one follows --; with --steps and --out, collect."""
     from stepstream.config import load_config
     from stepstream.runtime.submit.api import JobsClient
-    from stepstream.runtime.submit.job import exit_code, new_job_id, submit_job
+    from stepstream.runtime.submit.job import exit_code, submit_job
     from stepstream.runtime.submit.learner import plan_learner
 
     arguments = job_arguments(seconds, steps, out, resume)
@@ -66,11 +67,10 @@ def submit(
         say("only the files that the command names are shipped; for all, set runtime_env.working_dir=.")
     if serves and resume and settings.checkpoint.dir is None and settings.record.dir is None:
         raise ValueError("--resume needs checkpoint.dir; set it to a folder that every node shares")
-    job = new_job_id(settings.name)
     if serves and settings.name is None:  # A learner needs to know it, and nothing may be following the log.
-        settings = settings.model_copy(update={"name": job})
+        settings = settings.model_copy(update={"name": f"run-{secrets.token_hex(4)}"})
     jobs = JobsClient(address or default_address())
-    submit_job(jobs, job, settings, arguments, say, learner)
+    job = submit_job(jobs, settings, arguments, say, learner)
 
     if as_json:
         print(json.dumps({"job": job, "name": settings.name, "address": jobs.url}), flush=True)

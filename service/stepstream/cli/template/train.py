@@ -60,14 +60,11 @@ def main():
     parser.add_argument("--out", default="weights.bin", metavar="FILE")
     args = parser.parse_args()
 
-    is_kept = os.path.isabs(args.out) or "STEPSTREAM_SUBMITTED" not in os.environ
-    if not is_kept:
-        print("Ray deletes a job's folder, so to keep the weights give --out a path on shared storage")
-    print("waiting for the workers to start and compile", flush=True)
+    if "STEPSTREAM_SUBMITTED" in os.environ and not os.path.isabs(args.out):
+        parser.error("Ray deletes a job's folder, so give --out an absolute path on shared storage")
     with stepstream.connect(args.connect) if args.connect else stepstream.start(CONFIG) as run:
         train(run, args.updates, args.out)
-    if is_kept:
-        print(f"wrote {args.out}; `stepstream play` takes it as --weights")
+    print(f"wrote {args.out}; `stepstream play` takes it as --weights")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import json
 import re
 import secrets
@@ -30,7 +32,7 @@ Report = Callable[[str], None]
 
 _JOB_VARIABLE = "STEPSTREAM_SUBMITTED"  # It tells a learner that its folder is a copy, which Ray deletes.
 _OWN_PYTHON = {"conda", "container", "image_uri", "py_executable"}
-_STOP_WAIT_S = 30  # After `ray job stop`, Ray's own 3 s are too few to write a checkpoint.
+_STOP_WAIT_S = 600  # Until Ray kills a stopped job that has not ended. Its own 3 s would cut a checkpoint.
 _ROUNDING = 1e-6  # Of a sum of shares.
 _GPU_LIMIT = f"""import json
 from stepstream.runtime.ray.autoscaler import gpu_limit
@@ -52,41 +54,51 @@ class JobEnvironment:
         return _read_answer(output)
 
 
-def new_job_id(name: str | None) -> str:
-    """A unique id that recalls the service's name, and is safe in a URL and a file name."""
+def new_job_id(name: str | None, suffix: str | None = None) -> str:
+    """An id that recalls the service's name, safe in a URL and a file name. It is random by default."""
     words = re.findall(r"[A-Za-z0-9]+", (name or "")[:40])
-    return "-".join(["stepstream", *words, secrets.token_hex(4)])
+    return "-".join(["stepstream", *words, suffix or secrets.token_hex(4)])
 
 
 def submit_job(
-    jobs: JobsClient,
-    job: str,
-    config: Config,
-    arguments: Sequence[str],
-    report: Report,
-    learner: Learner | None = None,
-) -> None:
-    """Starts `stepstream ARGUMENTS`, with the config after the first of them, as the job `job`."""
+    jobs: JobsClient, config: Config, arguments: Sequence[str], report: Report, learner: Learner | None = None
+) -> str:
+    """Starts `stepstream ARGUMENTS` as a job, with the config after the first of them. Returns its id."""
     requirements.check_ray(jobs.ray_version)
     name = config.name if arguments[0] == "serve" else None
     refuse_name_in_use(jobs, name)
-    environment = prepare_environment(jobs, job, config, report, learner)
+    environment = prepare_environment(jobs, config, report, learner)
     gpus = learner.gpus if learner else 0
     if learner and gpus:
         _check_room(jobs, environment, config, learner, report)
-    refuse_name_in_use(jobs, name)  # Again, as those took seconds.
     metadata = {PYTHON_KEY: environment.python} | ({NAME_KEY: name} if name else {})
     metadata |= {GPUS_KEY: f"{gpus:g}"} if gpus else {}
     command = entrypoint(environment.python, arguments, learner)
-    jobs.start(job, command, environment.runtime_env, metadata=metadata, entrypoint_num_gpus=gpus or None)
+    job = _next_job_id(jobs, name) if name else new_job_id(config.name)
+    refuse_name_in_use(jobs, name)  # One that took it before the id was chosen has another id.
+    try:
+        jobs.start(job, command, environment.runtime_env, metadata=metadata, entrypoint_num_gpus=gpus or None)
+    except ClusterError:
+        refuse_name_in_use(jobs, name)
+        raise
+    return job
+
+
+def _next_job_id(jobs: JobsClient, name: str) -> str:
+    """The id of a name's next job. Two that are submitted at once choose the same, and Ray takes only one."""
+    taken = {job.submission_id for job in jobs.all()}
+    ids = (
+        new_job_id(name, hashlib.sha256(f"{n} {name}".encode()).hexdigest()[:8]) for n in itertools.count()
+    )
+    return next(id for id in ids if id not in taken)
 
 
 def prepare_environment(
-    jobs: JobsClient, job: str, config: Config, report: Report, learner: Learner | None = None
+    jobs: JobsClient, config: Config, report: Report, learner: Learner | None = None
 ) -> JobEnvironment:
     """Uploads the job's files, and adds to the config's runtime_env what the cluster lacks."""
     runtime_env = parse_runtime_env(config.runtime_env)
-    bundle, printed = _take_inventory(jobs, f"{job}-inventory", config, learner)
+    bundle, printed = _take_inventory(jobs, new_job_id("inventory"), config, learner)
     python = "python"  # Where a runtime_env makes an environment, Ray activates it.
     if not _OWN_PYTHON & set(runtime_env):
         inventory = requirements.Inventory(**_read_answer(printed))
@@ -103,7 +115,7 @@ def prepare_environment(
         runtime_env["working_dir"] = bundle
     else:
         runtime_env["py_modules"] = [*runtime_env.get("py_modules", []), bundle]
-    stop_wait = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S * (2 if learner else 1))}  # It ends first.
+    stop_wait = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S)}
     runtime_env["env_vars"] = stop_wait | runtime_env.get("env_vars", {})
     return JobEnvironment(runtime_env.get("py_executable", python), runtime_env)
 

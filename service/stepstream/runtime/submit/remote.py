@@ -14,7 +14,7 @@ from stepstream.runtime.ray.driver import NAMESPACE
 from stepstream.runtime.submit import requirements
 from stepstream.runtime.submit.api import JobsClient
 from stepstream.runtime.submit.inventory import MARK
-from stepstream.runtime.submit.job import JobEnvironment, Report, new_job_id, prepare_environment
+from stepstream.runtime.submit.job import JobEnvironment, Report, prepare_environment
 from stepstream.runtime.submit.listing import GPUS_KEY, PYTHON_KEY, ListedService, list_services
 from stepstream.support.waiting import Deadline
 
@@ -93,4 +93,4 @@ def _environment(jobs: JobsClient, service: ListedService, report: Report) -> Jo
     if service.job and PYTHON_KEY in service.metadata:
         return JobEnvironment(service.metadata[PYTHON_KEY], service.job.runtime_env or {})
     requirements.check_ray(jobs.ray_version)
-    return prepare_environment(jobs, new_job_id("command"), load_config({"workers.gpus": 0}), report)
+    return prepare_environment(jobs, load_config({"workers.gpus": 0}), report)
