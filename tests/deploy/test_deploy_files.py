@@ -33,6 +33,11 @@ def test_the_example_configs_load_and_can_share_a_cluster():
     assert len(set(names)) == len(names) >= 4
 
 
+def test_the_slurm_script_takes_the_memory_of_its_whole_nodes():
+    header = (DEPLOY / "slurm.sbatch").read_text().partition("\nset ")[0]  # sbatch reads no further.
+    assert {"--exclusive", "--mem=0"} <= set(re.findall(r"^#SBATCH (\S+)$", header, re.MULTILINE))
+
+
 def test_the_launcher_file_meets_rays_schema():
     ray = Path(importlib.util.find_spec("ray").origin).parent
     schema = json.loads((ray / "autoscaler/ray-schema.json").read_text())
