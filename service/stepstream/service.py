@@ -7,9 +7,10 @@ import dataclasses
 import logging
 import os
 import secrets
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepstream.checkpoints.folder import BEGAN_FILE, FRESH, Checkpoints, Resumed
+from stepstream.checkpoints.folder import BEGAN_FILE, FRESH, Checkpoints, Resumed, read_file
 from stepstream.client.backend import Backend
 from stepstream.config import Config, ConfigSource, Overrides, load_config
 from stepstream.control.plan import Plan
@@ -73,7 +74,9 @@ def start(
         resumed = _prepare_checkpoints(settings, resume, held)
         plan = Plan.of(settings, resumed=resumed)
         plan = plan._replace(code_files=code_files(job), jax_settings=jax_settings_text(job))
-        job = dataclasses.replace(job, workers=plan.workers, keeps_end_info=resumed.keeps_end_info)
+        job = dataclasses.replace(job, workers=plan.workers)
+        if settings.checkpoint.dir and resumed.number:
+            job = _as_saved(job, Checkpoints(settings.checkpoint.dir).shard_file(resumed.number, 0))
         record = _prepare_recording(settings, job, resume, resumed, held)
         backend: Backend
         if settings.backend == "inline":
@@ -117,6 +120,12 @@ def stop(name: str, address: str | None = None, timeout: float | None = 60) -> N
     from stepstream.runtime.ray import services
 
     services.stop(name, address, timeout)
+
+
+def _as_saved(job: Job, shard_file: Path) -> Job:
+    """The job, bound to store the same `info` as the chunks in a checkpoint."""
+    spec = read_file(shard_file)["shape"][0]
+    return dataclasses.replace(job, resumed_spec=spec, keeps_end_info="end_info" in spec)
 
 
 def _refuse_a_second_service() -> None:
@@ -173,7 +182,7 @@ def _prepare_checkpoints(config: Config, resume: bool, held: contextlib.ExitStac
             message = "the learner called restored() and saved no extra; to resume without one, remove %s"
             log.warning(message, store.folder / BEGAN_FILE)
     if resumed.number:
-        log.warning("resuming from %s", store.path(resumed.number))
+        log.info("resuming from %s", store.path(resumed.number))
     elif resume and not resumed.passed_over:
-        log.warning("%s holds no checkpoint yet, so the service starts afresh", store.folder)
+        log.info("%s holds no checkpoint yet, so the service starts afresh", store.folder)
     return resumed

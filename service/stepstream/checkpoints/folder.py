@@ -4,6 +4,7 @@
     DIR/ckpt-00000007/learner.bin       the learner's own state, if it gave any
     DIR/ckpt-00000007/service.bin       config and weights; written last, so it marks a whole checkpoint
     DIR/learner-began.bin               the checkpoint (0 for none) at which a learner had no state yet
+    DIR/learner-awaited.bin             a resume went back for a learner, which has yet to call restored()
 
 Each file is written atomically, with a version and a checksum (`stepstream_proto.files`).
 """
@@ -25,7 +26,7 @@ import numpy as np
 from stepstream.errors import ConfigError
 from stepstream.support import locks
 from stepstream_proto import files
-from stepstream_proto.codec import DecodeError
+from stepstream_proto.codec import Array, DecodeError
 
 if TYPE_CHECKING:  # Actors read and write checkpoints, and need no Pydantic.
     from stepstream.config import Config
@@ -33,6 +34,7 @@ if TYPE_CHECKING:  # Actors read and write checkpoints, and need no Pydantic.
 VERSION = 1
 SERVICE_FILE, LEARNER_FILE = "service.bin", "learner.bin"
 BEGAN_FILE = "learner-began.bin"
+_AWAITED_FILE = "learner-awaited.bin"
 _FORMAT = files.TrailerFormat("checkpoint_version", VERSION)
 write_file = _FORMAT.write
 _FOLDER = re.compile(r"ckpt-([0-9]{8})(\.damaged-.*)?")
@@ -83,6 +85,12 @@ def read_file(path: Path) -> dict[str, Any]:
         raise DecodeError(f"{path} does not match its checksum or its format ({error})") from None
 
 
+def read_weights(checkpoint: Path) -> tuple[int, Array]:
+    """The version of a checkpoint's weights, and their encoding."""
+    version, data, _ = read_file(checkpoint / SERVICE_FILE)["channels"]["policy"]
+    return version, data.copy()
+
+
 class Checkpoints:
     """The numbered checkpoints in one folder."""
 
@@ -108,9 +116,11 @@ class Checkpoints:
         return (self.path(number) / LEARNER_FILE).exists()
 
     def learner_file(self, passed_over: Container[int]) -> dict[str, Any] | None:
-        """What the newest checkpoint that has a learner's state holds of it."""
+        """What the newest checkpoint that has a learner's state holds of it, for a learner that asks."""
         if not self.folder.is_dir():
             raise ValueError(f"checkpoint.dir={self.folder} is not on this node; use a folder that all share")
+        with contextlib.suppress(OSError):  # Absent, or this learner may only read the folder.
+            (self.folder / _AWAITED_FILE).unlink()
         number = next(filter(self.has_learner, self.finished(passed_over)), None)
         return None if number is None else read_file(self.path(number) / LEARNER_FILE)
 
@@ -121,10 +131,10 @@ class Checkpoints:
     def prune(self, keep: int, passed_over: Iterable[int] = ()) -> None:
         """Keeps the newest `keep`, and as many that a learner can resume. None may be being written.
 
-        Those that were `passed_over` stay until a learner has saved its state, in case none was meant to.
+        Those that were `passed_over` stay until a learner saves its state again, in case none was meant to.
         """
         kept = self.finished()[:keep] + self._in_step_with_learner()[:keep]
-        kept += () if any(map(self.has_learner, kept)) else passed_over
+        kept += [old for old in passed_over if not any(new > old and self.has_learner(new) for new in kept)]
         for number in self.numbers():
             if number not in kept:
                 (self.path(number) / SERVICE_FILE).unlink(missing_ok=True)
@@ -143,13 +153,15 @@ class Checkpoints:
     def prepare(self, config: Config | Mapping[str, object], *, resume: bool) -> Resumed:
         """Where a starting service carries on: at the newest sound checkpoint that its learner can resume.
 
+        That is the newest of all, unless its learner keeps its state here: later ones are then ahead of it.
         Damaged checkpoints are renamed, never removed.
         """
         from stepstream.config import Config
 
         config = config if isinstance(config, Config) else Config.from_dict(config)
         if not (found := self.finished()):
-            (self.folder / BEGAN_FILE).unlink(missing_ok=True)
+            for name in (BEGAN_FILE, _AWAITED_FILE):
+                (self.folder / name).unlink(missing_ok=True)
         if found and not resume:
             raise ConfigError(
                 f"checkpoint.dir={self.folder} already holds checkpoints; carry on from them with --resume "
@@ -159,7 +171,8 @@ class Checkpoints:
             if number > max(found, default=0) and self.path(number).exists():
                 log.warning("%s lacks %s, so it is unfinished and will go", self.path(number), SERVICE_FILE)
         damaged: dict[int, DecodeError] = {}
-        for number in self._in_step_with_learner() or found:
+        in_step = [] if self._has_outgrown_learner_state() else self._in_step_with_learner()
+        for number in in_step or found:
             try:
                 resumed = self._verify(number, config) if number else FRESH
             except DecodeError as error:
@@ -171,6 +184,8 @@ class Checkpoints:
                 aside = self.path(bad).with_name(f"{self.path(bad).name}.damaged-{os.urandom(2).hex()}")
                 self.path(bad).rename(aside)
                 log.warning("%s; moved it to %s, and falling back to checkpoint %d", why, aside.name, number)
+            if in_step:
+                write_file(self.folder / _AWAITED_FILE, {"number": number, "after": max(found, default=0)})
             later = tuple(other for other in self.finished() if other > number)
             return resumed._replace(has_learner=self.has_learner(number), passed_over=later)
         if damaged:
@@ -187,6 +202,20 @@ class Checkpoints:
         with contextlib.suppress(DecodeError):
             numbers += {read_file(self.folder / BEGAN_FILE)["number"]} & {0, *self.finished()}
         return numbers
+
+    def _has_outgrown_learner_state(self) -> bool:
+        """Whether, since a resume last went back for a learner's state, one has trained without it.
+
+        It published weights, but neither asked for the state nor saved any. Going back again would lose them.
+        """
+        with contextlib.suppress(DecodeError):
+            awaited, newest = read_file(self.folder / _AWAITED_FILE), max(self.finished(), default=0)
+            if newest > awaited["after"] and self._in_step_with_learner()[:1] == [awaited["number"]]:
+                return self._policy_version(newest) > self._policy_version(awaited["number"])
+        return False
+
+    def _policy_version(self, number: int) -> int:
+        return read_weights(self.path(number))[0] if number else 0
 
     def _verify(self, number: int, config: Config) -> Resumed:
         """Reads a checkpoint through. Raises DecodeError for damage, and ConfigError for other settings."""

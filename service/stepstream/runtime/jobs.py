@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stepstream.checkpoints.weight_files import load_params
 from stepstream.config import Config
+from stepstream.config.load import weight_files
 from stepstream.errors import ConfigError
 from stepstream_proto.params import encode_params
 from stepstream_workers.loading.ids import portable
@@ -22,8 +23,7 @@ def job_of(config: Config, *, repeatable: bool = False) -> Job:
     if reset == "auto" and repeatable:
         reset = "ended"
     state_period = replay.sequence.period if replay.sequence else None
-    files = config.policy.weights or ()
-    weights = tuple(map(_read_weights, [files] if isinstance(files, str) else files))
+    weights = tuple(map(_read_weights, weight_files(config)))
     return Job(
         env=portable(env.id),
         env_kwargs=env.kwargs,
@@ -45,6 +45,7 @@ def job_of(config: Config, *, repeatable: bool = False) -> Job:
         seed=config.seed,
         workers=config.workers.count,
         envs=config.workers.envs,
+        envs_is_default="envs" not in config.workers.model_fields_set,
         unroll=config.workers.unroll,
         reset=reset,
         state_period=config.workers.unroll if replay.mode == "queue" else state_period,

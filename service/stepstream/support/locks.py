@@ -22,11 +22,13 @@ log = logging.getLogger("stepstream")
 @contextlib.contextmanager
 def exclusive(descriptor: int, folder: object, in_use: str) -> Iterator[None]:
     """Locks `descriptor` for the block, and then closes it. Raises ConfigError(in_use) if another has it."""
-    if _IN_A_JOBS_FOLDER in str(folder):
-        log.warning("%s is in the job's own folder, which Ray deletes; give an absolute path", folder)
     owner = os.getpid()
     _descriptors.add(descriptor)
     try:
+        if _IN_A_JOBS_FOLDER in str(folder):
+            raise ConfigError(
+                f"{folder} is in the job's own folder, which Ray deletes; give a path outside it"
+            )
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
