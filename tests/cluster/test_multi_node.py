@@ -322,9 +322,9 @@ def test_a_job_with_its_learner_is_operated_from_the_laptop_and_resumes(nodes):
 
 
 def test_a_script_that_starts_its_own_service_gets_no_second_one(nodes):
-    code, output = finish(submit(nodes, "--set=workers.gpus=0", "--", "python", "own.py"))
-    assert code == 1 and "--set cannot reach" in output
-    code, output = finish(submit(nodes, "--", "python", "own.py"))
+    code, output = finish(submit(nodes, "--set=workers.gpus=0", "--no-serve", "--", "python", "own.py"))
+    assert code == 1 and "--resume cannot reach" in output
+    code, output = finish(submit(nodes, "--no-serve", "--", "python", "own.py"))
     assert code == 0, output
     assert f"sampled from {NAME}" in output and "is ready" not in output
 

@@ -78,7 +78,7 @@ def store(tmp_path):
 
 
 def prepare(store, resume=True, **overrides):
-    return store.prepare(load_config(SETTINGS, overrides).to_dict(), resume=resume).number
+    return store.prepare(load_config(SETTINGS, overrides), resume=resume).number
 
 
 def damage(path):
@@ -238,7 +238,7 @@ def test_a_resume_takes_the_newest_sound_checkpoint_with_the_learners_state(stor
     add_learner(store, 4)
     shutil.copytree(FIXTURE, store.path(5))
     damage(store.path(4) / LEARNER_FILE)
-    resumed = store.prepare(load_config(SETTINGS).to_dict(), resume=True)
+    resumed = store.prepare(load_config(SETTINGS), resume=True)
     assert resumed == Resumed(2, has_learner=True, passed_over=(5,), keeps_end_info=False, slots=(3, 3))
     assert learner_state(store, resumed) == {"updates": 2}
 
@@ -266,7 +266,7 @@ def test_weights_load_from_a_checkpoint_or_a_folder_of_them(store):
 def test_format_version_1_with_a_learner_opens_whole(tmp_path):
     shutil.copytree(FIXTURE.with_name("checkpoint-v1-learner"), (store := Checkpoints(tmp_path)).path(1))
     settings = Config.from_dict(read_file(store.path(1) / SERVICE_FILE)["config"])
-    resumed = store.prepare(settings.to_dict(), resume=True)
+    resumed = store.prepare(settings, resume=True)
     assert resumed == Resumed(1, has_learner=True, slots=(2,))
     state = learner_state(store, resumed)
     assert state.pop("moments").tolist() == [0, 1, 2] and state == {"round": 2**70, "name": "é", "rate": 0.1}

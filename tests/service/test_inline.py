@@ -118,6 +118,37 @@ def test_workers_step_only_for_a_learner_and_keep_to_the_ratio(ratio, stored):
         assert run.config.replay.samples_per_insert == ratio
 
 
+def test_a_second_start_compiles_nothing_and_a_changed_policy_is_not_stale(tmp_path, monkeypatch, caplog):
+    def first_action(action):
+        policy = {
+            "id": lambda env, key: stepstream.Policy(lambda _, key, obs, state, ctx: (action, state, {}))
+        }
+        caplog.clear()
+        with jax.log_compiles(), stepstream.start(inline(policy=policy, eval={"workers": 1})) as run:
+            run.evaluate()
+            return run.sample(1).act[0], caplog.text.count("Finished XLA compilation")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (first, compiles), second, (third, _) = first_action(5), first_action(5), first_action(6)
+    assert compiles > 0 and (first, second, third) == (5, (5, 0), 6)
+
+
+def test_without_jit_a_breakpoint_is_hit_at_every_step_with_real_values():
+    def make_policy(env, key):
+        def act(params, key, obs, state, ctx):
+            jax.debug.callback(seen.append, ctx.lane)
+            calls.append(obs)
+            return 0, state, {}
+
+        return stepstream.Policy(act)
+
+    seen, calls = [], []
+    with jax.disable_jit(), stepstream.start(inline(policy={"id": make_policy}, workers={"count": 1})) as run:
+        del seen[:], calls[:]
+        probe.Oracle.of(run.config).check(run.sample(32))
+    assert len(calls) == 8 and sorted(map(int, seen)) == sorted([0, 1, 2, 3] * 8)
+
+
 def test_a_breakpoint_in_a_policy_is_hit(monkeypatch):
     def make_policy(env, key):
         def act(params, key, obs, state, ctx):

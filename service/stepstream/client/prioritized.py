@@ -20,6 +20,7 @@ from stepstream.support.waiting import ANSWER_S, Deadline, holding
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 from stepstream_proto.step_ids import worker_of
+from stepstream_proto.tensors import to_numpy
 
 
 class PrioritizedSampler(Sampler):
@@ -87,13 +88,9 @@ class PrioritizedSampler(Sampler):
         return replay.beta + done * (replay.beta_final - replay.beta)
 
 
-def _on_host(values: ArrayLike) -> Array:
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
-
-
 def _checked(keys: ArrayLike, priorities: ArrayLike) -> tuple[Array, Array]:
     """Flat copies: int64 step ids, and float64 priorities."""
-    keys, priorities = _on_host(keys), _on_host(priorities)
+    keys, priorities = to_numpy(keys), to_numpy(priorities)
     if keys.dtype != np.uint32 or keys.shape[-1:] != (2,):
         raise ValueError(
             f"keys are {keys.dtype}{list(keys.shape)}; pass a batch's `key` as it came, uint32[..., 2]"

@@ -50,13 +50,14 @@ class EvalSettings(NamedTuple):
 class Producer:
     """The source of worker `number`. Making it puts the code's own version 0 on `channels` that lack one.
 
-    A checkpoint's version 0 wins over what the code makes today.
+    A checkpoint's version 0 wins over what the code makes today. `like` is another of the same job in this
+    process, whose compiled program it shares.
     """
 
-    def __init__(self, job: Job, number: int, channels: Channels) -> None:
+    def __init__(self, job: Job, number: int, channels: Channels, like: Producer | None = None) -> None:
         from stepstream_workers.sources import source_of  # loads JAX
 
-        self.source, self._channels = source_of(job, number), channels
+        self.source, self._channels = source_of(job, number, like=like.source if like else None), channels
         self.applied: dict[str, int] = {}
         """The version of each channel that the source has."""
         self._nans: list[str] = []

@@ -47,9 +47,10 @@ class InlineCrew:
 
     def _build(self, worker: int) -> Producer:
         if self._producer is None or self._producer.source.worker != worker:
+            last = self._producer
             self.close()
             try:
-                self._producer = Producer(self._job, worker, Channels())
+                self._producer = Producer(self._job, worker, Channels(), last)
                 self._producer.source.compile()
             except Exception as error:
                 raise failure(error, worker) from None

@@ -76,15 +76,16 @@ class InlineService:
             settings = ShardSettings.of(config, index, plan.slots)
             self.shards.append(restored(plan, functools.partial(kind, settings, None, plan.shards)))
 
-        def build(job: Job, number: int) -> Producer:
-            producer = Producer(job, number, self.weights)
+        def build(job: Job, number: int, like: Producer | None = None) -> Producer:
+            producer = Producer(job, number, self.weights, like)
             opened.callback(producer.source.close)
             return producer
 
         self.workers: list[InlineWorker] = []
         for number in range(config.workers.count):
             with self._running(number):
-                producer, shard = build(job, number), self.shard_of(number)
+                producer = build(job, number, self.workers[0].producer if number else None)
+                shard = self.shard_of(number)
                 self.workers.append(InlineWorker(producer, shard, record, self.device, self.clock, opened))
         self.workers[0].producer.describe()
         if plan.evaluators:
