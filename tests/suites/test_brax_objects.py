@@ -150,11 +150,11 @@ def test_a_param_is_refused_if_and_only_if_the_backend_ignores_it(envs, backend)
     adapt(bare, env.params)
 
 
-def test_a_learner_publishes_params_to_randomised_lanes(cluster):
+def test_a_learner_publishes_params_to_randomised_lanes():
     env = {"id": "brax/inverted_pendulum", "kwargs": {"backend": "spring", "max_steps": 1}, "randomize": True}
     workers = {"count": 1, "envs": 16, "unroll": 4, "gpus": 0}
     with stepstream.start(
-        {"env": env, "workers": workers, "replay": {"mode": "queue", "capacity": 256}}
+        {"backend": "inline", "env": env, "workers": workers, "replay": {"mode": "queue", "capacity": 256}}
     ) as run:
         speeds = (np.abs(batch.step.obs[..., 2]).max() for batch in run.steps(timeout=300))
         assert next(speeds) > 0.2

@@ -17,6 +17,7 @@ SMALL = {"count": 1, "envs": LANES, "unroll": UNROLL, "gpus": 0}
 
 def served_trace(case):
     config = {
+        "backend": "inline",
         "seed": SEED,
         "env": {"id": case.id, "kwargs": case.env_kwargs},
         "workers": SMALL,
@@ -36,7 +37,7 @@ def served_trace(case):
 
 
 @each(SERVED)
-def test_service_equals_the_suite_step_for_step(case, cluster):
+def test_service_equals_the_suite_step_for_step(case):
     trace = served_trace(case)
     assert_matches_suite(case, trace)
     if case.suite == "jumanji":
@@ -58,8 +59,8 @@ def assert_actions_were_allowed(trace):
         assert allowed[(np.arange(len(action)), action) if is_by_agent else tuple(action)].all()
 
 
-def test_a_learner_samples_jumanjis_stacked_pytrees_with_their_masks(cluster):
-    config = {"env": "jumanji/Minesweeper-v0", "frame_stack": 2, "workers": SMALL}
+def test_a_learner_samples_jumanjis_stacked_pytrees_with_their_masks():
+    config = {"backend": "inline", "env": "jumanji/Minesweeper-v0", "frame_stack": 2, "workers": SMALL}
     with stepstream.start(config, {"replay.capacity": LANES * STEPS}) as run:
         batch = run.sample(64, timeout=300)
     assert (batch.obs.board.shape, batch.obs.action_mask.shape) == ((64, 200), (64, 10, 10))
