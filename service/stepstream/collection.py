@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from stepstream.config import Config, ConfigSource, Overrides, load_config
 from stepstream.config.fingerprint import Fingerprint
-from stepstream.config.values import count
 from stepstream.control.crew import Crew
 from stepstream.datasets.format.catalog import Catalog
 from stepstream.datasets.format.manifest import Built
@@ -24,6 +23,7 @@ from stepstream.datasets.write.settings import settings_of
 from stepstream.errors import ConfigError, ServiceError
 from stepstream.runtime.jobs import job_of, refuse_address
 from stepstream.support.redaction import storable
+from stepstream.support.units import parse_count
 from stepstream_proto.step_ids import MAX_LIVE_STEPS
 from stepstream_workers.loading.job import Job
 
@@ -98,7 +98,9 @@ def collect(
     refuse_address(config, address)
     round_steps = config.workers.count * config.chunk_steps
     try:
-        chunks = -(-count(1, min(_MAX_CHUNKS * round_steps, MAX_LIVE_STEPS))(steps) // round_steps)
+        chunks = -(
+            -parse_count(steps, low=1, high=min(_MAX_CHUNKS * round_steps, MAX_LIVE_STEPS)) // round_steps
+        )
     except ValueError as error:
         raise ConfigError(f"steps={steps!r} {error}") from None
     job, store = (
@@ -108,6 +110,7 @@ def collect(
     settings = settings_of(config, job)
     with store.claimed(), contextlib.closing(ProgressDisplay()) as display:
         found = find_resumable(store, settings, chunks, resume=resume)
+        job = dataclasses.replace(job, resumed_spec=found.manifest.spec if found else None)
         show = progress if callable(progress) else display.show if progress else lambda _: None
         return _Collection(config, job, store, settings, chunks, show).run(found, address)
 

@@ -11,6 +11,7 @@ from stepstream_proto import tree
 from stepstream_proto.codec import Array, dtype_named
 from stepstream_proto.spaces import Box, Dict, Discrete, Space, Tuple, parts
 from stepstream_proto.spec import ArraySpec, Spec, reward_spec
+from stepstream_proto.tensors import to_numpy
 from stepstream_proto.tree import Path, Tree
 
 _REQUIRED = "obs", "act", "reward", "is_terminated", "is_truncated"
@@ -66,11 +67,8 @@ class EpisodeChecker:
             raise ValueError(
                 f"reward is {reward_spec(reward.shape[1:])} a step, but {spec.reward} in episode 0"
             )
-        specs = spec.frame, spec.act, spec.info, spec.extras
-        obs, act, info, extras = (
-            _as_spec(trees[name], own, name) for name, own in zip(_TREES, specs, strict=True)
-        )
-        for (path, part), actions in zip(tree.items(parts(spec.action_space)), act, strict=True):
+        obs, act, info, extras = (_as_spec(trees[name], self._leaves[name], name) for name in _TREES)
+        for (path, part), actions in zip(self._action_parts, act, strict=True):
             if actions.dtype.kind not in "iu":  # a policy's unclipped noise may well leave a Box
                 continue
             low, high = (0, part.n - 1) if isinstance(part, Discrete) else (part.low, part.high)
@@ -84,6 +82,7 @@ class EpisodeChecker:
         )
 
     def _spec_of(self, trees: dict[str, Tree], reward: Array) -> Spec:
+        """The first episode's spec. It keeps the leaves of that, to check each episode against."""
         frame, act, info, extras = (
             tree.map_leaves(lambda leaf: ArraySpec(leaf.shape[1:], leaf.dtype), trees[name])
             for name in _TREES
@@ -96,6 +95,10 @@ class EpisodeChecker:
         kinds = [[leaf.dtype.kind == "f" for leaf in tree.leaves(each)] for each in (act, parts(space))]
         if shapes[0] != shapes[1] or kinds[0] != kinds[1]:
             raise ValueError(f"act is {act} a step, which is not in {space}")
+        self._leaves = {
+            name: dict(tree.items(own)) for name, own in zip(_TREES, (frame, act, info, extras), strict=True)
+        }
+        self._action_parts = tree.items(parts(space))
         return Spec(
             frame, act, info, extras, None, space, envs=1, unroll=1, reward=reward_spec(reward.shape[1:])
         )
@@ -110,7 +113,7 @@ def _field(episode: object, name: str) -> Tree:
 
 def _array(value: object, name: str) -> Array:
     try:
-        array = np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value, order="C")
+        array = np.array(to_numpy(value), order="C")
         if array.dtype.kind != "c":
             return array.astype(dtype_named(array.dtype.name), copy=False)
     except ValueError:
@@ -174,11 +177,11 @@ def _versions(episode: object, steps: int) -> Array:
     return np.full(steps, versions, np.int32)
 
 
-def _as_spec(found: Tree, spec: Tree, name: str) -> list[Array]:
+def _as_spec(found: Tree, wanted: Mapping[Path, ArraySpec], name: str) -> list[Array]:
     """The leaves, in the first episode's dtypes where that changes no value."""
-    has, wanted = dict(tree.items(found)), dict(tree.items(spec))
+    has = dict(tree.items(found))
     leaves = []
-    for path in wanted | has:
+    for path in {**wanted, **has}:
         leaf, first = has.get(path), wanted.get(path)
         if leaf is not None and first is not None and leaf.shape[1:] == first.shape:
             with np.errstate(all="ignore"):
