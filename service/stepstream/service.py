@@ -58,6 +58,7 @@ def start(
         ConfigError: For a wrong setting.
         ServiceError: With the traceback, if the environment or policy raises.
     """
+    _refuse_a_second_service()
     settings = load_config(config, overrides)
     if isinstance(files := settings.policy.weights, tuple):
         raise ConfigError(
@@ -65,7 +66,6 @@ def start(
             "publishes; give one file, or use collect"
         )
     refuse_address(settings, address)
-    _refuse_a_second_service()
     _check_offline(settings)
     name = settings.name or f"run-{secrets.token_hex(4)}"
     settings = settings.model_copy(update={"name": name})
@@ -77,7 +77,7 @@ def start(
         job = dataclasses.replace(job, workers=plan.workers)
         if settings.checkpoint.dir and resumed.number:
             job = _as_saved(job, Checkpoints(settings.checkpoint.dir).shard_file(resumed.number, 0))
-        record = _prepare_recording(settings, job, resume, resumed, held)
+        job, record = _prepare_recording(settings, job, resume, resumed, held)
         backend: Backend
         if settings.backend == "inline":
             from stepstream.runtime.inline.backend import InlineBackend  # loads JAX
@@ -153,18 +153,22 @@ def _check_offline(config: Config, spec: Spec | None = None) -> None:
 
 def _prepare_recording(
     config: Config, job: Job, resume: bool, resumed: Resumed, held: contextlib.ExitStack
-) -> RecordingSetup | None:
+) -> tuple[Job, RecordingSetup | None]:
+    """Opens the recording, if there is one. The job then has its seed, and stores the `info` that it has."""
     if config.record.dir is None:
-        return None
-    from stepstream.datasets.write.recording import recording  # loads PyArrow
+        return job, None
+    from stepstream.datasets.format.manifest import MANIFEST, read_manifest  # these load PyArrow
+    from stepstream.datasets.format.store import Store
+    from stepstream.datasets.write.recording import recording
     from stepstream.datasets.write.settings import recording_settings
 
-    settings = recording_settings(config, job)
-    return held.enter_context(
-        recording(
-            config.record.dir, storable(config.to_dict()), settings, resume=resume, afresh=not resumed.number
-        )
+    stored, settings = storable(config.to_dict()), recording_settings(config, job)
+    record = held.enter_context(
+        recording(config.record.dir, stored, settings, resume=resume, afresh=not resumed.number)
     )
+    if not resumed.number and (store := Store(config.record.dir)).has(MANIFEST):
+        job = dataclasses.replace(job, resumed_spec=read_manifest(store)[0].spec)
+    return dataclasses.replace(job, seed=record.seed), record
 
 
 def _prepare_checkpoints(config: Config, resume: bool, held: contextlib.ExitStack) -> Resumed:

@@ -76,7 +76,7 @@ def test_a_learner_that_was_given_a_service_may_not_start_another(monkeypatch):
     monkeypatch.setenv("STEPSTREAM_SUBMITTED", "1")
     monkeypatch.setenv("STEPSTREAM_NAME", "first")
     with pytest.raises(ConfigError, match=r"already runs the service 'first'.* --no-serve"):
-        start({"backend": "inline"})
+        start("a config that was not shipped.yaml")
 
 
 def test_the_script_is_named_as_the_job_will_find_it(project):

@@ -110,6 +110,7 @@ def test_text_stays_text_and_kwargs_go_by_spelling(load):
         ("workers:\n\tcount: 2", "indent with spaces"),
         ("```yaml\nseed: 1\n```", "remove the ``` lines"),
         ('{\n  // why\n  "seed": 1\n}', "start a comment with #"),
+        ('// exported\n{\n  "seed": 1\n}', "start a comment with #"),
         ("name:\u00a0a\nseed: 1", "no-break space"),
         ("seed: 1\n---\nseed: 2", "a second document"),
         ("- seed: 1", "must hold `key: value` lines"),

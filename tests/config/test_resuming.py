@@ -19,7 +19,7 @@ def start(tmp_path):
         "replay": {"capacity": 256},
         "checkpoint": {"dir": tmp_path, "keep": 1},
     }
-    return lambda: stepstream.start(settings, resume=True)
+    return lambda *overrides: stepstream.start(settings, overrides, resume=True)
 
 
 @pytest.fixture
@@ -61,6 +61,16 @@ def test_what_a_resume_passed_over_stays_until_the_learner_has_saved_again(start
         assert stepstream.load_params(Checkpoints(tmp_path).path(2)) == probe.weights(2)
         run.checkpoint(extra={"round": 2})
         assert Checkpoints(tmp_path).finished() == [4]
+
+
+def test_a_recording_with_no_checkpoint_is_carried_on_with_new_steps(start, tmp_path):
+    def first_frames():
+        with start(
+            "checkpoint.dir=null", f"record.dir={tmp_path}", "env=cartpole-control", "policy=random"
+        ) as run:
+            return next(run.steps()).step.obs.tobytes()
+
+    assert len({first_frames() for _ in range(3)}) == 3
 
 
 def test_checkpoints_that_ray_would_delete_with_its_job_are_refused(tmp_path):

@@ -150,15 +150,12 @@ class Checkpoints:
         in_use = f"checkpoint.dir={self.folder} is in use by another service; give each its own folder"
         return locks.exclusive(lock, self.folder, in_use)
 
-    def prepare(self, config: Config | Mapping[str, object], *, resume: bool) -> Resumed:
+    def prepare(self, config: Config, *, resume: bool) -> Resumed:
         """Where a starting service carries on: at the newest sound checkpoint that its learner can resume.
 
         That is the newest of all, unless its learner keeps its state here: later ones are then ahead of it.
         Damaged checkpoints are renamed, never removed.
         """
-        from stepstream.config import Config
-
-        config = config if isinstance(config, Config) else Config.from_dict(config)
         if not (found := self.finished()):
             for name in (BEGAN_FILE, _AWAITED_FILE):
                 (self.folder / name).unlink(missing_ok=True)

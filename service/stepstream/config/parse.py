@@ -33,7 +33,7 @@ _FIXES = {
     r"^ *\t": "indent with spaces",
     r"^```": "remove the ``` lines",
     r"^\s*//": "start a comment with #",
-    "\u00a0": "replace the no-break space, here or on the line above, with a plain one",
+    "\u00a0": "replace the no-break space, here or just above, with a plain one",
 }
 
 
@@ -117,8 +117,8 @@ def _parse_yaml(data: bytes, lines: dict[Key, int]) -> object:
         mark = error.problem_mark
         assert mark is not None and mark.buffer is not None
         near = "\n".join(
-            mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1]
-        )  # And the one above.
+            mark.buffer.splitlines()[max(mark.line - 2, 0) : mark.line + 1]
+        )  # The cause may be above.
         fixes = (fix for cause, fix in _FIXES.items() if re.search(cause, near, re.MULTILINE))
         fix = next(fixes, "check indents, colons and quotes")
         raise _TextError(f"not valid YAML: {clip(str(error.problem))}; {fix}", mark.line + 1) from None

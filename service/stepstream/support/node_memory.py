@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from stepstream.errors import ConfigError
+from stepstream_workers import cgroups
 
 _RAY_THRESHOLD = 0.95
 
@@ -13,10 +13,10 @@ _RAY_THRESHOLD = 0.95
 def memory_limit(proc: Path = Path("/proc/self")) -> int:
     """The usable bytes: those of this machine, container or batch job, up to where Ray kills actors."""
     limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(FileNotFoundError):  # Only Linux has cgroups.
-        for path in _limit_files(proc):
+    for folder in cgroups.folders("memory", proc):
+        for name in ("memory.max", "memory.limit_in_bytes"):
             with contextlib.suppress(OSError, ValueError):  # No limit is "max", or no file.
-                limit = min(limit, int(path.read_text()))
+                limit = min(limit, int((folder / name).read_text()))
     return int(limit * _kill_threshold())
 
 
@@ -34,20 +34,3 @@ def _kill_threshold() -> float:
     if os.environ.get("RAY_memory_monitor_refresh_ms") == "0":  # noqa: SIM112 (Ray's spelling)
         return 1.0
     return min(1.0, float(os.environ.get("RAY_memory_usage_threshold") or _RAY_THRESHOLD))  # noqa: SIM112
-
-
-def _limit_files(proc: Path) -> Iterator[Path]:
-    """The memory limits of the process's cgroup and of those above it, in cgroup v1 and v2."""
-    lines = (line.split(":", 2) for line in os.fsdecode((proc / "cgroup").read_bytes()).splitlines())
-    groups = {name: Path(path) for _, names, path in lines for name in names.split(",")}
-    for mount in map(str.split, os.fsdecode((proc / "mountinfo").read_bytes()).splitlines()):
-        root, folder, kind, options = mount[3], mount[4], mount[-3], mount[-1].split(",")
-        if kind == "cgroup2":
-            group, name = groups.get(""), "memory.max"
-        elif kind == "cgroup" and "memory" in options:
-            group, name = groups.get("memory"), "memory.limit_in_bytes"
-        else:
-            continue
-        # A container mounts only its own part of the tree.
-        below = group.relative_to(root) if group and group.is_relative_to(root) else Path()
-        yield from (Path(folder, each, name) for each in (below, *below.parents))
