@@ -15,8 +15,8 @@ from stepstream_workers.loading.shipping import jax_settings
 def job_of(config: Config, *, repeatable: bool = False) -> Job:
     """The workers' job. It holds the user's files and the saved weights, so that workers need neither.
 
-    A `repeatable` job, as one in lock-step or inline always is, chooses neither its reset nor its GPU kernels by
-    timing, since two programs may round differently.
+    A `repeatable` job, as one in lock-step or inline always is, chooses neither its reset nor its GPU kernels
+    by timing, since two programs may round differently.
     """
     env, replay, reset = config.env, config.replay, config.workers.reset
     repeatable = repeatable or config.workers.max_policy_lag == 0 or config.backend == "inline"
