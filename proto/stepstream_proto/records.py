@@ -28,7 +28,7 @@ class Step(NamedTuple):
     is_terminated: Array
     """int8 `[...]`: 1 where the episode reached a terminal state."""
     is_truncated: Array
-    """int8 `[...]`: 1 where the episode was cut short, as by a time limit."""
+    """int8 `[...]`: 1 where the episode was cut short, as by a time limit. Both flags may be set."""
     info: Tree
     """Leaves `[..., *entry shape]`: the entries of the environment's `info` that `env.info` keeps."""
     init_obs: Tree
@@ -104,7 +104,7 @@ class Transition(NamedTuple):
     extras: Tree
     """Leaves `[..., *entry shape]`: what the policy gave beside the first action."""
     policy_version: Array
-    """int32 `[...]`: the version of the weights that chose the first action."""
+    """int32 `[...]`: the version of the weights that chose the first action; -1 for an offline row."""
     key: Array
     """uint32 `[..., 2]`: the first step's opaque id, for `update_priorities`."""
     weight: Array
@@ -198,6 +198,9 @@ class Rollout(NamedTuple):
 class Episodes(NamedTuple):
     """Finished episodes, one entry each.
 
+    They have the environment's own score. Where the learner gets an Atari game life by life, or rewards that
+    `reward_clipping`, `ClipReward` or `NormalizeReward` has changed, an entry is the whole game, unchanged.
+
     Example:
         ```python
         episodes = run.episodes()
@@ -216,11 +219,17 @@ class Episodes(NamedTuple):
     dropped: int = 0
     """How many episodes finished too long before the call to be kept."""
     info: Tree = None
-    """Leaves `[episodes, ...]`: the environment's `info` at each one's last step."""
+    """Leaves `[episodes, ...]`: the environment's `info` at each one's last step.
+
+    A host environment may give an entry in only some episodes. In the others it is NaN, or False for a bool.
+    """
 
 
 class Evaluation(NamedTuple):
-    """One episode from each evaluation lane, all under one version of the weights."""
+    """One episode from each evaluation lane, all under one version of the weights.
+
+    The returns, lengths and `info` have the same meaning as in `Episodes`.
+    """
 
     policy_version: int
     """The version that was scored; -1 for weights that were not published."""

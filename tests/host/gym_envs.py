@@ -10,8 +10,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
 
+from stepstream.replay.store.episodes import EpisodeCursor, EpisodeLog
 from stepstream_proto import tree
 from stepstream_proto.stacks import step_batch
+from stepstream_workers.evaluation import evaluate
 from stepstream_workers.keys import Purpose, lane_keys
 from stepstream_workers.loading.job import Job
 from stepstream_workers.sources import source_of
@@ -70,6 +72,23 @@ def chunks(n, worker=0, **settings):
     with contextlib.closing(source_of(Job(**{"envs": 4, "unroll": 5} | settings), worker)) as source:
         source.start()
         return [step_batch(source.fetch(source.dispatch()), source.layout) for _ in range(n)]
+
+
+def finished(n, **settings):
+    """What a shard reports of a worker's first chunks: the episodes, and the log that has them."""
+    with contextlib.closing(source_of(Job(**{"envs": 4, "unroll": 5} | settings))) as source:
+        source.start()
+        log = EpisodeLog(source.layout, [0])
+        counts = [log.add(source.fetch(source.dispatch())) for _ in range(n)]
+    episodes = log.since(EpisodeCursor())[1]
+    assert sum(counts) == len(episodes.returns)
+    return episodes, log
+
+
+def scores(max_steps, times=1, **settings):
+    """An evaluation worker's scores of the same weights."""
+    with contextlib.closing(source_of(Job(**{"envs": 4, "unroll": 5, "is_eval": True} | settings))) as source:
+        return [evaluate(source, max_steps) for _ in range(times)]
 
 
 def done(step):

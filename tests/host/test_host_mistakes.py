@@ -18,6 +18,7 @@ from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.loading.shipping import pack_job, unpack_job
 from stepstream_workers.playing import player_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 SHARED = Walk()
 
 
@@ -106,10 +107,23 @@ class Module:
         ({"env": changed(spaces.Box(0, 9, (4,), np.uint8))}, "correct the observation_space"),
         ({"env": changed(spaces.Text(9))}, "Text space.*env.obs_to_array"),
         (
-            {"env": changed(step=lambda r: (*r[:4], {"x": 0.5 if r[2] else 0})), "unroll": 99},
+            {"env": changed(step=lambda r: (*r[:4], {"x": 0.5 if r[2] else np.int8(0)})), "unroll": 99},
             r"info\['x'\] is 0.5",
         ),
         (at_the_end(obs=np.ones(1, np.float32)), r"obs is array\(\[1.\].*at first it was float32\[4\]"),
+        (
+            {"env": changed(step=lambda r: (*r[:4], {"x": 2**53 + 1 if r[2] else 0})), "unroll": 99},
+            r"info\['x'\] is 9007199254740993",
+        ),
+        (
+            {"env": changed(step=lambda r: (r[0], None if r[2] else 1, *r[2:])), "unroll": 99},
+            "reward is None",
+        ),
+        ({"env": Walk, "envs": 1024, "envs_is_default": True}, "set workers.envs, for example to 32"),
+        (
+            {"env": lambda: VectorWrapper(gym.vector.AsyncVectorEnv([Walk], shared_memory=False))},
+            "would give a reset as a step",
+        ),
         (at_the_end(obs=None), "obs is None"),
         (
             {
@@ -190,6 +204,20 @@ def test_an_environment_that_refuses_illegal_moves_starts():
             return self.reset()[0], 0.0, False, False, {}
 
     assert (chunks(1, env=Strict)[0].step.act == 7).all()
+
+
+def test_a_flat_mask_keeps_the_first_multi_discrete_action_legal():
+    class Strict(gym.Env):
+        action_space, observation_space = spaces.MultiDiscrete([20, 30]), spaces.Discrete(1)
+
+        def reset(self, **_):
+            return 0, {"action_mask": np.isin(np.arange(50), [7, 29])}
+
+        def step(self, action):
+            assert action.tolist() == [7, 9]
+            return 0, 0.0, False, False, {}
+
+    assert len(chunks(1, env=Strict, policy=acting(([[7, 9]] * 4, None, {})))) == 1
 
 
 def test_an_action_at_a_64_bit_bound_is_in_its_space():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Protocol, runtime_checkable
+
 import numpy as np
 
 from stepstream_proto import tree
@@ -10,11 +12,20 @@ from stepstream_proto.records import Evaluation
 from stepstream_proto.roles import ChunkSource, Pending
 
 
+@runtime_checkable
+class ScoresItself(Protocol):
+    """A source whose scores cannot be summed from its steps."""
+
+    def evaluate(self, max_steps: int) -> Evaluation: ...
+
+
 def evaluate(source: ChunkSource[Pending], max_steps: int) -> Evaluation:
     """The score of each lane's first episode, cut at `max_steps`. Later ones would favour the short.
 
     Every version meets the same random keys, so differences between versions are not luck of the draw.
     """
+    if isinstance(source, ScoresItself):
+        return source.evaluate(max_steps)
     spec, columns = source.layout.spec, source.layout.steps.columns
     returns, lengths = np.zeros((spec.envs, *spec.reward.shape)), np.zeros(spec.envs, np.int32)
     info = tree.map_leaves(lambda leaf: np.zeros((spec.envs, *leaf.shape), leaf.dtype), spec.info)

@@ -10,6 +10,7 @@ from typing import Any
 
 from stepstream_proto import tree
 from stepstream_proto.last_info import small_entries
+from stepstream_proto.spec import Spec
 from stepstream_proto.static import is_numeric
 from stepstream_proto.tree import Tree
 from stepstream_workers.loading.ids import nearest
@@ -60,7 +61,8 @@ def split_info(
             raise JobError(f"env.info names entries, but info is a {type(info).__name__}; make it a dict")
         stored, rest = (info, {}) if job.info is None else ({}, info)
     else:
-        own = {name for name in info if name not in optional or name in replaced}
+        before = Spec.from_data(dict(job.resumed_spec)).info if job.resumed_spec else ()
+        own = {name for name in info if name not in optional or name in replaced or name in before}
         chosen = own if job.info is None else _named(info, job)
         stored = {name: entry for name, entry in info.items() if name in chosen}
         rest = {name: entry for name, entry in info.items() if name not in chosen and _is_numbers(entry)}

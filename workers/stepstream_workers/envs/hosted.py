@@ -53,6 +53,10 @@ class HostEnv:
     spare: list[GymEnv] = dataclasses.field(default_factory=list, repr=False)
     """What the factory has already returned, if anything: enough for taking the sample."""
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.spare, _Spare):
+            object.__setattr__(self, "spare", _Spare(self.spare))
+
     @property
     def name(self) -> str:
         return ids.describe(self.factory)
@@ -95,9 +99,10 @@ class HostEnv:
     def sample(self) -> Sample:
         """What a copy showed in its first steps. That copy is closed, so no lane bears a trace of it."""
         from stepstream_workers.simulators.sample import take_sample  # imports Gymnasium
+        from stepstream_workers.simulators.vectors import close
 
         env = self._wrapped(self.spare.pop()) if self.spare else self.make(1)
-        with contextlib.closing(env):
+        try:
             return take_sample(
                 env,
                 self.name,
@@ -106,6 +111,8 @@ class HostEnv:
                 has_limit=self.max_steps is not None,
                 takes_size=self.takes(SIZE),
             )
+        finally:
+            close(env)
 
     def environment(self) -> Environment:
         """The Environment that stands for it."""
@@ -126,14 +133,27 @@ class HostEnv:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | {"spare": []}
 
     def _wrapped(self, env: GymEnv) -> GymEnv:
-        for wrapper, kwargs in self.wrappers:
-            _check_kind(wrapper, env)
-            if not is_host(env := ids.call(wrapper, env, kwargs=kwargs)):
-                raise JobError(
-                    f"the wrapper {ids.describe(wrapper)} returned a {type(env).__name__}; {self.name} is a "
-                    "host environment, so it must return a gymnasium.Env or VectorEnv"
-                )
-        return env
+        from stepstream_workers.simulators.wrappers import with_true_totals  # imports Gymnasium
+
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(env.close)
+            for wrapper, kwargs in self.wrappers:
+                _check_kind(wrapper, env)
+                if not is_host(env := ids.call(wrapper, env, kwargs=kwargs)):
+                    raise JobError(
+                        f"the wrapper {ids.describe(wrapper)} returned a {type(env).__name__}; {self.name} "
+                        "is a host environment, so it must return a gymnasium.Env or VectorEnv"
+                    )
+            on_failure.pop_all()
+        return with_true_totals(env, self.max_steps)
+
+
+class _Spare(list[GymEnv]):
+    """Environments that recipes share, and that are closed once none is left to take them."""
+
+    def __del__(self) -> None:
+        for env in self:
+            env.close()
 
 
 def is_host(env: object) -> bool:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable
 
 from stepstream_workers.envs.hosted import SIZE, GymEnv, HostEnv
 from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.simulators.fields import Fields
-from stepstream_workers.simulators.stepping import Several, Simulator, Singles
-from stepstream_workers.simulators.vectors import first_lane, simulator_for
+from stepstream_workers.simulators.stepping import FirstLane, Several, Simulator, Singles
+from stepstream_workers.simulators.vectors import close, made_exact, simulator_for
+
+_MOST_UNASKED = 32
 
 log = logging.getLogger("stepstream")
 
@@ -24,8 +27,19 @@ def check_lanes(host: HostEnv, job: Job) -> None:
         )
 
 
-def make_groups(host: HostEnv, fields: Fields, lanes: int, n_groups: int) -> list[Simulator]:
-    """That many simulators, or fewer, which have `lanes` between them."""
+def check_asked_for(host: HostEnv, job: Job) -> None:
+    """Refuses to make as many simulators as the default has lanes of a JAX environment."""
+    if job.envs_is_default and job.envs > _MOST_UNASKED and not job.is_eval:
+        raise JobError(
+            f"{host.name} is a host environment, and the default of workers.envs={job.envs} would make that "
+            "many simulators in each worker; set workers.envs, for example to 32"
+        )
+
+
+def make_groups(
+    host: HostEnv, fields: Fields, lanes: int, n_groups: int, opened: contextlib.ExitStack
+) -> list[Simulator]:
+    """That many simulators, or fewer, which have `lanes` between them. `opened` closes their environments."""
     sample = host.sample
     if sample.why_one_lane and not host.takes(SIZE) and sample.size > 1:
         log.warning(
@@ -36,13 +50,14 @@ def make_groups(host: HostEnv, fields: Fields, lanes: int, n_groups: int) -> lis
     seen: dict[int, GymEnv] = {}
 
     def make(size: int) -> GymEnv:
-        env = host.make(size)
+        env = made_exact(host.make(size)) if sample.is_vector else host.make(size)
         if id(env.unwrapped) in seen:
             raise JobError(
                 f"{host.name} returned the same object twice, but each lane needs its own; make the "
                 "environment inside the factory"
             )
         seen[id(env.unwrapped)] = env.unwrapped
+        opened.callback(close, env)
         return env
 
     units = lanes // sample.lanes_at_a_time
@@ -54,7 +69,7 @@ def _simulator(host: HostEnv, make: Callable[[int], GymEnv], fields: Fields, lan
     sample = host.sample
     if not sample.is_vector or sample.why_one_lane:
         envs = [make(1) for _ in range(lanes)]
-        return Singles(list(map(first_lane, envs)) if sample.is_vector else envs, fields)
+        return Singles(list(map(FirstLane, envs)) if sample.is_vector else envs, fields)
     size = lanes if host.takes(SIZE) else sample.size
     parts = []
     for _ in range(lanes // size):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 
 import jax
 import numpy as np
 
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
+from stepstream_proto.last_info import LATE, LATE_BYTES, SCORE, score_entry, small_entries
 from stepstream_proto.pytrees import Action, Extras, Observation, Params, PolicyState
 from stepstream_proto.spaces import ArraySpace, map_actions
-from stepstream_proto.spec import Spec, reward_spec
+from stepstream_proto.spec import ArraySpec, Spec, reward_spec
 from stepstream_proto.stacks import observations
 from stepstream_proto.tree import Tree
 from stepstream_workers.envs.environment import Environment, unpack
@@ -24,6 +26,9 @@ from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import Context, HostPolicy
 from stepstream_workers.rules import Rules, check_action, widened_state
 from stepstream_workers.simulators.fields import Fields
+from stepstream_workers.simulators.sample import Sample
+
+log = logging.getLogger("stepstream")
 
 
 class HostRules(Rules):
@@ -34,10 +39,17 @@ class HostRules(Rules):
         assert host is not None
         self.host, sample = host, host.sample
         check_lanes(host, job)
+        if job.is_eval and sample.drifting:
+            raise JobError(
+                f"{host.name} cannot be evaluated or played under {sample.drifting}: each copy keeps its own "
+                "running statistics, so a score would not be training's, nor the same twice. Normalise in "
+                "the policy and the learner, with statistics that are part of the weights; or give the "
+                "wrapper fixed ones, and set its update_running_mean to False"
+            )
         super().__init__(job, env)
         with as_job_error():
             reward = reward_spec(sample.reward_shape)
-        info, end_info = map(specs, split_info(sample.info, job))
+        info, end_info = _info_specs(sample, job, reward)
         self.spec = Spec(
             frame=specs(sample.frame),
             act=specs(zero_action(self.space)),
@@ -137,9 +149,34 @@ class HostRules(Rules):
         return dataclasses.replace(spec, extras=specs(extras), policy_state=specs(state))
 
 
+def _info_specs(sample: Sample, job: Job, reward: ArraySpec) -> tuple[Tree, Tree]:
+    """What is kept of `info` with each step, and with each episode's end. An evaluation needs only ends."""
+    info, rest = split_info(sample.info, dataclasses.replace(job, is_eval=False))
+    at_ends = sample.info if job.is_eval else (rest or {}) | {n: sample.info[n] for n in sample.occasional}
+    end_info = specs(small_entries(at_ends)) | {LATE: ArraySpec((LATE_BYTES,), np.dtype(np.uint8))}
+    if sample.has_score:
+        end_info |= specs(score_entry(np.zeros(reward.shape), np.zeros(()), np.False_))
+    if job.is_eval:
+        return {}, end_info
+    info = specs(info)
+    if job.resumed_spec:
+        resumed = Spec.from_data(dict(job.resumed_spec))
+        info, end_info = resumed.info, resumed.end_info or end_info
+    end_info = end_info if job.keeps_end_info else None
+    if sample.has_score and SCORE not in (end_info or ()) and not job.has_fixed_weights:
+        log.warning(
+            "the checkpoint has no room for true scores, so episodes() and stats() sum the learner's "
+            "rewards, life by life; evaluate() gives the true score"
+        )
+    return info, end_info
+
+
 def as_numpy(value: object, name: str) -> Array:
     """An array of what a HostPolicy returned, which may be a PyTorch tensor on any device."""
-    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        value = tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor  # which NumPy lacks
+    array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise JobError(
             f"a HostPolicy has a {type(value).__name__} for {name}; it must be an array of numbers"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -10,20 +11,24 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from stepstream_proto import tree
 from stepstream_proto.builder import ChunkBuilder
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.codec import Array, Buffer
+from stepstream_proto.last_info import Finished, LastInfo, concatenate
 from stepstream_proto.pytrees import Params
+from stepstream_proto.records import Evaluation
 from stepstream_workers import device
 from stepstream_workers.deal import deal_of
 from stepstream_workers.envs.environment import Environment
 from stepstream_workers.host.agents import Agent, JaxAgent, NumpyAgent, Seen, acting_program
-from stepstream_workers.host.lanes import make_groups
+from stepstream_workers.host.lanes import check_asked_for, make_groups
+from stepstream_workers.host.own_globals import OwnGlobals, seed_globals
 from stepstream_workers.host.rules import HostRules
 from stepstream_workers.keys import Purpose, episode_seeds
 from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import HostPolicy
-from stepstream_workers.simulators.stepping import Simulator
+from stepstream_workers.simulators.stepping import UNSEEDED, Simulator
 from stepstream_workers.source import Source
 
 _NO_STATE = np.empty(0, np.uint8)
@@ -62,7 +67,10 @@ class HostSource(Source[LazyChunk]):
     rules: HostRules
 
     def __init__(self, job: Job, worker: int, env: Environment) -> None:
-        super().__init__(HostRules(job, env), worker)
+        self._globals, self._opened = OwnGlobals(), contextlib.ExitStack()
+        with self._globals:
+            seed_globals(job.seed)
+            super().__init__(HostRules(job, env), worker)
         self._is_numpy = isinstance(self.rules.policy, HostPolicy)
         self._weights = self._placed(self.rules.weights)
         self.on_cpu = True  # whatever runs the policy, this thread makes the chunk
@@ -73,6 +81,8 @@ class HostSource(Source[LazyChunk]):
         """What each group last saw. Empty until the lanes have been reset."""
         self._t = 0
         """The next step of the open chunk."""
+        self._cut_at = -1
+        """In an evaluation, the number of the step that truncates every lane."""
 
     @property
     def state_bytes(self) -> int:
@@ -82,18 +92,18 @@ class HostSource(Source[LazyChunk]):
         """Makes the environments, and compiles the policy."""
         if self._groups:
             return
-        rules, start = self.rules, 0
-        overlaps = (
-            rules.host.sample.in_background or jax.default_backend() != "cpu" or device.own_threads() > 1
-        )
-        n_groups = 2 if overlaps and not self._is_numpy else 1
-        for simulator in make_groups(rules.host, rules.fields, self.job.envs, n_groups):
-            lanes = slice(start, start := start + simulator.lanes)
-            self._groups.append(_Group(lanes, simulator, self._agent(lanes)))
+        rules, start, groups = self.rules, 0, []
+        check_asked_for(rules.host, self.job)
+        with self._globals, contextlib.ExitStack() as opened:
+            seed_globals(self.job.seed, self.worker)
+            for simulator in make_groups(rules.host, rules.fields, self.job.envs, self._n_groups(), opened):
+                lanes = slice(start, start := start + simulator.lanes)
+                groups.append(_Group(lanes, simulator, self._agent(lanes)))
+            self._groups, self._opened = groups, opened.pop_all()
 
     def start(self, seq: int = 0) -> None:
         self.compile()
-        self.seq, self.streak, self._t, self._seen = seq, 0, 0, []
+        self.seq, self.streak, self._t, self._seen, self._cut_at = seq, 0, 0, [], -1
         self._builder = ChunkBuilder(self.layout)
 
     def resume(self, state: ResumeState) -> None:
@@ -118,9 +128,37 @@ class HostSource(Source[LazyChunk]):
         self._look_for_nan(pending.chunk)
         return pending.chunk
 
+    def evaluate(self, max_steps: int) -> Evaluation:
+        """The score of each lane's first game, which is truncated at `max_steps`."""
+        self.start()
+        reader, parts = LastInfo(self.layout), list[Finished]()
+        running, self._cut_at = np.ones(self.spec.envs, bool), max_steps - 1
+        while running.any():
+            chunk = self.fetch(self.dispatch())
+            parts.append(reader.read(chunk, self._cut_at - chunk.seq * self.spec.unroll))
+            running[parts[-1].lanes] = False
+        returns, lengths, lanes = map(np.concatenate, zip(*(part[:3] for part in parts), strict=True))
+        info = concatenate([reader.info(p.info, p.late) for p in parts], [len(p.lanes) for p in parts])
+        first = np.unique(lanes, return_index=True)[1]
+        info = tree.map_leaves(lambda leaf: leaf[first], info)
+        return Evaluation(self.policy_version, returns[first], lengths[first], info)
+
     def close(self) -> None:
-        while self._groups:
-            self._groups.pop().simulator.close()
+        """Closes every environment, even if one raises. Starting again makes new ones."""
+        self._groups, self._seen = [], []
+        with self._globals:
+            self._opened.close()
+
+    def _n_groups(self) -> int:
+        """Two if the policy can act while the environments step, and the steps may depend on that.
+
+        A VectorEnv may share a generator among its lanes, and a product's rounding may follow the batch's
+        size. So the number of cores has no say for a vector, or in a job that must repeat.
+        """
+        sample = self.rules.host.sample
+        has_cores = device.own_threads() > 1 and not (sample.is_vector or self.job.repeatable)
+        overlaps = sample.in_background or has_cores or jax.default_backend() != "cpu"
+        return 2 if overlaps and not self._is_numpy else 1
 
     def _agent(self, lanes: slice) -> Agent:
         if self._is_numpy:
@@ -145,11 +183,15 @@ class HostSource(Source[LazyChunk]):
         """Takes the open chunk's steps up to `stop`, in every lane."""
         keys = self._keys.get(self.worker, seq * self.spec.unroll, self.spec.unroll + 1)
         seeds = episode_seeds(keys[: stop + 1], self.spec.envs)
-        if not self._seen:
-            self._seen = [self._reset(group, seeds[self._t, group.lanes]) for group in self._groups]
-        turns = (self._turns(index, weights, seq, keys, seeds) for index in range(len(self._groups)))
-        for _ in itertools.zip_longest(*turns):
-            pass
+        with self._globals:
+            if not self._seen:
+                seed_globals(*keys[self._t, Purpose.STEP].tolist())
+                self._seen = [self._reset(group, seeds[self._t, group.lanes]) for group in self._groups]
+            if self.rules.host.sample.loads_to_seed:
+                seeds[:] = UNSEEDED
+            turns = (self._turns(index, weights, seq, keys, seeds) for index in range(len(self._groups)))
+            for _ in itertools.zip_longest(*turns):
+                pass
         self._t = stop
 
     def _reset(self, group: _Group, seeds: Array) -> Seen:
@@ -175,7 +217,8 @@ class HostSource(Source[LazyChunk]):
             simulator.send(acted.action)
             if simulator.in_background:
                 yield
-            results = simulator.receive(None if limit is None else builder.lengths[lanes] >= limit - 1)
+            most = 0 if seq * self.spec.unroll + t == self._cut_at else limit
+            results = simulator.receive(None if most is None else builder.lengths[lanes] >= most - 1)
             if with_state:
                 builder.add_policy_state(place, lanes, acted.state)
             ended = builder.add(t, lanes, acted.action_leaves, acted.extras, results)

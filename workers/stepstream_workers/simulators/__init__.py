@@ -4,6 +4,7 @@
     fields    from what an environment returns to a chunk's leaves
     stepping  some lanes' environments behind one interface, whichever way they reset
     vectors   which simulator suits a VectorEnv
+    wrappers  what a worker must know of wrappers, and what it slips in between them
 
 Importing any of these modules imports Gymnasium.
 """

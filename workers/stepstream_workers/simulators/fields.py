@@ -5,11 +5,11 @@ Every value is copied at once, since an environment may write its next one into 
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import logging
 import operator
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
 import gymnasium
 import numpy as np
@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 from stepstream_proto import tree
 from stepstream_proto.builder import Leaves, Results
 from stepstream_proto.codec import Array
+from stepstream_proto.last_info import LATE, MAX_NUMBERS, SCORE, blank, late_text, small_entries
 from stepstream_proto.spec import ArraySpec, Spec
 from stepstream_proto.tree import Tree
 from stepstream_workers.loading.job import JobError
@@ -27,6 +28,10 @@ NUMERIC = "biuf"
 """The kinds of dtype that are stored."""
 _HOLDS = {bool: "biuf", int: "iuf", float: "f"}
 """The kinds of dtype that take a Python number unchanged, or raise."""
+_EXACT = 2**53
+_NO_ROOM = np.empty(0, np.uint8)
+
+log = logging.getLogger("stepstream")
 
 
 class Fields:
@@ -39,6 +44,10 @@ class Fields:
         """An observation's spec, if it is one array that is stored as it comes."""
         self.has_agents = bool(spec.agents)
         self.has_info = bool(self._info)
+        self._step_keys = {keys for keys, _ in self._info}
+        self._late_paths: set[Keys] = set()
+        """Of all that it has put in LATE, which is bounded since an environment may make up names."""
+        self._has_warned = False
 
     def frames(self, lanes: int) -> list[Array]:
         """Room for one frame of each lane."""
@@ -62,7 +71,7 @@ class Fields:
     def rewards(self, given: ArrayLike, lanes: tuple[int, ...] = ()) -> Array:
         """One lane's reward, or that many lanes', in the stored shape. It is never broadcast."""
         array, shape = np.asarray(given), lanes + self._reward.shape
-        if array.squeeze().shape != tuple(n for n in shape if n != 1) or array.dtype.kind not in NUMERIC:
+        if not _has_shape(array, shape) or array.dtype.kind not in NUMERIC:
             raise _changed("the reward", (), given, self._reward)
         return array.reshape(shape)
 
@@ -78,46 +87,103 @@ class Fields:
         for row, lane in enumerate(range(len(each)) if lanes is None else lanes):
             self.put_frame(frame, row, each[lane])
 
-    def put_info(self, results: Results, lane: int, info: Tree) -> None:
-        self._put(results.info, self._info, lane, info)
-
-    def put_end_info(self, results: Results, lane: int, info: Tree) -> None:
-        """Takes an episode's last `info`. An entry that has changed its form is 0."""
-        for leaf, (keys, spec) in zip(results.end_info, self._end_info, strict=True):
-            with contextlib.suppress(KeyError, TypeError):
-                if not _store(leaf, lane, entry(info, keys), spec):
-                    leaf[lane] = 0
+    def put_info(self, results: Results, at: int | slice, info: Tree) -> None:
+        """Takes one lane's `info`, or a VectorEnv's for all lanes."""
+        for leaf, (keys, spec) in zip(results.info, self._info, strict=True):
+            if (value := _lookup(info, keys)) is not None and not _store(leaf, at, value, spec):
+                raise _changed("info", keys, value, spec, ", or leave it out of env.info")
 
     def put_infos(self, results: Results, infos: Tree) -> None:
         """Takes a VectorEnv's `info`, in which each entry has a row for each lane; or a list, by lane."""
         for lanes, info in enumerate(infos) if isinstance(infos, list) else [(slice(None), infos)]:
-            self._put(results.info, self._info, lanes, info)
+            self.put_info(results, lanes, info)
 
-    def _put(self, leaves: Leaves, specs: list[tuple[Keys, ArraySpec]], at: int | slice, info: Tree) -> None:
-        for leaf, (keys, spec) in zip(leaves, specs, strict=True):
-            try:
-                value = entry(info, keys)
-            except (KeyError, TypeError):
+    def put_end_info(self, results: Results, lane: int, info: Tree) -> None:
+        """Takes an episode's last `info`. An entry that no column holds goes into LATE."""
+        info = info if self._end_info and isinstance(info, Mapping) else {}
+        stored, late = self._step_keys, _NO_ROOM
+        for leaf, (keys, spec) in zip(results.end_info, self._end_info, strict=True):
+            if keys == (LATE,):
+                late = leaf[lane]
+            elif (value := _lookup(info, keys)) is not None and _store(leaf, lane, value, spec):
+                stored = stored | {keys}
+            else:
+                leaf[lane] = blank(spec.dtype)
+        if rest := {name: value for name, value in info.items() if (name,) not in stored and name != SCORE}:
+            self._put_late(late, small_entries(numbers(rest)), stored)
+
+    def _put_late(self, room: Array, entries: dict[str, Tree], stored: set[Keys]) -> None:
+        text = b""
+        for name, value in entries.items():
+            if (paths := {keys for keys, _ in keyed(value, (name,))}) <= stored:
                 continue
-            if not _store(leaf, at, value, spec):
-                raise _changed("info", keys, value, spec, ", or leave it out of env.info")
+            more = late_text(name, value)
+            if len(text + more) <= len(room) and len(self._late_paths | paths) <= MAX_NUMBERS:
+                text += more
+                self._late_paths |= paths
+            elif not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "episodes have no room for info[%r], which the first step lacked or had in another form; "
+                    "give it from the first step on, or name it in env.info, in a new run",
+                    name,
+                )
+        room[: len(text)] = np.frombuffer(text, np.uint8)
+
+
+def numbers(info: Mapping[Tree, Tree], named: Container[str] = ()) -> dict[str, Tree]:
+    """The entries that are numbers, as arrays. A list often changes its length, so it must be `named`.
+
+    A plain integer becomes a float64, since a sum that starts as 0 may go on to 0.5.
+    """
+    found: dict[str, Tree] = {}
+    for name, value in info.items():
+        if not isinstance(name, str):
+            continue
+        if isinstance(value, Mapping):
+            found |= {name: inner} if (inner := numbers(value)) else {}
+        elif isinstance(value, int | float | np.generic | np.ndarray) or (
+            name in named and isinstance(value, list | tuple)
+        ):
+            array = np.asarray(value)
+            is_plain = array.dtype == np.int64 and not isinstance(value, np.ndarray) and _is_exact(array)
+            found |= {name: array.astype(float) if is_plain else array} if array.dtype.kind in NUMERIC else {}
+    return found
 
 
 def _store(leaf: Array, at: int | slice, value: Tree, spec: ArraySpec) -> bool:
     """Writes one lane's value, or several lanes'. Returns False if it would be broadcast, cut or wrapped."""
-    kinds = _HOLDS.get(type(value))
+    kinds, shape = _HOLDS.get(type(value), ""), spec.shape if isinstance(at, int) else leaf.shape
     try:
-        if kinds is not None and spec.dtype.kind in kinds and not spec.shape:
+        if spec.dtype.kind in kinds and not shape and (type(value) is not int or abs(value) <= _EXACT):
             leaf[at] = value
             return True
         array = np.asarray(value)
-        if array.shape != (spec.shape if isinstance(at, int) else leaf.shape) or array.dtype.kind in "USc":
+        if not _has_shape(array, shape) or array.dtype.kind in "USc":
             return False
-        leaf[at] = array
+        leaf[at] = array = array.reshape(shape)
     except (TypeError, ValueError, OverflowError):
         return False
-    is_rounded = spec.dtype.kind == "f" and array.dtype.kind != "O"
-    return array.dtype == spec.dtype or is_rounded or np.array_equal(leaf[at], array)
+    if spec.dtype.kind == "f" and array.dtype.kind in NUMERIC:
+        return array.dtype.kind == "f" or _is_exact(array)
+    return array.dtype == spec.dtype or np.array_equal(leaf[at], array)
+
+
+def _has_shape(array: Array, shape: tuple[int, ...]) -> bool:
+    """Axes of length 1 do not count, so a number and an array of one are the same."""
+    return array.shape == shape or array.squeeze().shape == tuple(n for n in shape if n != 1)
+
+
+def _is_exact(integers: Array) -> bool:
+    """Whether a float64 holds each of them."""
+    return not integers.size or -_EXACT <= int(integers.min()) <= int(integers.max()) <= _EXACT
+
+
+def _lookup(info: Tree, keys: Keys) -> Tree:
+    try:
+        return entry(info, keys)
+    except (KeyError, TypeError, IndexError):
+        return None
 
 
 def _changed(name: str, keys: Keys, value: Tree, spec: ArraySpec, other_fix: str = "") -> JobError:

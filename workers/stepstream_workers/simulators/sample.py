@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import copy
 import fnmatch
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import gymnasium
 import numpy as np
 
 from stepstream_proto import tree
+from stepstream_proto.last_info import SCORE
 from stepstream_proto.spaces import Space, as_space
 from stepstream_proto.spec import MASK_NAME
 from stepstream_proto.tree import Tree
 from stepstream_workers.envs.environment import unpack
 from stepstream_workers.loading.job import JobError, as_job_error
-from stepstream_workers.simulators.fields import NUMERIC
+from stepstream_workers.simulators.fields import NUMERIC, numbers
 from stepstream_workers.simulators.stepping import FirstLane, runs_in_background
 from stepstream_workers.simulators.vectors import why_one_lane
+from stepstream_workers.simulators.wrappers import has_attribute, running_statistics
 
-_SEARCH_STEPS = 10_000
-"""How long it plays to find an entry of `info` that `env.info` names, if no episode ends before."""
+_SEARCH_STEPS, _SEARCH_EPISODES = 10_000, 20
+"""How long it plays to find an entry of `info` that `env.info` names. A game may be several episodes."""
 
 
 class Sample(NamedTuple):
@@ -34,14 +36,22 @@ class Sample(NamedTuple):
     reward_shape: tuple[int, ...]
     info: dict[str, Tree]
     """The entries that are numbers, as arrays."""
-    is_vector: bool = False
-    size: int = 1
+    occasional: frozenset[str]
+    """Those that the first step lacked."""
+    has_score: bool
+    """Whether its `info` gives a true score, apart from the rewards."""
+    drifting: str | None
+    """The wrapper whose running statistics would make a score depend on all earlier steps, if any."""
+    loads_to_seed: bool
+    """Whether a seed makes it load its game anew, as Gymnasium's Atari environments do."""
+    is_vector: bool
+    size: int
     """How many lanes the copy had."""
-    lanes_at_a_time: int = 1
+    lanes_at_a_time: int
     """A worker's lanes must be a multiple of this."""
-    why_one_lane: str | None = None
+    why_one_lane: str | None
     """Why only one lane of each VectorEnv can be used, if so."""
-    in_background: bool = False
+    in_background: bool
     """Whether it can step while the policy acts."""
 
 
@@ -74,28 +84,55 @@ def take_sample(
     obs, given = unpack("env.reset", env.reset(seed=0), "obs, info")
     frame = _frame(convert, env.observation_space, obs)
     (actions := copy.deepcopy(env.action_space)).seed(0)
-    info: dict[str, Tree] = {}
+    first, info, episodes = None, dict[str, Tree](), 0
     for _ in range(_SEARCH_STEPS):
         action = _legal_action(actions, obs, given)
         stepped = unpack("env.step", env.step(action), "obs, reward, terminated, truncated, info")
         obs, reward, terminated, truncated, given = stepped
         _check_step(frame, _frame(convert, env.observation_space, obs), reward, terminated, truncated)
-        info = _numbers(given if isinstance(given, Mapping) else {}, wanted) | info
-        if terminated or truncated or all(each in info or fnmatch.filter(info, each) for each in wanted):
+        info = copy.deepcopy(numbers(given if isinstance(given, Mapping) else {}, wanted)) | info
+        first = frozenset(info) if first is None else first
+        episodes += bool(terminated or truncated)
+        if episodes == _SEARCH_EPISODES or all(each in info or fnmatch.filter(info, each) for each in wanted):
             break
+        if terminated or truncated:
+            obs, given = env.reset(seed=None)
     why = why_one_lane(made, has_limit) if is_vector else None
-    size = made.num_envs if is_vector else 1
-    at_a_time = 1 if why or takes_size else size
-    in_background = not why and runs_in_background(made)
-    return Sample(space, frame, np.shape(reward), info, is_vector, size, at_a_time, why, in_background)
+    size, has_score = made.num_envs if is_vector else 1, info.pop(SCORE, None) is not None
+    drifting = None
+    if running_statistics(made, "obs_rms"):
+        drifting = "NormalizeObservation"
+    elif running_statistics(made, "return_rms") and not has_score:
+        drifting = "NormalizeReward"
+    return Sample(
+        space=space,
+        frame=frame,
+        reward_shape=np.shape(reward),
+        info=info,
+        occasional=frozenset(info.keys() - (first or ())),
+        has_score=has_score,
+        drifting=drifting,
+        loads_to_seed=has_attribute(made, "load_game"),
+        is_vector=is_vector,
+        size=size,
+        lanes_at_a_time=1 if why or takes_size else size,
+        why_one_lane=why,
+        in_background=not why and runs_in_background(made),
+    )
 
 
 def _legal_action(space: gymnasium.Space, *holders: Tree) -> Tree:
     """A random action, within the `action_mask` of the observation or the `info`, if either has one."""
-    if isinstance(space, gymnasium.spaces.Discrete):
-        for holder in holders:
-            if isinstance(holder, Mapping) and np.shape(mask := holder.get(MASK_NAME, 0)) == (space.n,):
-                return space.sample((np.asarray(mask) != 0).astype(np.int8))
+    for holder in holders:
+        mask = holder.get(MASK_NAME) if isinstance(holder, Mapping) else None
+        if not isinstance(mask, np.ndarray | list):
+            continue
+        if isinstance(space, gymnasium.spaces.Discrete) and np.shape(mask) == (space.n,):
+            return space.sample(np.not_equal(mask, 0).astype(np.int8))
+        is_flat = isinstance(space, gymnasium.spaces.MultiDiscrete) and len(space.shape) == 1
+        if is_flat and np.size(mask) == space.nvec.sum():
+            allowed = np.not_equal(mask, 0).astype(np.int8).ravel()
+            return space.sample(tuple(np.split(allowed, space.nvec.cumsum()[:-1])))
     return space.sample()
 
 
@@ -147,23 +184,8 @@ def _check_step(first: Tree, frame: Tree, reward: Tree, terminated: Tree, trunca
             "with one for each agent"
         )
     for name, flag in (("terminated", terminated), ("truncated", truncated)):
-        if np.shape(flag) or np.asarray(flag).dtype.kind not in NUMERIC:
+        if np.size(flag) != 1 or np.asarray(flag).dtype.kind not in NUMERIC:
             raise JobError(
                 f"env.step returned {flag!r} for {name}; it must be one bool, since a lane is one game and "
                 "ends as a whole"
             )
-
-
-def _numbers(info: Mapping[object, object], named: Container[str] = ()) -> dict[str, Tree]:
-    """The entries that are numbers, as arrays. A list often changes its length, so it must be `named`."""
-    found: dict[str, Tree] = {}
-    for name, value in info.items():
-        if not isinstance(name, str):
-            continue
-        if isinstance(value, Mapping):
-            found |= {name: inner} if (inner := _numbers(value)) else {}
-        elif isinstance(value, int | float | np.generic | np.ndarray) or (
-            name in named and isinstance(value, list | tuple)
-        ):
-            found |= {name: array} if (array := np.array(value)).dtype.kind in NUMERIC else {}
-    return found

@@ -23,6 +23,8 @@ from stepstream_proto.tree import Tree
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.simulators.fields import Fields, lane_info, own_actions
 
+UNSEEDED = -1
+"""In place of a seed: the episode goes on with its environment's own random numbers."""
 _NUMBERS = float, int, np.floating, np.integer
 
 
@@ -49,25 +51,18 @@ class Simulator(abc.ABC):
     def receive(self, at_limit: Array | None) -> Results:
         """The step's results. It truncates the lanes that `at_limit` marks, whatever they say."""
 
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Closes the environments."""
-
 
 class Singles(Simulator):
-    """One `gymnasium.Env` for each lane, stepped in turn. Every episode is seeded.
+    """One `gymnasium.Env` for each lane, stepped in turn."""
 
-    `owner` is kept alive: a vector that they were taken from, which might close them as it is collected.
-    """
-
-    def __init__(self, envs: Sequence[gymnasium.Env], fields: Fields, owner: VectorEnv | None = None) -> None:
-        self.lanes, self._envs, self._fields, self._owner = len(envs), envs, fields, owner
+    def __init__(self, envs: Sequence[gymnasium.Env], fields: Fields) -> None:
+        self.lanes, self._envs, self._fields = len(envs), envs, fields
         self._steps, self._space = [env.step for env in envs], envs[0].action_space
         self._batched = batch_space(self._space, self.lanes)
 
     def begin(self, ended: Array, seeds: Array) -> Leaves:
         frame = self._fields.frames(len(ended))
-        for row, (lane, seed) in enumerate(zip(ended.tolist(), seeds.tolist(), strict=True)):
+        for row, (lane, seed) in enumerate(zip(ended.tolist(), _each(seeds), strict=True)):
             self._fields.put_frame(frame, row, self._envs[lane].reset(seed=seed)[0])
         return frame
 
@@ -90,13 +85,9 @@ class Singles(Simulator):
             if has_info:
                 fields.put_info(results, lane, info)
             if is_terminated or is_truncated or limits[lane]:
-                terminated[lane], truncated[lane] = is_terminated, is_truncated or limits[lane]
+                terminated[lane], truncated[lane] = bool(is_terminated), bool(is_truncated or limits[lane])
                 fields.put_end_info(results, lane, info)
         return results
-
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
 
 
 class Masked(Simulator):
@@ -114,7 +105,7 @@ class Masked(Simulator):
     def begin(self, ended: Array, seeds: Array) -> Leaves:
         mask, by_lane = np.zeros(self.lanes, bool), np.zeros(self.lanes, seeds.dtype)
         mask[ended], by_lane[ended] = True, seeds
-        seed = by_lane.tolist() if has_sub_envs(self._env) else None
+        seed = _each(by_lane) if has_sub_envs(self._env) else None
         return self._frames(self._env.reset(seed=seed, options={"reset_mask": mask})[0], ended)
 
     def send(self, actions: Tree) -> None:
@@ -127,15 +118,15 @@ class Masked(Simulator):
         stepped = self._halves[1]() if self.in_background else self._env.step(self._actions)
         obs, rewards, results.terminated[:], results.truncated[:], infos = stepped
         results.reward[...] = fields.rewards(rewards, (self.lanes,))
-        if at_limit is not None:
-            results.truncated[at_limit] = True
         fields.put_frames(results.frame, self._env.observation_space, obs, None)
         fields.put_infos(results, infos)
-        self._finish_ends(results, np.flatnonzero(results.terminated | results.truncated), infos)
+        ended = results.terminated | results.truncated
+        self._finish_ends(results, np.flatnonzero(ended), infos)
+        if at_limit is not None:
+            results.truncated[at_limit] = True
+            for lane in np.flatnonzero(at_limit & ~ended).tolist():
+                fields.put_end_info(results, lane, lane_info(infos, lane))
         return results
-
-    def close(self) -> None:
-        self._env.close(**{"terminate": True} if isinstance(self._env.unwrapped, AsyncVectorEnv) else {})
 
     def _finish_ends(self, results: Results, ended: Array, infos: Tree) -> None:
         for lane in ended.tolist():
@@ -156,10 +147,10 @@ class SameStep(Masked):
     """A VectorEnv that resets within the step that ends an episode, and puts that step's values in `info`."""
 
     def begin(self, ended: Array, seeds: Array) -> Leaves:
-        return self._first_frames
+        return [leaf[ended] for leaf in self._next_frames]
 
     def _finish_ends(self, results: Results, ended: Array, infos: Tree) -> None:
-        self._first_frames = [leaf[ended] for leaf in results.frame]
+        self._next_frames = [leaf.copy() for leaf in results.frame] if ended.size else results.frame
         for lane in ended.tolist():
             obs, info = final_values(infos, lane)
             self._fields.put_frame(results.frame, lane, obs)
@@ -197,10 +188,6 @@ class Several(Simulator):
         each = [part.receive(None if at_limit is None else at_limit[lanes]) for part, lanes in self._parts]
         return Results._make(tree.map_leaves(lambda *leaves: np.concatenate(leaves), *each))
 
-    def close(self) -> None:
-        for part, _ in self._parts:
-            part.close()
-
 
 class FirstLane:
     """A VectorEnv's first lane, as a single environment. Other lanes copy its actions, and are ignored."""
@@ -209,8 +196,8 @@ class FirstLane:
         self._env, self._mode = env, autoreset_mode(env)
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
 
-    def reset(self, *, seed: int) -> tuple[Tree, dict[str, Tree]]:
-        seeds = as_seed(self._env, np.full(self._env.num_envs, seed))
+    def reset(self, *, seed: int | None) -> tuple[Tree, dict[str, Tree]]:
+        seeds = None if seed is None else as_seed(self._env, np.full(self._env.num_envs, seed))
         return self._first(self._env.reset(seed=seeds)[0]), {}
 
     def step(self, action: Tree) -> tuple[Tree, ...]:
@@ -223,9 +210,6 @@ class FirstLane:
         elif not ended[0] and ended.any() and self._mode is AutoresetMode.DISABLED:
             env.reset(options={"reset_mask": ended})
         return obs, reward[0], terminated[0], truncated[0], info
-
-    def close(self) -> None:
-        self._env.close()
 
     def _first(self, obs: Tree) -> Tree:
         return next(iter(iterate(self._env.observation_space, obs)))
@@ -251,10 +235,10 @@ def is_atari(env: object) -> bool:
     return isinstance(env, getattr(sys.modules.get("ale_py"), "AtariVectorEnv", ()))
 
 
-def as_seed(env: VectorEnv, seeds: Array) -> list[int] | Array | int:
+def as_seed(env: VectorEnv, seeds: Array) -> list[int | None] | Array | int:
     """A seed for each lane, as this VectorEnv takes them. One that has a single generator gets the first."""
     if has_sub_envs(env):
-        return list(seeds.tolist())
+        return _each(seeds)
     return seeds if is_atari(env.unwrapped) else int(seeds[0])
 
 
@@ -271,6 +255,10 @@ def final_values(infos: Tree, lane: int) -> tuple[Tree, dict[str, Tree]]:
         )
     last = info.pop("final_info", {})
     return final, info | last
+
+
+def _each(seeds: Array) -> list[int | None]:
+    return [None if seed == UNSEEDED else seed for seed in seeds.tolist()]
 
 
 def _joined(frames: Sequence[Leaves]) -> Leaves:

@@ -1,8 +1,15 @@
-"""Which simulator suits a VectorEnv.
+"""Which simulator suits a VectorEnv, so that every autoreset mode gives the same exact steps.
 
-In NEXT_STEP mode a lane spends a step on its reset, while the others go on. Lanes must stay in step, so the
-reset is done at once through `reset_mask`, where that is known to work. Elsewhere each lane gets a copy of
-its own, which can be reset whole.
+    The factory returns            Ended lanes are reset          Seeded
+    a bare Sync- or AsyncVectorEnv at once, by the worker         each episode
+    another, in DISABLED mode      through `reset_mask`           each episode over one of those; else once
+    another, in SAME_STEP mode     by itself, with `final_obs`    once
+    another, in NEXT_STEP mode     through `reset_mask`           as in DISABLED mode
+
+In NEXT_STEP mode a lane would spend a step on its reset while the others go on, so the reset is done at once.
+That works for Gymnasium's and ALE's vectors, unless a wrapper has a `reset` of its own: the vector
+RecordEpisodeStatistics would clear every lane's totals. Then each lane gets a copy of its own, which can be
+reset whole. So does a SAME_STEP vector whose episodes the worker may cut.
 """
 
 from __future__ import annotations
@@ -10,7 +17,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import gymnasium
 from gymnasium.vector import (
@@ -23,18 +30,22 @@ from gymnasium.vector import (
 )
 
 from stepstream_proto.tree import Tree
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.simulators.fields import Fields
 from stepstream_workers.simulators.stepping import (
-    FirstLane,
     Masked,
     SameStep,
     Simulator,
     Singles,
     autoreset_mode,
+    has_sub_envs,
     is_atari,
 )
+from stepstream_workers.simulators.wrappers import layers
 
 _STATELESS_RESETS = VectorWrapper.reset, VectorObservationWrapper.reset
+_STEP_WAIT_S = 5
+"""How long closing waits for a step that has begun."""
 
 log = logging.getLogger("stepstream")
 
@@ -46,42 +57,51 @@ def why_one_lane(env: VectorEnv, has_limit: bool) -> str | None:
         return None
     if mode is AutoresetMode.SAME_STEP:
         return "env.max_episode_steps cannot reset single lanes in SAME_STEP mode" if has_limit else None
-    # Without shared memory, an AsyncVectorEnv resets a lane again although it has been reset.
-    is_masked = base.shared_memory if isinstance(base, AsyncVectorEnv) else isinstance(base, SyncVectorEnv)
-    if not (is_masked or is_atari(base)):
+    if isinstance(base, AsyncVectorEnv) and not base.shared_memory:
+        raise JobError(
+            "under a wrapper, an AsyncVectorEnv without shared memory would give a reset as a step; make it "
+            "with autoreset_mode=AutoresetMode.DISABLED"
+        )
+    if not (has_sub_envs(base) or is_atari(base)):
         return f"{type(base).__name__} cannot reset single lanes in NEXT_STEP mode"
-    for wrapper in _wrappers(env):
+    for wrapper in layers(env):
         if type(wrapper).reset not in _STATELESS_RESETS:
             return f"{type(wrapper).__name__} cannot reset single lanes in NEXT_STEP mode"
     return None
 
 
-def simulator_for(env: VectorEnv, fields: Fields) -> Simulator:
-    """The simulator of a VectorEnv whose lanes can all be used."""
-    mode = autoreset_mode(env)
-    if type(env) is SyncVectorEnv:
-        return Singles(env.envs, fields, owner=env)
+def made_exact(env: VectorEnv) -> VectorEnv:
+    """The vector, or one in its place, in which no reset overwrites a final value or counts as a step."""
+    base, mode = env.unwrapped, autoreset_mode(env)
     if type(env) is AsyncVectorEnv:
         is_ready = mode is AutoresetMode.DISABLED or (mode is AutoresetMode.NEXT_STEP and env.shared_memory)
-        return Masked(env if is_ready else _remade(env, env.env_fns, AutoresetMode.DISABLED), fields)
-    return SameStep(_keeping_finals(env), fields) if mode is AutoresetMode.SAME_STEP else Masked(env, fields)
-
-
-def first_lane(env: VectorEnv) -> FirstLane:
-    """The single environment that stands for a VectorEnv of which only one lane can be used."""
-    return FirstLane(_keeping_finals(env) if autoreset_mode(env) is AutoresetMode.SAME_STEP else env)
-
-
-def _keeping_finals(env: VectorEnv) -> VectorEnv:
-    """The same SAME_STEP vector, whose `final_obs` a reset cannot overwrite."""
-    base = env.unwrapped
+        return env if is_ready else _remade(env, env.env_fns, AutoresetMode.DISABLED)
+    if mode is not AutoresetMode.SAME_STEP or type(env) is SyncVectorEnv:
+        return env
     if isinstance(base, SyncVectorEnv):
         base.envs = list(map(_KeepsFinal, base.envs))
-    elif type(base) is AsyncVectorEnv and base is not env:
-        [*_, innermost] = _wrappers(env)
+    elif type(base) is AsyncVectorEnv:
+        [*_, innermost] = layers(env)
         makers = [functools.partial(_make_keeping_final, make) for make in base.env_fns]
         innermost.env = _remade(base, makers, AutoresetMode.SAME_STEP)
     return env
+
+
+def simulator_for(env: VectorEnv, fields: Fields) -> Simulator:
+    """The simulator of a VectorEnv that has been `made_exact`, and whose lanes can all be used."""
+    if type(env) is SyncVectorEnv:
+        return Singles(env.envs, fields)
+    return (SameStep if autoreset_mode(env) is AutoresetMode.SAME_STEP else Masked)(env, fields)
+
+
+def close(env: gymnasium.Env | VectorEnv) -> None:
+    """Closes any environment. An AsyncVectorEnv's processes close theirs, unless one has died or hangs."""
+    if not isinstance(base := env.unwrapped, AsyncVectorEnv):
+        env.close()
+    elif all(process.is_alive() for process in base.processes):
+        env.close(timeout=_STEP_WAIT_S)
+    else:
+        env.close(terminate=True)
 
 
 class _KeepsFinal(gymnasium.Wrapper):  # type: ignore[misc]
@@ -107,9 +127,3 @@ def _remade(
     env.close()
     names = "shared_memory", "copy", "context", "daemon", "worker", "observation_mode"
     return AsyncVectorEnv(makers, autoreset_mode=mode, **{name: getattr(env, name) for name in names})
-
-
-def _wrappers(env: VectorEnv) -> Iterator[VectorWrapper]:
-    while isinstance(env, VectorWrapper):
-        yield env
-        env = env.env

@@ -313,12 +313,12 @@ class Shard(abc.ABC):
         assert self.table is not None
         account, chunks = self.accounts[worker], self.table.index(worker)
         for chunk in chunks:
-            self.table.episodes.add(chunk)
+            episodes = self.table.episodes.add(chunk)
             self.next_seqs[worker] = chunk.seq + 1
             if chunk.seq >= account.head:  # or an earlier process counted it
                 account.head, account.produced = chunk.seq + 1, max(account.produced, chunk.seq + 1)
                 account.stored += 1
-                account.episodes += chunk.n_ends
+                account.episodes += episodes
         self.table.release(worker)
         if chunks and self._reservers[worker].renew(account, time.monotonic()):
             self.ask_for_record()

@@ -13,7 +13,7 @@ import numpy as np
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
-from stepstream_proto.last_info import LastInfo
+from stepstream_proto.last_info import LastInfo, blank, concatenate, scalars
 from stepstream_proto.layout import Layout
 from stepstream_proto.records import Episodes
 from stepstream_proto.spec import SCALAR_REWARD, ArraySpec
@@ -29,13 +29,15 @@ _KEPT_BYTES = 64 << 20
 def join(parts: Iterable[Episodes], info: Tree = None, reward: ArraySpec = SCALAR_REWARD) -> Episodes:
     """The parts' episodes as one record. `info` and `reward` are specs, which an empty part need not fit."""
     none, parts = np.empty(0, np.int32), list(parts)
-    no_info = tree.map_leaves(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), info)
-    filled = [part for part in parts if len(part.lanes)]
-    infos = (part.info for part in filled)
-    no_returns = np.empty((0, *reward.shape), reward.dtype)
-    columns = zip((no_returns, none, none, none), *(part[:4] for part in filled), strict=True)
-    joined_info = tree.map_leaves(lambda *each: np.concatenate(each), no_info, *infos)
-    return Episodes._make((*map(np.concatenate, columns), sum(part.dropped for part in parts), joined_info))
+    empty = Episodes(_no_rows(reward), none, none, none, info=_no_rows(info))
+    filled = [empty, *(part for part in parts if len(part.lanes))]
+    columns = map(np.concatenate, zip(*(part[:4] for part in filled), strict=True))
+    last = concatenate([part.info for part in filled], [len(part.lanes) for part in filled])
+    return Episodes._make((*columns, sum(part.dropped for part in parts), last))
+
+
+def _no_rows(specs: Tree) -> Tree:
+    return tree.map_leaves(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), specs)
 
 
 class EpisodeCursor(NamedTuple):
@@ -58,53 +60,70 @@ class _ChunkEpisodes(NamedTuple):
     seq: int
     policy_version: int
     info: list[Array]
-    """The leaves of the episodes' last `info`."""
+    late: dict[str, Tree] = {}  # noqa: RUF012 (a NamedTuple's default)
+    """With `info`, as in `Finished`."""
 
-    def episodes(self, envs: int, info: tree.Structure) -> Episodes:
+    @property
+    def nbytes(self) -> int:
+        late = tree.leaves(self.late) if self.late else ()
+        return sum(leaf.nbytes for leaf in (self.returns, *self.info, *late))
+
+    def episodes(self, envs: int, reader: LastInfo) -> Episodes:
         lanes = (self.lanes + self.worker * envs).astype(np.int32)
         versions = np.full_like(lanes, self.policy_version)
-        return Episodes(self.returns, self.lengths, lanes, versions, info=info.unflatten(self.info))
+        return Episodes(self.returns, self.lengths, lanes, versions, info=reader.info(self.info, self.late))
 
 
 class EpisodeLog:
     """The latest episodes that finished in one shard's chunks."""
 
     def __init__(self, layout: Layout, workers: Iterable[int]) -> None:
-        self._layout = layout
+        self._layout, self._reader = layout, LastInfo(layout)
         self._epoch, self._count = secrets.token_hex(6), 0
-        reward = layout.spec.reward
-        self.latest = {w: np.zeros((layout.spec.envs, *reward.shape), reward.dtype) for w in workers}
+        reward, envs = layout.spec.reward, layout.spec.envs
+        self.latest = {w: np.zeros((envs, *reward.shape), reward.dtype) for w in workers}
         """Each lane's latest return, where `finished`."""
-        self.finished = {worker: np.zeros(layout.spec.envs, bool) for worker in self.latest}
-        self._info = info = LastInfo(layout)
-        self.latest_info = {w: np.full((len(info.scalars), layout.spec.envs), np.nan) for w in self.latest}
-        """The numbers in each lane's latest episode's `info`; NaN before there is one."""
-        self._most = min(KEPT, _KEPT_BYTES // (reward.nbytes + info.nbytes))
+        self.finished = {worker: np.zeros(envs, bool) for worker in self.latest}
+        leaves = enumerate(tree.items(self._reader.specs))
+        self._scalars = {"/".join(path): index for index, (path, leaf) in leaves if not leaf.shape}
+        """Which of the leaves of `info` are single numbers, by name."""
+        self.latest_info = {w: np.full((len(self._scalars), envs), np.nan) for w in self.latest}
+        """Those numbers in each lane's latest episode; NaN before there is one."""
+        self._latest_late: dict[str, tuple[float, dict[int, Array]]] = {}
+        """The same for each number that only some episodes have, and what stands for it in the others."""
         self._recent: collections.deque[_ChunkEpisodes] = collections.deque()
-        self._kept = 0
+        self._kept = self._kept_bytes = 0
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk) -> int:
+        """Takes note of the chunk's episodes, and returns how many there are."""
         if not chunk.n_ends:
-            return
-        ends = self._layout.ends.columns
-        returns, lengths = (
-            ends.episode_return.read(chunk.sections).copy(),
-            ends.length.read(chunk.sections).copy(),
-        )
-        lanes = ends.lane.read(chunk.sections).astype(np.intp)
-        self.latest[chunk.worker][lanes] = returns  # of a lane's several episodes, the last is assigned last
-        if np.count_nonzero(finished := self.finished[chunk.worker]) < len(finished):
+            return 0
+        worker, (returns, lengths, lanes, info, late) = chunk.worker, self._reader.read(chunk)
+        self.latest[worker][lanes] = returns  # of a lane's several episodes, the last is assigned last
+        if np.count_nonzero(finished := self.finished[worker]) < len(finished):
             finished[lanes] = True
-        info = self._info.read(chunk)
-        for latest, leaf in zip(self.latest_info[chunk.worker], self._info.scalars.values(), strict=True):
-            latest[lanes] = info[leaf]
-        self._keep(
-            _ChunkEpisodes(returns, lengths, lanes, chunk.worker, chunk.seq, chunk.policy_version, info)
-        )
+        numbers = dict(scalars(late)) if late else {}
+        for latest, (name, leaf) in zip(self.latest_info[worker], self._scalars.items(), strict=True):
+            latest[lanes] = numbers.pop(name, info[leaf])
+        for name in numbers.keys() - self._latest_late.keys():
+            lacking = blank(numbers[name].dtype)
+            self._latest_late[name] = (
+                lacking,
+                {w: np.where(f, lacking, np.nan) for w, f in self.finished.items()},
+            )
+        for name, (lacking, by_worker) in self._latest_late.items():
+            by_worker[worker][lanes] = numbers.get(name, lacking)
+        if len(lanes):
+            self._keep(
+                _ChunkEpisodes(returns, lengths, lanes, worker, chunk.seq, chunk.policy_version, info, late)
+            )
+        return len(lanes)
 
     def forget_latest(self, worker: int) -> None:
         """Leaves the worker's lanes out of the totals, until they finish another episode."""
         self.latest[worker][:], self.finished[worker][:], self.latest_info[worker][:] = 0, False, np.nan
+        for _, by_worker in self._latest_late.values():
+            by_worker[worker][:] = np.nan
 
     def save(self) -> list[_ChunkEpisodes]:
         """The episodes that it keeps, as plain data."""
@@ -119,8 +138,13 @@ class EpisodeLog:
         self._recent.append(part)
         self._count += len(part.lanes)
         self._kept += len(part.lanes)
-        while len(self._recent) > _KEPT_CHUNKS or (self._kept > self._most and len(self._recent) > 1):
-            self._kept -= len(self._recent.popleft().lanes)
+        self._kept_bytes += part.nbytes
+        while len(self._recent) > 1 and (
+            len(self._recent) > _KEPT_CHUNKS or self._kept > KEPT or self._kept_bytes > _KEPT_BYTES
+        ):
+            oldest = self._recent.popleft()
+            self._kept -= len(oldest.lanes)
+            self._kept_bytes -= oldest.nbytes
 
     def since(self, cursor: EpisodeCursor) -> tuple[EpisodeCursor, Episodes]:
         """The cursor for the next call, and the episodes since this one."""
@@ -133,16 +157,16 @@ class EpisodeLog:
         parts, heads = [], dict(cursor.heads)
         for part in reversed(unread):
             if part.seq >= heads.get(part.worker, 0):
-                parts.append(part.episodes(self._layout.spec.envs, self._info.structure))
+                parts.append(part.episodes(self._layout.spec.envs, self._reader))
                 heads[part.worker] = part.seq + 1
-        found = join(parts, self._info.specs, self._layout.spec.reward)._replace(dropped=max(0, wanted))
+        found = join(parts, self._reader.specs, self._layout.spec.reward)._replace(dropped=max(0, wanted))
         return EpisodeCursor(self._epoch, self._count, tuple(heads.items())), found
 
     def info_totals(self) -> dict[str, tuple[float, int]]:
         """For each number in `info`: its sum over the lanes' latest episodes, and how many have it."""
-        lanes = np.concatenate(list(self.latest_info.values()), axis=1)
-        totals = zip(np.nansum(lanes, axis=1).tolist(), (~np.isnan(lanes)).sum(axis=1).tolist(), strict=True)
-        return dict(zip(self._info.scalars, totals, strict=True))
+        lanes = dict(zip(self._scalars, np.concatenate(list(self.latest_info.values()), axis=1), strict=True))
+        lanes |= {name: np.concatenate(list(each.values())) for name, (_, each) in self._latest_late.items()}
+        return {name: (float(np.nansum(row)), int((~np.isnan(row)).sum())) for name, row in lanes.items()}
 
     def latest_totals(self) -> tuple[float, int]:
         """The sum of each lane's latest return, as a mean over agents, and how many lanes have one."""
