@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
 import jax
 
 from stepstream_proto.tree import Tree
-from stepstream_workers.envs.environment import Environment, with_true_obs_shape
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import JobError
+from stepstream_workers.protocol.environment import Environment, with_true_obs_shape
 
 if TYPE_CHECKING:
     import gymnasium

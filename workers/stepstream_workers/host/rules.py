@@ -17,13 +17,13 @@ from stepstream_proto.spaces import ArraySpace, map_actions
 from stepstream_proto.spec import ArraySpec, Spec, reward_spec
 from stepstream_proto.stacks import observations
 from stepstream_proto.tree import Tree
-from stepstream_workers.envs.environment import Environment, unpack
 from stepstream_workers.envs.hosted import host_of
 from stepstream_workers.host.lanes import check_lanes
 from stepstream_workers.info import split_info
 from stepstream_workers.leaves import specs, strong, zero_action
 from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import Context, HostPolicy
+from stepstream_workers.protocol.environment import Environment, unpack
 from stepstream_workers.rules import Rules, check_action, widened_state
 from stepstream_workers.simulators.fields import Fields
 from stepstream_workers.simulators.sample import Sample

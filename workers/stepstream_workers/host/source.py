@@ -20,7 +20,6 @@ from stepstream_proto.pytrees import Params
 from stepstream_proto.records import Evaluation
 from stepstream_workers import device
 from stepstream_workers.deal import deal_of
-from stepstream_workers.envs.environment import Environment
 from stepstream_workers.host.agents import Agent, JaxAgent, NumpyAgent, Seen, acting_program
 from stepstream_workers.host.lanes import check_asked_for, make_groups
 from stepstream_workers.host.own_globals import OwnGlobals, seed_globals
@@ -28,6 +27,7 @@ from stepstream_workers.host.rules import HostRules
 from stepstream_workers.keys import Purpose, episode_seeds
 from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import HostPolicy
+from stepstream_workers.protocol.environment import Environment
 from stepstream_workers.simulators.stepping import UNSEEDED, Simulator
 from stepstream_workers.source import Source
 

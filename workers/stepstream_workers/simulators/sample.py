@@ -15,8 +15,8 @@ from stepstream_proto.last_info import SCORE
 from stepstream_proto.spaces import Space, as_space
 from stepstream_proto.spec import MASK_NAME
 from stepstream_proto.tree import Tree
-from stepstream_workers.envs.environment import unpack
 from stepstream_workers.loading.job import JobError, as_job_error
+from stepstream_workers.protocol.environment import unpack
 from stepstream_workers.simulators.fields import NUMERIC, numbers
 from stepstream_workers.simulators.stepping import FirstLane, runs_in_background
 from stepstream_workers.simulators.vectors import why_one_lane
