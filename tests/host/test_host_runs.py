@@ -50,8 +50,9 @@ def test_episodes_stats_and_evaluations_count_atari_games_at_their_true_score(ba
             run.publish(run.params())
         stats, score = run.stats(), run.evaluate()
     assert lives >= 2 and stats.episodes == 1 and episodes.info["lives"].tolist() == [0]
-    assert stats.mean_return == episodes.returns[0] == score.mean_return
-    assert score.mean_return >= 5 and score.mean_return % 5 == 0  # an invader is worth 5 to 30
+    assert stats.mean_return == episodes.returns[0] and score.info["lives"].tolist() == [0]
+    for total in stats.mean_return, score.mean_return:
+        assert total >= 50 and total % 5 == 0  # an invader is worth 5 to 30
 
 
 @slow_on_ray

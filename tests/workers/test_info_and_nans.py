@@ -54,6 +54,11 @@ def test_env_info_chooses_what_is_stored_with_each_step(changes, with_steps, wit
     assert (sorted(spec.info), sorted(spec.end_info or ())) == (with_steps.split(), with_ends.split())
 
 
+def test_a_resumed_job_goes_on_storing_an_optional_entry_that_its_checkpoint_has():
+    stored = LaneRules(dataclasses.replace(JOB, info=("map", "t", "won/a"))).spec
+    assert LaneRules(dataclasses.replace(JOB, resumed_spec=stored.to_data())).spec == stored
+
+
 def test_an_unknown_entry_is_refused():
     with pytest.raises(JobError, match="info has no 'mop'; did you mean 'map'"):
         LaneRules(dataclasses.replace(JOB, info=("mop",)))
