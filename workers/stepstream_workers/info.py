@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
-from collections.abc import Callable, Container, Iterator
-from contextvars import ContextVar
-from typing import Any
+from collections.abc import Container
 
 from stepstream_proto import tree
 from stepstream_proto.last_info import small_entries
@@ -16,44 +13,12 @@ from stepstream_proto.tree import Tree
 from stepstream_workers.loading.ids import nearest
 from stepstream_workers.loading.job import Job, JobError
 
-_offers: ContextVar[list[tuple[Any, dict[str, Any]]]] = ContextVar("offers")
 
-
-def note_offer(marker: Any, offered: dict[str, Any]) -> None:
-    """An adapter says what it has put in `info`, and gives one new leaf of its state, to be known by."""
-    _offers.get([]).append((marker, offered))
-
-
-@contextlib.contextmanager
-def watching_offers() -> Iterator[Callable[[Any, Any], set[str]]]:
-    """Around a step. Gives a function of its state and info: the offered entries that a wrapper has replaced.
-
-    Those are the wrapper's own. Under a wrapper's `jit` or `scan` every value is another, so none counts.
-    """
-    offers: list[tuple[Any, dict[str, Any]]] = []
-
-    def replaced(state: Any, info: Any) -> set[str]:
-        if (
-            not offers
-            or not isinstance(info, dict)
-            or not any(x is offers[-1][0] for x in tree.leaves(state))
-        ):
-            return set()
-        return {name for name, value in offers[-1][1].items() if info.get(name, value) is not value}
-
-    token = _offers.set(offers)
-    try:
-        yield replaced
-    finally:
-        _offers.reset(token)
-
-
-def split_info(
-    info: Tree, job: Job, optional: Container[str] = (), replaced: Container[str] = ()
-) -> tuple[Tree, Tree]:
+def split_info(info: Tree, job: Job, optional: Container[str] = ()) -> tuple[Tree, Tree]:
     """The entries for every step, and those for an episode's last, or None if there are none of these.
 
     Every step gets the entries that `env.info` names, or without it all whose names are not `optional`.
+    A resumed job also keeps those that its checkpoint has.
     """
     stored: Tree
     if not isinstance(info, dict):
@@ -62,7 +27,7 @@ def split_info(
         stored, rest = (info, {}) if job.info is None else ({}, info)
     else:
         before = Spec.from_data(dict(job.resumed_spec)).info if job.resumed_spec else ()
-        own = {name for name in info if name not in optional or name in replaced or name in before}
+        own = {name for name in info if name not in optional or name in before}
         chosen = own if job.info is None else _named(info, job)
         stored = {name: entry for name, entry in info.items() if name in chosen}
         rest = {name: entry for name, entry in info.items() if name not in chosen and _is_numbers(entry)}
