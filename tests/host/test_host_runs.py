@@ -1,15 +1,17 @@
 """What a learner gets from a service of host environments, on either backend."""
 
+import inspect
 import itertools
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from gym_envs import Walk, assert_same
+from gym_envs import Walk, assert_same, chunks
 
 import stepstream
 from service.service_rig import slow_on_ray
+from stepstream_proto import tree
 
 STORED = Path(__file__).parent / "stored-v1"
 WORKERS = {"count": 1, "envs": 2, "unroll": 4}
@@ -59,3 +61,19 @@ def test_episodes_stats_and_evaluations_count_atari_games_at_their_true_score(ba
 def test_a_factory_needs_a_number_of_lanes(backend):
     with pytest.raises(stepstream.ConfigError, match=r"set workers\.envs"):
         stepstream.start({"backend": backend, "env": lambda: Walk()}).sample(1)
+
+
+@slow_on_ray
+def test_in_lock_step_each_worker_makes_the_steps_that_its_source_makes_alone(backend):
+    workers = {"count": 2, "envs": 4, "unroll": 5, "max_policy_lag": 0}
+    env = f"{inspect.getfile(Walk)}:Walk"
+    alone = [chunks(2, worker, env=Walk, workers=2) for worker in (0, 1)]
+    with stepstream.start(
+        {"backend": backend, "env": env, "workers": workers, "replay": {"mode": "queue"}}
+    ) as run:
+        for seq, rollout in enumerate(itertools.islice(run.rollouts(), 2)):
+            both = (batches[seq].transitions()[:9] for batches in alone)
+            assert_same(
+                rollout.transitions[:9], tree.map_leaves(lambda *each: np.concatenate(each, 1), *both)
+            )
+            run.publish(run.params())
