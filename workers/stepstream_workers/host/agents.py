@@ -17,8 +17,8 @@ from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Params
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.tree import Structure, Tree
-from stepstream_workers.compiler import gpu_options
-from stepstream_workers.deal import Deal, vmap_lanes
+from stepstream_workers.compiler import compiled
+from stepstream_workers.deal import Deal, deal_of, vmap_lanes
 from stepstream_workers.host.rules import HostRules, as_numpy
 from stepstream_workers.keys import spread
 from stepstream_workers.leaves import cast, from_raw, raw, zero_action
@@ -56,28 +56,33 @@ class Agent(Protocol):
 class JaxAgent:
     """A Policy, vmapped and jitted. Stacks and states stay on the device, so a step sends it one frame.
 
-    `lanes` are counted within the worker, whose lane 0 is `first_lane` among all. With a `deal`, which
-    must be the program's, it acts with the weights of that. Making it compiles the program.
+    `lanes` are counted within the worker, whose lane 0 is `first_lane` among all. Making it compiles the
+    policy, unless `programs`, which a worker's agents share, has it for that many lanes.
     """
 
     def __init__(
         self,
         rules: HostRules,
-        program: jax.stages.Wrapped,
+        programs: dict[tuple[int, Deal | None], Callable[..., Tree]],
         lanes: slice,
         first_lane: int,
         weights: Params,
-        deal: Deal | None,
     ) -> None:
-        self._dealt = None if deal is None else jax.device_put(deal.stacked())
-        self._program, self._on_cpu = program, jax.default_backend() == "cpu"
-        self._build_action = tree.flatten(rules.spec.act)[1].builder()
         own = np.arange(lanes.start, lanes.stop, dtype=np.int32)
+        deal = deal_of(rules, first_lane + lanes.start, len(own))
+        self._dealt = None if deal is None else jax.device_put(deal.stacked())
+        self._on_cpu = jax.default_backend() == "cpu"
+        self._build_action = tree.flatten(rules.spec.act)[1].builder()
         self._lanes = jax.device_put(np.stack([own, first_lane + own]))
-        frames = [np.zeros((len(own), *s.shape), s.dtype) for s in tree.leaves(rules.spec.frame)]
         self._carry = jax.device_put(_first_carry(rules, len(own)))
-        rewards = np.zeros((len(own), *rules.spec.reward.shape), np.float32)
-        self.start(weights, 0, np.zeros(2, np.uint32), Seen(frames, rewards, np.ones(len(own), bool)))
+        if (len(own), deal) not in programs:
+            frames = [np.zeros((len(own), *s.shape), s.dtype) for s in tree.leaves(rules.spec.frame)]
+            rewards = np.zeros((len(own), *rules.spec.reward.shape), np.float32)
+            weights, key = weights if self._dealt is None else self._dealt, np.zeros(2, np.uint32)
+            arguments = weights, self._carry, self._lanes, key, frames, rewards, np.ones(len(own), bool)
+            act = _acting(rules, deal)
+            programs[len(own), deal] = compiled(act, *arguments, repeatable=rules.job.repeatable)
+        self._program = programs[len(own), deal]
 
     def start(self, weights: Params, t: int, key: Array, seen: Seen) -> None:
         weights = weights if self._dealt is None else self._dealt
@@ -92,7 +97,7 @@ class JaxAgent:
         return Acted(self._build_action(iter(action)), action, extras, state)
 
 
-def acting_program(rules: HostRules, deal: Deal | None = None) -> jax.stages.Wrapped:
+def _acting(rules: HostRules, deal: Deal | None) -> Callable[..., Tree]:
     """A JaxAgent's function. Trees cross into it as lists of leaves, which costs least."""
     stacker, frames = rules.stacker, tree.flatten(rules.spec.frame)[1]
     first = rules.first_state, zero_action(rules.space), np.float32(0)
@@ -124,8 +129,7 @@ def acting_program(rules: HostRules, deal: Deal | None = None) -> jax.stages.Wra
     def act_all(weights: Params, carry: Tree, lanes: jax.Array, key: jax.Array, *seen: Tree) -> Tree:
         return vmap_lanes(act, deal)(weights, carry, lanes[1], spread(key, lanes[0], jnp), *seen)
 
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(act_all, compiler_options={} if on_cpu else gpu_options(repeatable=rules.job.repeatable))
+    return act_all
 
 
 class NumpyAgent:

@@ -24,7 +24,7 @@ from stepstream_workers.leaves import specs, strong, zero_action
 from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import Context, HostPolicy
 from stepstream_workers.protocol.environment import Environment, unpack
-from stepstream_workers.rules import Rules, check_action, widened_state
+from stepstream_workers.rules import Rules, check_action
 from stepstream_workers.simulators.fields import Fields
 from stepstream_workers.simulators.sample import Sample
 
@@ -67,8 +67,11 @@ class HostRules(Rules):
             reward=reward,
         )
         self.fields = Fields(self.spec, host.convert)
-        is_numpy = isinstance(self.policy, HostPolicy)
-        self.spec = self._try_out() if is_numpy else self._holding_numbers(self._trace)
+        if isinstance(self.policy, HostPolicy):
+            self.first_state, extras = self._try_out()
+        else:
+            self.first_state, extras = self.trace_policy(strong(sample.frame), reward)
+        self.spec = dataclasses.replace(self.spec, extras=specs(extras), policy_state=specs(self.first_state))
 
     def act_on_host(
         self, params: Params, rng: np.random.Generator, obs: Observation, state: PolicyState, ctx: Context
@@ -88,26 +91,8 @@ class HostRules(Rules):
             )
         return action.reshape(-1, *space.shape).astype(jax.dtypes.canonicalize_dtype(space.dtype))
 
-    def _trace(self) -> Spec:
-        """The spec, with what a JAX policy adds."""
-
-        def first_step(
-            key: jax.Array, weights: Params, frame: Observation, state: PolicyState, ctx: Context
-        ) -> tuple[PolicyState, Extras]:
-            obs = self.observe(self.stacker and self.stacker.start(frame), frame)
-            return self.act(weights, key, obs, state, self.context(ctx.lane, *ctx[2:5]))[1:]
-
-        given, key = strong(self.policy.state), np.zeros(2, np.uint32)
-        reward = np.zeros(self.spec.reward.shape, np.float32)
-        ctx = self.context(np.int32(0), zero_action(self.space), reward, np.True_)
-        frame = strong(self.host.sample.frame)
-        state, _ = jax.eval_shape(first_step, key, self.weights, frame, given, ctx)
-        self.first_state = widened_state(given, state)
-        _, extras = jax.eval_shape(first_step, key, self.weights, frame, self.first_state, ctx)
-        return dataclasses.replace(self.spec, extras=specs(extras), policy_state=specs(self.first_state))
-
-    def _try_out(self) -> Spec:
-        """The spec, with what a HostPolicy adds."""
+    def _try_out(self) -> tuple[PolicyState, Extras]:
+        """A HostPolicy's first state, in the dtypes of its later ones, and its extras, for one lane."""
         lanes, spec = self.job.envs, self.spec
         if hasattr(self.policy.params, "state_dict"):
             raise JobError("a HostPolicy's params must be arrays, not a module; give its state_dict()")
@@ -144,9 +129,8 @@ class HostRules(Rules):
                 f"the policy's state has the shapes {before} in HostPolicy.state but {after} in a lane of "
                 "what policy.act returns; they must agree"
             )
-        self.first_state = tree.map_leaves(lambda leaf, like: leaf.astype(like.dtype), given, state)
-        extras = call(self.first_state)[1]  # whose dtypes may follow the state's
-        return dataclasses.replace(spec, extras=specs(extras), policy_state=specs(state))
+        first = tree.map_leaves(lambda leaf, like: leaf.astype(like.dtype), given, state)
+        return first, call(first)[1]  # whose dtypes may follow the state's
 
 
 def _info_specs(sample: Sample, job: Job, reward: ArraySpec) -> tuple[Tree, Tree]:

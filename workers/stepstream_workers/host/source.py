@@ -18,9 +18,10 @@ from stepstream_proto.codec import Array, Buffer
 from stepstream_proto.last_info import Finished, LastInfo, concatenate
 from stepstream_proto.pytrees import Params
 from stepstream_proto.records import Evaluation
+from stepstream_proto.tree import Tree
 from stepstream_workers import device
-from stepstream_workers.deal import deal_of
-from stepstream_workers.host.agents import Agent, JaxAgent, NumpyAgent, Seen, acting_program
+from stepstream_workers.deal import Deal
+from stepstream_workers.host.agents import Agent, JaxAgent, NumpyAgent, Seen
 from stepstream_workers.host.lanes import check_asked_for, make_groups
 from stepstream_workers.host.own_globals import OwnGlobals, seed_globals
 from stepstream_workers.host.rules import HostRules
@@ -75,7 +76,7 @@ class HostSource(Source[LazyChunk]):
         self._weights = self._placed(self.rules.weights)
         self.on_cpu = True  # whatever runs the policy, this thread makes the chunk
         self._builder = ChunkBuilder(self.layout)
-        self._programs = functools.cache(functools.partial(acting_program, self.rules))
+        self._programs: dict[tuple[int, Deal | None], Callable[..., Tree]] = {}
         self._groups: list[_Group] = []
         self._seen: list[Seen] = []
         """What each group last saw. Empty until the lanes have been reset."""
@@ -165,8 +166,7 @@ class HostSource(Source[LazyChunk]):
             return NumpyAgent(
                 self.rules, lambda t: self._builder.observations(t), self._first_lane, self.deal
             )
-        deal = deal_of(self.rules, self._first_lane + lanes.start, lanes.stop - lanes.start)
-        return JaxAgent(self.rules, self._programs(deal), lanes, self._first_lane, self._weights, deal)
+        return JaxAgent(self.rules, self._programs, lanes, self._first_lane, self._weights)
 
     def _placed(self, weights: Params) -> Params:
         return self.rules.with_static(weights) if self._is_numpy else jax.device_put(weights)

@@ -15,6 +15,7 @@ from stepstream_proto.last_info import SCORE
 from stepstream_proto.spaces import Space, as_space
 from stepstream_proto.spec import MASK_NAME
 from stepstream_proto.tree import Tree
+from stepstream_workers import masks
 from stepstream_workers.loading.job import JobError, as_job_error
 from stepstream_workers.protocol.environment import unpack
 from stepstream_workers.simulators.fields import NUMERIC, numbers
@@ -86,7 +87,7 @@ def take_sample(
     (actions := copy.deepcopy(env.action_space)).seed(0)
     first, info, episodes = None, dict[str, Tree](), 0
     for _ in range(_SEARCH_STEPS):
-        action = _legal_action(actions, obs, given)
+        action = _legal_action(actions, space, obs, given)
         stepped = unpack("env.step", env.step(action), "obs, reward, terminated, truncated, info")
         obs, reward, terminated, truncated, given = stepped
         _check_step(frame, _frame(convert, env.observation_space, obs), reward, terminated, truncated)
@@ -121,19 +122,21 @@ def take_sample(
     )
 
 
-def _legal_action(space: gymnasium.Space, *holders: Tree) -> Tree:
+def _legal_action(actions: gymnasium.Space, space: Space, *holders: Tree) -> Tree:
     """A random action, within the `action_mask` of the observation or the `info`, if either has one."""
-    for holder in holders:
-        mask = holder.get(MASK_NAME) if isinstance(holder, Mapping) else None
-        if not isinstance(mask, np.ndarray | list):
-            continue
-        if isinstance(space, gymnasium.spaces.Discrete) and np.shape(mask) == (space.n,):
-            return space.sample(np.not_equal(mask, 0).astype(np.int8))
-        is_flat = isinstance(space, gymnasium.spaces.MultiDiscrete) and len(space.shape) == 1
-        if is_flat and np.size(mask) == space.nvec.sum():
-            allowed = np.not_equal(mask, 0).astype(np.int8).ravel()
-            return space.sample(tuple(np.split(allowed, space.nvec.cumsum()[:-1])))
-    return space.sample()
+    given = [holder[MASK_NAME] for holder in holders if isinstance(holder, Mapping) and MASK_NAME in holder]
+    if not given or (choices := masks.choices(space)) is None:
+        return actions.sample()
+    first, options = choices
+    mask = np.hstack(given[0]) if isinstance(given[0], tuple) else np.asarray(given[0])
+    chances = (mask != 0) * (1 + actions.np_random.random(mask.shape))
+    if masks.is_of_combinations(mask.shape, options, has_agents=False):
+        chosen = np.array(np.unravel_index(chances.argmax(), mask.shape))
+    elif (places := masks.option_places(mask.shape, options)) is not None:
+        chosen = (chances.ravel()[places] * (places >= 0)).argmax(axis=1)
+    else:
+        return actions.sample()
+    return (first + chosen.reshape(first.shape)).astype(actions.dtype)[()]
 
 
 def _frame(convert: Callable[[Tree], Tree] | None, space: gymnasium.Space, obs: Tree) -> Tree:
