@@ -10,6 +10,7 @@ import pytest
 from gym_envs import Walk, assert_same, chunks
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
+import stepstream
 from stepstream import HostPolicy
 from stepstream.envs import make_env
 from stepstream_proto.stacks import step_batch
@@ -164,3 +165,12 @@ def test_a_policys_pytorch_settings_are_its_own():
     first, again = (chunks(2, env=Walk, policy=policy) for _ in range(2))
     assert modes() == before and (first[0].extras["value"] == 0.5).all()
     assert_same(first, again)
+
+
+def test_an_inline_service_closes_its_workers_and_its_evaluators_environments(tmp_path):
+    config = {"env": lambda: Marked(tmp_path), "workers": {"count": 2, "envs": 2, "unroll": 4}}
+    with stepstream.start(config | {"backend": "inline", "eval": {"workers": 1, "envs": 3}}) as run:
+        run.sample(4)
+        run.evaluate()
+        assert len(list(tmp_path.iterdir())) == 7
+    assert not list(tmp_path.iterdir())
