@@ -58,15 +58,14 @@ def test_a_cluster_that_cannot_grow_refuses_without_waiting(cluster):
         wait_for_gpus(config(999, 1), pytest.fail)
 
 
-def test_waiting_for_an_autoscaler_is_reported_and_ends(cluster, monkeypatch):
+def test_waiting_for_an_autoscaler_is_reported_and_ends(cluster, monkeypatch, caplog):
     import ray
 
     monkeypatch.setattr("stepstream.runtime.ray.gpus.gpu_limit", lambda: 100)
-    reports = []
     with pytest.raises(TimeoutError, match="waited 3 s for the autoscaler"):
-        wait_for_gpus(config(100, 1, cluster={"autoscale_timeout_s": 3}), reports.append)
-    assert "waiting for the autoscaler to add" in reports[0]
-    assert "of 100 workers" in reports[0]
+        wait_for_gpus(config(100, 1, cluster={"autoscale_timeout_s": 3}), pytest.fail)
+    assert "waiting for the autoscaler to add" in caplog.messages[0]
+    assert "of 100 workers" in caplog.messages[0]
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
     with pytest.raises(ConfigError, match="even at the autoscaler's limit"):

@@ -39,17 +39,17 @@ def pool_of(now=lambda: 0.0, shards=1, **replay):
     return WorkerPool(config, Plan.of(config, has_replay=bool(shards)), [watchdog], now), actor, watchdog
 
 
-def report(life=0, phase="compute", phase_s=0, seconds=(), **fields):
+def report(process=0, phase="compute", phase_s=0, seconds=(), **fields):
     timing = Timing({"compute": 0, "send": 0, "held": 0} | dict(seconds), phase, phase_s)
     fields = {"is_ready": phase != "start"} | fields
-    return WorkerReport(0, str(life), next(SERIALS), life, Node("a", "node"), timing, **fields)
+    return WorkerReport(0, str(process), next(SERIALS), process, Node("a", "node"), timing, **fields)
 
 
 def test_a_worker_that_keeps_dying_without_progress_ends_the_service_with_its_error():
     pool, actor, _ = pool_of()
-    for life in range(3):
-        pool.on_report(report(life, failure=Failure(ServiceError(f"boom {life}"))))
-        assert pool.error is None and actor.restarts == life + 1
+    for process in range(3):
+        pool.on_report(report(process, failure=Failure(ServiceError(f"boom {process}"))))
+        assert pool.error is None and actor.restarts == process + 1
     pool.on_report(report(3, "start"))
     assert str(pool.error) == "worker 0 died 3 times in a row (workers.max_restarts=2).\nboom 2"
 
@@ -57,10 +57,10 @@ def test_a_worker_that_keeps_dying_without_progress_ends_the_service_with_its_er
 @pytest.mark.parametrize("sign_of_life", [{"progress": 1}, {"phase": "held"}])
 def test_deaths_with_progress_or_idleness_between_are_never_too_many(sign_of_life):
     pool, _, _ = pool_of()
-    for life in range(10):
-        pool.on_report(report(life))
-        pool.on_report(report(life, **sign_of_life))
-        pool.on_report(report(max(0, life - 1)))  # a late report of the process before
+    for process in range(10):
+        pool.on_report(report(process))
+        pool.on_report(report(process, **sign_of_life))
+        pool.on_report(report(max(0, process - 1)))  # a late report of the process before
     assert pool.error is None
     assert pool.stats()[0].restarts == 9
 
@@ -86,8 +86,8 @@ def test_a_worker_stalls_by_one_endless_task_but_not_by_waiting(shards, phase, p
 
 def test_a_worker_that_keeps_stalling_ends_the_service_with_where():
     pool, _, _ = pool_of()
-    for life in range(4):
-        pool.on_report(report(life, "compute", 601, stack="simulator.py:7"))
+    for process in range(4):
+        pool.on_report(report(process, "compute", 601, stack="simulator.py:7"))
     assert "stalled for 601 s at simulator.py:7; if a chunk may take that long" in str(pool.error)
 
 
@@ -98,6 +98,13 @@ def test_time_spent_on_a_recording_counts_for_the_disk():
         pool.on_report(report(0, "record", 900, {"compute": n, "record": 3 * n}))
     assert pool.time_shares() == {"workers": 0.25, "transport": 0, "limiter": 0, "learner": 0, "disk": 0.75}
     assert pool.restarts == 0 and "disk" not in pool_of()[0].time_shares()
+
+
+def test_a_start_is_said_to_be_compiling_once_every_worker_has_its_device():
+    pool, _, _ = pool_of()
+    assert pool.start_stage() == "starting: waiting for the processes of 1 worker"
+    pool.on_report(report(0, "start", device="cpu"))
+    assert pool.start_stage().startswith("compiling")
 
 
 def test_a_worker_that_is_wrongly_thought_dead_is_restarted():
@@ -145,16 +152,16 @@ def test_an_error_at_the_start_a_refusal_or_the_same_one_twice_is_final():
         pool.on_report(report(0, phase, failure=Failure(error)))
         assert pool.error is error
     pool, _, _ = pool_of()
-    for life, expected in enumerate(("None", "late")):
-        pool.on_report(report(life, progress=1, failure=Failure(ServiceError("late"))))
+    for process, expected in enumerate(("None", "late")):
+        pool.on_report(report(process, progress=1, failure=Failure(ServiceError("late"))))
         assert str(pool.error) == expected
 
 
 def test_an_error_that_may_pass_is_final_only_when_the_restarts_are_used_up():
     pool, _, _ = pool_of(shards=0)
     error = OSError("the store is busy")
-    for life in range(3):
-        pool.on_report(report(life, "start", failure=Failure(error, is_transient=True)))
+    for process in range(3):
+        pool.on_report(report(process, "start", failure=Failure(error, is_transient=True)))
         assert pool.error is None
     pool.on_report(report(3, "start"))
     assert pool.error is error

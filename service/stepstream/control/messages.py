@@ -62,6 +62,8 @@ class WorkerReport(NamedTuple):
     device: str = ""
     is_ready: bool = False
     """It has been built and compiled, and knows where to carry on."""
+    needs_closing: bool = False
+    """Its environments run on the host, and must be closed before its process is ended."""
     progress: int = 0
     """Rises whenever it has done something that its death would not undo."""
     policy_version: int = 0

@@ -27,6 +27,12 @@ class Workforce(Protocol):
     def start_worker(self, number: int, nodes: Mapping[int, str | None], avoid: Collection[str]) -> Actor:
         """`nodes` has where the others last reported from, and `avoid` the nodes that are draining."""
 
+    def is_pinned(self, number: int) -> bool:
+        """Whether it is tied to one GPU, and so must be started anew if that is lost."""
+
+    def close_workers(self, numbers: Collection[int]) -> None:
+        """Has those workers close their environments, and waits a bounded time for that."""
+
     def end_worker(self, number: int) -> None: ...
 
 
@@ -52,7 +58,9 @@ class Scaler:
         wanted = {*self.wanted, *range(self._plan.workers, self._plan.all_workers)}
         # Highest first, so that one that waits for room is not given another's and then killed as it starts.
         for number in sorted(self._pool.started, reverse=True):
-            if number not in wanted or self._pool.node_of(number) in draining:
+            node = self._pool.node_of(number)
+            has_lost_gpu = node and self._pool.is_waiting(number) and self._actors.is_pinned(number)
+            if number not in wanted or node in draining or has_lost_gpu:
                 with contextlib.suppress(*NO_ANSWER):
                     self._retire(number, is_moving=number in wanted)
         started = set(self._pool.started)
@@ -76,9 +84,11 @@ class Scaler:
         ):
             shard.park(number)
         if is_moving:
-            log.warning("worker %d is on a node that Ray is draining; moving it", number)
+            log.warning("worker %d is on a node that is draining or lost; moving it", number)
         with self._lock:
+            to_close = {number} & self._pool.to_close()
             self._pool.remove(number)
+        self._actors.close_workers(to_close)
         self._actors.end_worker(number)
 
     def _start(self, number: int, draining: Collection[str]) -> None:

@@ -36,13 +36,15 @@ from stepstream.errors import ClusterError, ConfigError, ServiceError, ServiceSt
 from stepstream.rpc.calls import NO_ANSWER, Peer
 from stepstream.stats import Stats
 from stepstream.support.units import counted
-from stepstream.support.waiting import RETRY_S, SLICE_S, Deadline, progress, spawn
+from stepstream.support.waiting import LONG_S, RETRY_S, SLICE_S, Deadline, progress, spawn
 from stepstream_proto.codec import Array
 
 if TYPE_CHECKING:
     from stepstream.datasets.write.assignments import Assignment
 
 _TICK_S = 0.25
+_PROGRESS_S = 60.0
+"""The longest pause between two lines about a long start."""
 _NODES_S = 2.0
 """How often Ray is asked which nodes it is draining."""
 _FIXED = (
@@ -118,9 +120,11 @@ class Supervisor:
         self.pool = WorkerPool(config, plan, [watchdogs.get(number) for number in range(plan.all_workers)])
         self.scaler = Scaler(plan, config.workers.stall_s, self.pool, self._shards, actors, self._changed)
         self._is_count_fixed = False
+        self._coordinator_epoch: str | None = None
         self._draining: set[str] = set()
         self._status = Status(0, None, self.pool.not_ready())
         self._gone: tuple[int, ...] = ()
+        self._began, self._next_progress_s = time.monotonic(), LONG_S
         self._checkpointer: Checkpointer | None = None
         if plan.checkpoint_dir:
             clients = [shard.client for shard in self._shards]
@@ -183,6 +187,9 @@ class Supervisor:
         coordinator.put_back(self._channels, polled.wanted)
         with self._changed:
             self._coordinator_watchdog.on_answer()
+            if self._coordinator_epoch not in (None, polled.epoch):
+                self._coordinator_watchdog.on_new_process()
+            self._coordinator_epoch = polled.epoch
             for report in polled.reports:
                 self.pool.on_report(report)
             first = self._status.first_coordinator or polled.epoch
@@ -213,6 +220,9 @@ class Supervisor:
         for watchdog in (*self._server_watchdogs, *self.pool.watchdogs.values()):
             watchdog.tick(_TICK_S)
         self._gone = self.pool.gone(self._actors.dead_nodes)
+        if self.pool.not_ready() and (waited_s := time.monotonic() - self._began) > self._next_progress_s:
+            self._next_progress_s = waited_s + min(2 * waited_s, _PROGRESS_S)
+            progress.info("%s (%.0f s so far)", self.pool.start_stage(), waited_s)
 
     def _watch_nodes(self) -> None:
         self.wait(lambda: False, _NODES_S)
@@ -339,9 +349,9 @@ class Supervisor:
             with self._changed:
                 self.error = error
                 self._changed.notify_all()
-            try:
+            with contextlib.ExitStack() as last_steps:  # in reverse, and each even after Ctrl-C
+                last_steps.callback(self.ended.set)
+                last_steps.enter_context(self._held)
+                last_steps.callback(self._actors.end)
+                self._actors.close_workers(self.pool.to_close())
                 time.sleep(_LINGER_S * linger)
-                with self._held:
-                    self._actors.end()
-            finally:
-                self.ended.set()

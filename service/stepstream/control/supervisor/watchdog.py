@@ -44,6 +44,7 @@ class Watchdog:
         self.restarts = 0
         """How often it has restarted the actor since its last answer."""
         self.has_answered = False
+        self._has_killed = False
         self._restarted_at_s = 0.0
 
     @property
@@ -52,6 +53,13 @@ class Watchdog:
 
     def on_answer(self) -> None:
         self.has_answered, self.silent_s, self.restarts, self._restarted_at_s = True, 0.0, 0, 0.0
+
+    def on_new_process(self) -> None:
+        """Warns of a restart, unless it caused that itself."""
+        if not self._has_killed:
+            causes = "was killed, ran out of memory, crashed in C, or lost its node"
+            log.warning("%s has restarted: its process %s", self.name, causes)
+        self._has_killed = False
 
     def tick(self, seconds: float) -> None:
         if (self.silent_s > _PING_S or not self.has_answered) and self._actor.ping():
@@ -67,7 +75,8 @@ class Watchdog:
                 "%s has not answered for %g s: it is frozen, restarting or cut off", self.name, SILENT_S
             )
 
-    def restart(self, why: str) -> None:
-        log.warning("%s %s; restarting it", self.name, why)
+    def restart(self, why: str, details: str = "") -> None:
+        log.warning("%s %s; restarting it%s", self.name, why, details and f"\n{details}")
         self.restarts, self._restarted_at_s = self.restarts + 1, self.silent_s
+        self._has_killed = True
         self._actor.restart()

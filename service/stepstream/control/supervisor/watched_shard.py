@@ -12,7 +12,6 @@ count as having died together.
 
 from __future__ import annotations
 
-import logging
 import time
 
 from stepstream.control.shard.shard_server import ShardClient, ShardReport
@@ -24,8 +23,6 @@ from stepstream_proto.codec import Array
 
 _PARK_S = 2.0
 _HAND_OVER_S = 600.0
-
-log = logging.getLogger("stepstream")
 
 
 class WatchedShard:
@@ -60,6 +57,7 @@ class WatchedShard:
     def on_report(self, report: ShardReport) -> None:
         if (last := self.report) is not None:
             if last.ledger.epoch != report.ledger.epoch:
+                self.watchdog.on_new_process()
                 self.restarts, self._contents = self.restarts + 1, None
             if _stored(report) > _stored(last):
                 self.stored_at = time.monotonic()

@@ -118,6 +118,17 @@ class WorkerPool:
     def not_ready(self) -> tuple[int, ...]:
         return tuple(index for index in self.started if not self._workers[index].was_ready)
 
+    def start_stage(self) -> str:
+        """What the workers that have never been ready are doing."""
+        late = [self._workers[number].report for number in self.not_ready()]
+        if starting := sum(report is None or not report.device for report in late):
+            return f"starting: waiting for the processes of {counted(starting, 'worker')}"
+        return f"compiling: the environment and the policy, in {counted(len(late), 'worker')}"
+
+    def to_close(self) -> set[int]:
+        """The workers that have environments to close, and would answer."""
+        return {r.number for r in self.reports if r and r.needs_closing and not self.is_silent(r.number)}
+
     def gone(self, dead_nodes: Callable[[], set[str]]) -> tuple[int, ...]:
         """The workers whose last process is certainly dead, and whose next has not been heard."""
         self._dead_nodes = dead_nodes() if any(map(self.is_silent, self.started)) else set()
@@ -143,6 +154,7 @@ class WorkerPool:
         worker.report, worker.late_reports = report, 0
         worker.watchdog.on_answer()
         if last is not None and last.process_id != report.process_id:
+            worker.watchdog.on_new_process()
             self._count_restart(worker, last)
         if report.first_nan and not self._has_met_nan:
             self._has_met_nan = True
@@ -219,12 +231,12 @@ class WorkerPool:
         may_pass = type(failure.error) is ServiceError and worker.was_ready and not is_repeat
         if failure.is_transient or may_pass:
             worker.failure = failure
-            self._restart(worker, report, f"failed ({str(failure.error).splitlines()[-1]})")
+            self._restart(worker, report, "failed", str(failure.error))
         else:
             self.error = self.error or failure.error
 
-    def _restart(self, worker: _WatchedWorker, report: WorkerReport, why: str) -> None:
+    def _restart(self, worker: _WatchedWorker, report: WorkerReport, why: str, details: str = "") -> None:
         worker.dead_processes.append(report.process_id)
         worker.late_reports = 0
         assert worker.watchdog is not None
-        worker.watchdog.restart(why)
+        worker.watchdog.restart(why, details)

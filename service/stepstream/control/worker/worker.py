@@ -6,7 +6,9 @@ Its threads make its calls: to the coordinator, for weights and to report, and t
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import logging
 import os
 import secrets
 import sys
@@ -45,12 +47,18 @@ if TYPE_CHECKING:
     from stepstream.datasets.write.assignments import Assignment, Destination, RecordingSetup
     from stepstream.datasets.write.sink import ParquetSink
 
+CLOSE_S = 10.0
+"""The longest that a worker's environments get to close, before its process is ended."""
+_RETIRE_S = 5.0
+"""How long a worker that its shard has shut out waits to be retired, before it restarts instead."""
 FREE_RUNNING_NICENESS = 10
 """The niceness of a CPU worker that nothing holds back. Against a busy learner it gets a tenth of a core."""
 _FETCH_EVERY_S = 0.05
 """While the last weights are still unused, newer ones are fetched no more often than this."""
 _LONG_S, _CALLS = 2.0, 12
 """After this long in one phase, a report names this many calls, in case the worker is restarted for it."""
+
+log = logging.getLogger("stepstream")
 
 
 class WorkerSetup(NamedTuple):
@@ -93,12 +101,42 @@ class Worker:
         self._scored: tuple[dict[str, int], Evaluation] | None = None
         """The latest score of published weights, and the channels' versions that it was made under."""
         self._evaluations = 0
+        self._stopping, self._closing, self._closed = threading.Event(), threading.Lock(), threading.Event()
 
     def start(self) -> None:
-        self._working = spawn(lambda: self._guard(self._work), "worker")
+        self._working = spawn(self._work_and_close, "worker")
         self._repeat(lambda: retry(self._sync, Unavailable))
 
+    def close(self) -> None:
+        """Stops the work and closes the environments, and returns within CLOSE_S. Safe to repeat.
+
+        The thread that stepped them closes them, as a simulator may require, unless that is stuck.
+        """
+        self._stopping.set()
+        self._wake.set()
+        if self._needs_closing and not self._closed.wait(CLOSE_S / 2):
+            spawn(self._close_source, "worker")
+            self._closed.wait(CLOSE_S / 2)
+
+    @property
+    def _needs_closing(self) -> bool:
+        """Whether it has simulators, whose state is not in its chunks."""
+        return self._producer is not None and not self._producer.source.state_bytes
+
+    def _close_source(self) -> None:
+        if self._producer is not None and self._closing.acquire(blocking=False):  # it is never released
+            try:
+                self._producer.source.close()
+            except Exception:
+                log.exception("worker %d could not close its environments", self._setup.number)
+            self._closed.set()
+
     # The working thread
+
+    def _work_and_close(self) -> None:
+        self._guard(self._work)
+        self._stopping.wait()
+        self._close_source()
 
     def _work(self) -> None:
         setup = self._setup
@@ -162,6 +200,7 @@ class Worker:
 
     def _wait_for_assignment(self) -> Assignment:
         while (assignment := self._assignment) is None:
+            self._refresh()
             self._wake.wait()
             self._wake.clear()
         return assignment
@@ -210,6 +249,8 @@ class Worker:
 
     def _refresh(self) -> None:
         assert self._producer is not None
+        if self._stopping.is_set():
+            raise ServiceStopped
         self._producer.refresh()
         self._weights_used.set()
 
@@ -232,6 +273,7 @@ class Worker:
             timing=timing,
             device=self._device,
             is_ready=self._is_ready,
+            needs_closing=self._needs_closing,
             progress=writer.sent if writer else written.n_parts if written else self._evaluations,
             policy_version=max(0, producer.applied[POLICY]) if producer else 0,
             needs_version=writer.credit.min_version if writer else 0,
@@ -295,19 +337,27 @@ class Worker:
         spawn(lambda: self._guard(for_ever), "worker")
 
     def _guard(self, work: Callable[[], None]) -> None:
-        """Runs a thread's work. An error is reported until the supervisor restarts it or ends the service."""
+        """Runs a thread's work, and leaves its first error to `_fail`."""
+        try:
+            work()
+        except ServiceStopped:
+            pass
+        except BaseException as error:
+            if not self._stopping.is_set():
+                self._stopping.set()
+                spawn(functools.partial(self._fail, error), "worker")
+
+    def _fail(self, error: BaseException) -> None:
+        """Closes the environments, and then reports the error until the supervisor ends this process."""
+        self.close()
+        if isinstance(error, Superseded):
+            time.sleep(_RETIRE_S)  # Ray would log an exit as a death
+            os._exit(1)
+        self._failure = self._write_failure(error) or self._explain(error)
         with contextlib.suppress(ServiceStopped):
-            try:
-                work()
-            except ServiceStopped:
-                raise
-            except Superseded:
-                os._exit(1)
-            except BaseException as error:
-                self._failure = self._failure or self._write_failure(error) or self._explain(error)
-                while True:
-                    self._coordinator.sync(self._channels.versions(), self._report(), None, 0)
-                    time.sleep(SLICE_S)
+            while True:
+                self._coordinator.sync(self._channels.versions(), self._report(), None, 0)
+                time.sleep(SLICE_S)
 
 
 def _lower_priority() -> None:

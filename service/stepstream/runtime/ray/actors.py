@@ -83,10 +83,14 @@ class ShardActor(_ServerActor):
 
 
 class WorkerActor:
-    """A worker. Its own threads do its work, so it is always free to answer."""
+    """A worker. Its own threads do its work, so it is free to answer."""
 
     def __init__(self, setup: WorkerSetup) -> None:
-        Worker(setup, _this_node(), RayPeer).start()
+        self._worker = Worker(setup, _this_node(), RayPeer)
+        self._worker.start()
+
+    def close(self) -> None:
+        self._worker.close()
 
     def ping(self) -> None:
         pass

@@ -3,6 +3,7 @@
 Ray counts a GPU whether or not JAX can use it, and tells only how many are free in the whole cluster. So the
 workers' GPUs are first reserved as a placement group, which shows the nodes that have room and is also the
 request that an autoscaler answers. JAX is tried on each of those nodes, and the group is then given back.
+It is kept where `auto` gives out shares on a node with several GPUs: see `cards.py`.
 """
 
 from __future__ import annotations
@@ -17,11 +18,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from stepstream.config import Config
 from stepstream.errors import ClusterError, ConfigError
 from stepstream.runtime.ray.autoscaler import gpu_limit
+from stepstream.runtime.ray.cards import Cards
 from stepstream.runtime.ray.driver import load
 from stepstream.runtime.ray.gpu_trial import why_unusable
 from stepstream.runtime.ray.placement import GpuGrant, away_from
 from stepstream.runtime.ray.runtime_envs import upload_runtime_env
 from stepstream.support.units import counted
+from stepstream.support.waiting import LONG_S, progress
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup
@@ -87,7 +90,7 @@ class GpuRequest:
 def wait_for_gpus(config: Config, report: Callable[[str], None], *, in_turns: bool = False) -> GpuGrant:
     """Finds GPUs that JAX can use in the workers' runtime_env, asking an autoscaler for what is missing.
 
-    Where there are none, `auto` means CPUs. `report` is told of waits, and of GPUs that JAX cannot use.
+    Where there are none, `auto` means CPUs. `report` is told of GPUs that JAX cannot use.
     `in_turns`: the workers need not run at once, so it finds room for as many as fit, and at least one.
 
     Raises:
@@ -106,6 +109,7 @@ class _GpuSearch:
         self._in_turns = in_turns
         self._ray = load()
         self._unusable: dict[str, str] = {}  # For each node that failed the trial, why.
+        self._cards: Cards | None = None
 
     def run(self) -> GpuGrant:
         try:
@@ -115,6 +119,8 @@ class _GpuSearch:
                         return GpuGrant()
                     nodes = self._ray.util.placement_group_table(group)["bundles_to_node_id"]
                     if not (failures := self._try_jax(share, group, nodes)):
+                        if group.bundle_specs[0]["GPU"] > share:
+                            self._cards = Cards(group, _shares_in(1, share))
                         break
                 self._unusable |= failures
         except ConfigError:
@@ -129,11 +135,12 @@ class _GpuSearch:
             return GpuGrant()
         if self._unusable:
             self._report(f"workers keep off {counted(len(self._unusable), 'node')}: {self._explain()}")
-        return GpuGrant(share, collections.Counter(nodes.values()), tuple(self._unusable))
+        room = collections.Counter(nodes[worker % len(nodes)] for worker in range(self._request.workers))
+        return GpuGrant(share, room, tuple(self._unusable), self._cards)
 
     @contextlib.contextmanager
     def _reserve(self) -> Iterator[tuple[float, PlacementGroup | None]]:
-        """The share, and a placement group that holds one for each worker; or 0 and None, for CPUs."""
+        """The share, and a placement group that has room for each worker; or 0 and None, for CPUs."""
         request, gpus, give_up = self._request, self._count(), time.monotonic() + _RELEASE_S
         if self._in_turns:
             request.cut_to(gpus.total)
@@ -144,13 +151,16 @@ class _GpuSearch:
         if self._in_turns:
             request.cut_to(gpus.free)
         share = request.largest_share(gpus.free)
-        for _ in range(1 + _SMALLER_SHARES * request.is_auto):
-            if share:
-                with self._group(share) as group:
-                    if self._is_granted(group):
-                        yield share, group
-                        return
-            share = _units(share) // 2 / _UNITS
+        tries = [(_units(share) >> n) / _UNITS for n in range(1 + _SMALLER_SHARES * request.is_auto)]
+        plans = [(each, [each] * request.workers) for each in tries if each]
+        is_packed = request.is_auto and 0 < share < 1 and any(each > 1 for each in self._gpus_by_node())
+        if is_packed and _shares_in(int(gpus.free), share) >= request.most_workers:
+            plans.insert(0, (share, [1.0] * int(gpus.free)))
+        for share, bundles in plans:
+            with self._group(bundles) as group:
+                if self._is_granted(group):
+                    yield share, group
+                    return
 
         if self._unusable:  # More nodes would be no better than one that has failed the trial.
             raise request.refusal(gpus)
@@ -168,20 +178,21 @@ class _GpuSearch:
         grown = GpuCount(gpus.total + to_come, gpus.free + to_come)
         if not (share := request.largest_share(grown.free)):
             raise ConfigError(f"even at the autoscaler's limit, {request.refusal(grown)}")
-        with self._group(share) as group:
+        with self._group([share] * request.workers) as group:
             self._wait_for_autoscaler(share, group)
             yield share, group
 
     @contextlib.contextmanager
-    def _group(self, share: float) -> Iterator[PlacementGroup]:
-        """Unlike `request_resources`, a group adds to other jobs' demand, and ends with this process."""
-        bundles = [{"GPU": share}] * self._request.workers
+    def _group(self, gpus: list[float]) -> Iterator[PlacementGroup]:
+        """A placement group. Unlike `request_resources`, it adds to other jobs' demand."""
+        bundles = [{"GPU": each} for each in gpus]
         selectors = [away_from(self._unusable)] * len(bundles) if self._unusable else None
         group = self._ray.util.placement_group(bundles, "SPREAD", bundle_label_selector=selectors)
         try:
             yield group
         finally:
-            self._ray.util.remove_placement_group(group)
+            if self._cards is None:
+                self._ray.util.remove_placement_group(group)
 
     def _is_granted(self, group: PlacementGroup) -> bool:
         began = time.monotonic()
@@ -204,7 +215,7 @@ class _GpuSearch:
                     "lower workers.count or raise cluster.autoscale_timeout_s"
                 )
             if missing != shown or waited - reported >= _REPORT_S:
-                self._report(f"waiting for {what} ({timeout_s - waited:.0f} s left)")
+                progress.info("waiting for %s (%.0f s left)", what, timeout_s - waited)
                 reported, shown = waited, missing
 
     def _try_jax(self, share: float, group: PlacementGroup, nodes: dict[int, str]) -> dict[str, str]:
@@ -215,8 +226,11 @@ class _GpuSearch:
         trial = ray.remote(num_cpus=0, num_gpus=share, runtime_env=runtime_env)(why_unusable)
         bundles = {node: bundle for bundle, node in nodes.items()}
         trials = [trial.options(scheduling_strategy=in_bundle(group, each)) for each in bundles.values()]
+        running = [each.remote(self._request.is_auto) for each in trials]
+        if ray.wait(running, num_returns=len(running), timeout=min(LONG_S, timeout_s))[1]:
+            progress.info("starting: trying JAX on the GPUs of %s", counted(len(running), "node"))
         try:
-            answers = ray.get([each.remote(self._request.is_auto) for each in trials], timeout=timeout_s)
+            answers = ray.get(running, timeout=timeout_s)
         except ray.exceptions.GetTimeoutError:
             raise TimeoutError(
                 f"waited {timeout_s:g} s to try JAX on the workers' GPUs; raise cluster.start_timeout_s"
@@ -231,10 +245,13 @@ class _GpuSearch:
         more = f" and {counted(len(others), 'other node')}" if others else ""
         return f"JAX cannot use the GPU of {address}{more}, as {cause}"
 
+    def _gpus_by_node(self) -> list[float]:
+        nodes = [node for node in self._ray.nodes() if node["Alive"] and node["NodeID"] not in self._unusable]
+        return [node["Resources"].get("GPU", 0) for node in nodes]
+
     def _count(self) -> GpuCount:
         """The GPUs of the usable nodes. If any node is unusable, `free` is only an upper bound."""
-        nodes = [node for node in self._ray.nodes() if node["Alive"] and node["NodeID"] not in self._unusable]
-        total = sum(node["Resources"].get("GPU", 0) for node in nodes)
+        total = sum(self._gpus_by_node())
         return GpuCount(total, total and min(total, self._ray.available_resources().get("GPU", 0)))
 
 

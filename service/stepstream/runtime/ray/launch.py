@@ -16,7 +16,7 @@ from stepstream.control.coordinator.relay import MOST_DIRECT
 from stepstream.control.plan import Plan
 from stepstream.control.producer import EvalSettings
 from stepstream.control.supervisor.supervisor import Supervisor
-from stepstream.control.worker.worker import WorkerSetup
+from stepstream.control.worker.worker import CLOSE_S, WorkerSetup
 from stepstream.errors import ConfigError, ServiceStopped
 from stepstream.replay.settings import ShardSettings
 from stepstream.runtime.ray.connection import Cluster
@@ -25,6 +25,7 @@ from stepstream.runtime.ray.gpus import wait_for_gpus
 from stepstream.runtime.ray.peer import RayPeer, find_actor, refuse_failed_start, this_node_id
 from stepstream.runtime.ray.placement import GpuGrant, emptiest, near, node_room, place
 from stepstream.runtime.ray.runtime_envs import upload_runtime_env
+from stepstream.support.waiting import ANSWER_S
 from stepstream_proto.codec import Array
 from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.loading.shipping import pack_job
@@ -109,6 +110,7 @@ class RayDeployment:
         self.shards: list[RayActor] = []
         self.workers: dict[int, RayActor] = {}
         self._lock, self._has_ended = threading.Lock(), False
+        self._gpus = GpuGrant()
         self._sees_drains = not cluster.embedded
         try:
             here = this_node_id()
@@ -154,16 +156,28 @@ class RayDeployment:
     def start_worker(self, number: int, nodes: Mapping[int, str | None], avoid: Collection[str]) -> RayActor:
         """Starts a further worker. Ray places one that needs a GPU, as it does not tell which are free."""
         if self._gpus.share:
-            return self._start_worker(number, None, self._most_neighbours)
+            return self._start_worker(number, None, self._most_neighbours, avoid)
         busy = [nodes.get(other) or actor.node or "" for other, actor in self.workers.items()]
         room = {node: cpus for node, cpus in node_room(self._gpus).items() if node not in avoid}
         node = emptiest(room, busy)
         return self._start_worker(number, node, busy.count(node or "") + 1)
 
+    def is_pinned(self, number: int) -> bool:
+        return self._gpus.cards is not None and number in self._gpus.cards.of_worker
+
+    def close_workers(self, numbers: Collection[int]) -> None:
+        if numbers and self._ray.is_initialized() and self._cluster.alive():
+            closing = [actor.handle.close.remote() for n in numbers if (actor := self.workers.get(n))]
+            self._ray.wait(closing, num_returns=len(closing), timeout=CLOSE_S + ANSWER_S)
+
     def end_worker(self, number: int) -> None:
         self._ray.kill(self.workers.pop(number).handle, no_restart=True)
+        if self._gpus.cards:
+            self._gpus.cards.of_worker.pop(number, None)
 
-    def _start_worker(self, number: int, node: str | None, neighbours: int) -> RayActor:
+    def _start_worker(
+        self, number: int, node: str | None, neighbours: int, avoid: Collection[str] = ()
+    ) -> RayActor:
         from stepstream.runtime.ray.actors import WorkerActor
 
         plan = self._plan
@@ -175,6 +189,7 @@ class RayDeployment:
         else:
             setup = setup._replace(evaluation=self._evaluation)
         own = self._gpus.options() | {"runtime_env": self._runtime_env}
+        own |= self._gpus.cards.assign(number, node, avoid) if self._gpus.cards else {}
         with self._lock:
             if self._has_ended:
                 raise ServiceStopped(f"the service {plan.name!r} was stopped")
@@ -211,6 +226,8 @@ class RayDeployment:
             return
         for actor in (*self.workers.values(), *self.shards, self.coordinator):
             self._ray.kill(actor.handle, no_restart=True)
+        if self._gpus.cards:
+            self._gpus.cards.release()
         give_up = time.monotonic() + _END_S
         while find_actor(self._plan.name) == self.coordinator.handle and time.monotonic() < give_up:
             time.sleep(0.01)

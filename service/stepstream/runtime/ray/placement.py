@@ -4,6 +4,7 @@ import collections
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from stepstream.runtime.ray.cards import Cards
 from stepstream.runtime.ray.driver import load
 
 
@@ -16,6 +17,8 @@ class GpuGrant(NamedTuple):
     """How many workers fit on each node."""
     unusable: tuple[str, ...] = ()
     """The nodes whose GPUs JAX cannot use."""
+    cards: Cards | None = None
+    """The whole GPUs that are held for the workers, where Ray would leave one idle. Release them."""
 
     def options(self) -> dict[str, object]:
         """Ray's options for a worker, which hold on whatever node it is restarted."""
