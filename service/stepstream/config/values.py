@@ -5,7 +5,6 @@ Its patterns keep to what JavaScript and Python both understand.
 """
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -207,8 +206,3 @@ _Mapping = Annotated[
 ]
 Kwargs = Annotated[_Mapping[object], _SPELLED]
 RuntimeEnv = Annotated[_Mapping[Any], AfterValidator(_text_env_vars), _SPELLED]
-
-
-def count(low: int, high: int = MAX_COUNT) -> Callable[[object], int]:
-    """`parse_count`, within these bounds."""
-    return functools.partial(parse_count, low=low, high=high)
