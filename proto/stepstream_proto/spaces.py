@@ -197,7 +197,7 @@ def as_space(space: Any) -> Space:
         return Discrete(int(space.n))
     if all(hasattr(space, name) for name in ("low", "high", "shape")):
         dtype = np.dtype(getattr(space, "dtype", np.float32))
-        if dtype.itemsize == 8 and not _computes_in_64_bits():
+        if dtype.itemsize == 8 and not ("jax" in sys.modules and sys.modules["jax"].config.jax_enable_x64):
             dtype = np.dtype(f"{dtype.kind}4")
         return Box(np.asarray(space.low), np.asarray(space.high), tuple(space.shape), dtype)
     if is_discrete or hasattr(space, "nvec"):
@@ -213,10 +213,6 @@ def as_space(space: Any) -> Space:
         f"the action space {space!r} is not supported; use Discrete(n), Box(low, high, shape, dtype), "
         "or a Tuple or Dict of them"
     )
-
-
-def _computes_in_64_bits() -> bool:
-    return "jax" in sys.modules and bool(sys.modules["jax"].config.jax_enable_x64)
 
 
 def parts(space: Space | _Composite) -> Tree:

@@ -25,15 +25,6 @@ _DEEPEST = 6
 """How far into a static value its text looks."""
 
 
-@dataclasses.dataclass
-class _Parts:
-    """What a tree is made of, each part by its path."""
-
-    leaves: dict[Path, Tree] = dataclasses.field(default_factory=dict)
-    static: dict[Path, object] = dataclasses.field(default_factory=dict)
-    """The static leaves, which are among `leaves` too, and the static fields."""
-
-
 def is_numeric(leaf: object) -> bool:
     """Whether it is a Python number, or an array of any library's."""
     return (hasattr(leaf, "dtype") and not callable(leaf)) or isinstance(leaf, (int, float, complex))
@@ -41,13 +32,13 @@ def is_numeric(leaf: object) -> bool:
 
 def static_leaves(params: Tree, numbers: Numbers = ()) -> dict[Path, object]:
     """The leaves that are functions, other objects in a pytree class, or Equinox's numbers of those types."""
-    parts = _parts_of(params, numbers)
+    parts = _Parts(params, numbers)
     return {path: value for path, value in parts.static.items() if path in parts.leaves}
 
 
 def describe_static(params: Tree, numbers: Numbers = ()) -> dict[str, str]:
     """Each static field and leaf as text, by its path."""
-    parts = _parts_of(params, numbers)
+    parts = _Parts(params, numbers)
     return {tree.label(path): _text(value) for path, value in parts.static.items()}
 
 
@@ -55,7 +46,7 @@ def check_static(params: Tree, expected: Mapping[str, str], what: str) -> None:
     """Raises ValueError naming the first static part that differs. One that `params` lacks does not."""
     if not expected:
         return
-    parts = _parts_of(params, ())
+    parts = _Parts(params, ())
     found = {tree.label(path): value for path, value in (parts.leaves | parts.static).items()}
     for name, text in expected.items():
         if name in found and _text(found[name]) != text:
@@ -65,37 +56,38 @@ def check_static(params: Tree, expected: Mapping[str, str], what: str) -> None:
             )
 
 
-def _parts_of(params: Tree, numbers: Numbers) -> _Parts:
-    parts = _Parts()
-    try:
-        _collect(params, (), (), numbers, parts)
-    except RecursionError:
-        tree.check_finite(params)
-        raise
-    return parts
+class _Parts:
+    """What a tree is made of, each part by its path. The static leaves are among `leaves` too."""
 
+    def __init__(self, params: Tree, numbers: Numbers) -> None:
+        self.leaves: dict[Path, Tree] = {}
+        self.static: dict[Path, object] = {}
+        self._params, self._numbers = params, numbers
+        self._add(params, (), ())
 
-def _collect(node: Tree, path: Path, classes: tuple[object, ...], numbers: Numbers, parts: _Parts) -> None:
-    """Adds what `node` is made of to `parts`. `classes` are the registered nodes around it."""
-    children = tree.children(node)
-    if children is None:
-        parts.leaves[path] = node
-        is_held = type(node) in numbers and any(map(_is_equinox_module, classes))
-        if is_held or (not is_numeric(node) and (classes or callable(node))):
-            parts.static[path] = node
-        return
-    if node is not None and not isinstance(node, (dict, list, tuple)):
-        classes = (*classes, node)
-        held = set(map(id, children.values()))
-        is_numbered = all(isinstance(key, int) for key in children)
-        for name, value in _attributes(node).items():
-            # A class may flatten to other keys than its attributes' names, and may copy its containers.
-            is_child = name in children or (is_numbered and id(value) in held)
-            is_internal = name.startswith("_") and ("__" in name or type(value) not in (int, float, str))
-            if not (is_child or is_internal or _holds_any(value, held)):
-                parts.static[*path, name] = value
-    for key, child in children.items():
-        _collect(child, (*path, str(key)), classes, numbers, parts)
+    def _add(self, node: Tree, path: Path, classes: tuple[object, ...]) -> None:
+        """Adds the parts of one node. `classes` are the registered nodes around it."""
+        children = tree.children(node)
+        if children is None:
+            self.leaves[path] = node
+            is_held = type(node) in self._numbers and any(map(_is_equinox_module, classes))
+            if is_held or (not is_numeric(node) and (classes or callable(node))):
+                self.static[path] = node
+            return
+        if len(path) > tree.MAX_DEPTH:
+            tree.check_finite(self._params)
+        if node is not None and not isinstance(node, (dict, list, tuple)):
+            classes = (*classes, node)
+            held = set(map(id, children.values()))
+            is_numbered = all(isinstance(key, int) for key in children)
+            for name, value in _attributes(node).items():
+                # A class may flatten to other keys than its attributes' names, and may copy its containers.
+                is_child = name in children or (is_numbered and id(value) in held)
+                is_internal = name.startswith("_") and ("__" in name or type(value) not in (int, float, str))
+                if not (is_child or is_internal or _holds_any(value, held)):
+                    self.static[*path, name] = value
+        for key, child in children.items():
+            self._add(child, (*path, str(key)), classes)
 
 
 def _is_equinox_module(node: object) -> bool:

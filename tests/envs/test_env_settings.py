@@ -107,12 +107,14 @@ def test_wrappers_apply_in_order_before_the_converter_and_params_are_shared_by_d
 @pytest.mark.parametrize(("id", "drawn"), [("cartpole-control", 4), ("pendulum-control", 2)])
 def test_built_in_params_are_drawn_within_a_fifth(id, drawn):
     params = make_env(id).params
-    factors = np.divide(jax.jit(build_randomizer(id, True))(KEY, params), params)
+    factors = np.divide(jax.jit(build_randomizer(id, True, build_env(id)))(KEY, params), params)
     assert np.count_nonzero(factors != 1) == drawn and (abs(factors - 1) <= 0.2).all()
 
 
 def test_a_sampler_may_take_the_key_alone_as_myriads_do():
-    randomize = build_randomizer(showing_wind, lambda key, most=4.0: {"wind": most, "gusts": 1})
+    randomize = build_randomizer(
+        showing_wind, lambda key, most=4.0: {"wind": most, "gusts": 1}, build_env(showing_wind)
+    )
     assert randomize(KEY, showing_wind().params) == {"wind": 4, "gusts": 1}
 
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib
 import numpy as np
 import pytest
 from game_oracles import jaxmarl_api, pgx_api
@@ -14,8 +13,6 @@ from stepstream_proto import tree
 from stepstream_workers.keys import Purpose, lane_keys
 
 SEED, LANES, STEPS = 5, 32, 64
-# On a CPU, this jaxlib's YNNPACK fusions give Craftax wrong worlds from the ninth lane on.
-SOUND = {"xla_cpu_experimental_ynn_fusion_type": ""} if jaxlib.__version__ == "0.10.2" else {}
 
 
 class Case(NamedTuple):
@@ -84,7 +81,7 @@ class Api(NamedTuple):
     step: Callable  # key, state, action -> obs, state, reward, terminated, truncated, done
 
     def compiled(self):
-        return Api(*(jax.jit(jax.vmap(function), compiler_options=SOUND) for function in self))
+        return Api(*(jax.jit(jax.vmap(function)) for function in self))
 
 
 class Trace(NamedTuple):

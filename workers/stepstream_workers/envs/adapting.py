@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Mapping
 from typing import TypeGuard
 
 from stepstream_proto.pytrees import EnvParams
@@ -17,6 +17,7 @@ from stepstream_workers.protocol.environment import Environment, as_environment,
 from stepstream_workers.suites import adapter as adapters
 from stepstream_workers.suites.layers import suite_of
 
+_INHERITED = "render", "optional_info", "optional_params"
 _RESET_ARGUMENTS, _STEP_ARGUMENTS = 3, 5  # of the protocol
 
 
@@ -58,7 +59,7 @@ def adapt(env: object, params: EnvParams = None) -> Environment:
         return adapt(env[0], env[1] if params is None else params)
     suite = suite_of(env)
     if suite is None or (suite != "myriad" and _follows_protocol(env)):
-        read = _as_environment(env, "the argument")
+        read = as_environment(env, "the argument")
         return read if params is None else read._replace(params=params)
     check_version(suite)
     importlib.import_module(f"stepstream_workers.suites.{suite}")
@@ -70,12 +71,13 @@ def read_environment(returned: object, origin: str) -> Environment:
     env = returned[0] if _is_pair(returned) else returned
     if not _follows_protocol(env) and suite_of(env) is not None:
         return adapt(returned)
-    return _as_environment(returned, origin)
+    return as_environment(returned, origin)
 
 
 def apply_wrapper(wrapper: ids.Id, env: Environment, kwargs: Mapping[str, object]) -> Environment:
     """Wraps `env`; or for a wrapper of a suite's kind, the suite's object that `env` adapts."""
-    if not _is_for_suites(ids.load(wrapper)):
+    own = ids.load(wrapper, "function")
+    if not _is_for_suites(own):
         wrapped = ids.call(wrapper, env, kwargs=kwargs)
         if not _is_for_suites(type(wrapped)):
             return _inheriting(
@@ -88,8 +90,7 @@ def apply_wrapper(wrapper: ids.Id, env: Environment, kwargs: Mapping[str, object
             "given a stepstream Environment. Use it on an environment of its suite, ahead of any wrapper "
             "that is a function (env) -> env"
         )
-    own = ids.load(wrapper)
-    theirs = _suites_among(own.__mro__ if inspect.isclass(own) else [own])
+    theirs = _suites_of(own)
     if theirs and not {adapter.suite, *adapter.borrows_from}.intersection(theirs):
         raise JobError(
             f"the wrapper {ids.describe(wrapper)} is the wrong kind: it is for {theirs[0]}, "
@@ -109,30 +110,10 @@ def tells_wrappers_the_limit(env: Environment) -> bool:
     return adapter is not None and bool(adapter.layers) and not adapter.limit_shapes_reward
 
 
-class _Either:
-    """The names in either of two containers, which may still be filling."""
-
-    def __init__(self, first: Container[str], second: Container[str]) -> None:
-        self._first, self._second = first, second
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._first or name in self._second
-
-
 def _inheriting(outer: Environment, inner: Environment) -> Environment:
-    """Gives back the attributes that a wrapper lost by making its Environment from scratch."""
-    if outer.optional_info is not inner.optional_info:
-        both = _Either(outer.optional_info, inner.optional_info)
-        outer = outer._replace(optional_info=inner.optional_info if outer.optional_info == () else both)
-    params = inner.optional_params if outer.optional_params is None else outer.optional_params
-    return outer._replace(render=outer.render or inner.render, optional_params=params)
-
-
-def _as_environment(env: object, origin: str) -> Environment:
-    try:
-        return as_environment(env, origin)
-    except JobError as error:
-        raise JobError(f"{error}, or give an environment of one of: {', '.join(ids.SUITES)}") from None
+    """Gives back the optional fields that a wrapper lost by making its Environment from scratch."""
+    lost = [name for name in _INHERITED if getattr(outer, name) is Environment._field_defaults[name]]
+    return outer._replace(**{name: getattr(inner, name) for name in lost})
 
 
 def _is_pair(value: object) -> TypeGuard[tuple[object, EnvParams]]:
@@ -145,18 +126,17 @@ def _follows_protocol(env: object) -> bool:
 
 def _is_for_suites(wrapper: object) -> bool:
     """Whether it comes from a suite, or is a class whose `reset` or `step` cannot be the protocol's."""
-    if not inspect.isclass(wrapper):
-        return bool(_suites_among([wrapper]))
     methods = {"reset": _RESET_ARGUMENTS, "step": _STEP_ARGUMENTS}
-    for name, count in methods.items():
+    for name, count in methods.items() if inspect.isclass(wrapper) else ():
         method = getattr(wrapper, name, None)
         is_static = isinstance(inspect.getattr_static(wrapper, name, None), staticmethod | classmethod)
         if callable(method) and not takes(method, count if is_static else count + 1):
             return True
-    return bool(_suites_among(wrapper.__mro__))
+    return bool(_suites_of(wrapper))
 
 
-def _suites_among(definitions: Iterable[object]) -> list[str]:
-    """The suites that define any of those classes or functions. Myriad's follow the protocol."""
+def _suites_of(wrapper: object) -> list[str]:
+    """The suites that define a function, or a class or its bases. Myriad's wrappers follow the protocol."""
+    definitions = getattr(wrapper, "__mro__", [wrapper])
     suites = {package_name(suite): suite for suite in ids.SUITES if suite != "myriad"}
     return [suites[package] for package in map(package_of, definitions) if package in suites]

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from stepstream_proto.pytrees import EnvParams
-from stepstream_proto.spaces import Space, as_space
 from stepstream_proto.tree import check_finite
 from stepstream_workers.envs.adapting import apply_wrapper, read_environment, tells_wrappers_the_limit
 from stepstream_workers.envs.hosted import HostEnv, host_of, is_host, least_size
@@ -18,7 +17,7 @@ from stepstream_workers.envs.wrappers import as_frame, make_array_obs_env
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.ids import Id
 from stepstream_workers.loading.job import Job, JobError, as_job_error
-from stepstream_workers.protocol.environment import Environment, form_of
+from stepstream_workers.protocol.environment import Environment, form_of, read_space
 from stepstream_workers.protocol.settings import with_max_steps
 
 Randomizer = Callable[[jax.Array, EnvParams], EnvParams]
@@ -80,24 +79,14 @@ def build_env(
         return host.with_settings(wrappers, obs_to_array, max_episode_steps, info).environment()
     env = _limited(env, max_episode_steps)
     for wrapper, wrapper_kwargs in wrappers:
-        ids.check_id(wrapper, "function")
         env = apply_wrapper(wrapper, env, wrapper_kwargs)
         if tells_wrappers_the_limit(env):
             env = _limited(env, max_episode_steps)
     if randomized and env.params is None:
         env = env._replace(params=env.optional_params)
     _check_params(env.params, ids.describe(id))
-    if obs_to_array is not None:
-        ids.check_id(obs_to_array, "function")
-    env = make_array_obs_env(env, as_frame if obs_to_array is None else ids.load(obs_to_array))
-    own_space = env.get_action_space
-
-    def get_action_space(config: object) -> Space:
-        space = own_space(config)
-        with as_job_error():
-            return as_space(space)
-
-    return env._replace(get_action_space=get_action_space)
+    env = make_array_obs_env(env, as_frame if obs_to_array is None else ids.load(obs_to_array, "function"))
+    return env._replace(get_action_space=lambda config: read_space(env.get_action_space(config)))
 
 
 def env_of(job: Job) -> Environment:
@@ -113,18 +102,15 @@ def env_of(job: Job) -> Environment:
     )
 
 
-def build_randomizer(
-    env_id: Id, randomize: Id | bool | None, env: Environment | None = None
-) -> Randomizer | None:
+def build_randomizer(env_id: Id, randomize: Id | bool | None, env: Environment) -> Randomizer | None:
     """A `(key, params) -> params` that keeps the structure, shapes and dtypes of `params`.
 
-    `randomize=True` takes the `sample_params_fn` of `env`, the built environment. Without `env`, one is
-    made from `env_id` with no kwargs.
+    `randomize=True` takes the `sample_params_fn` of `env`, the built environment.
     """
     if randomize is None or randomize is False:
         return None
     if randomize is True:
-        sample = (_make(env_id, {}) if env is None else env).sample_params_fn
+        sample = env.sample_params_fn
         name = f"the sample_params_fn of {ids.describe(env_id)}"
         if sample is None:
             raise JobError(
@@ -132,8 +118,7 @@ def build_randomizer(
                 "set randomize to the id of a function (key, params) -> params"
             )
     else:
-        ids.check_id(randomize, "function")
-        sample, name = ids.load(randomize), ids.describe(randomize)
+        sample, name = ids.load(randomize, "function"), ids.describe(randomize)
     takes_params = _takes_params(sample)
 
     def randomizer(key: jax.Array, params: EnvParams) -> EnvParams:

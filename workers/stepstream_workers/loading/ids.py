@@ -178,17 +178,17 @@ def portable(id: Id) -> Id:
     return id
 
 
-def load(id: Id) -> Function:
+def load(id: Id, kind: Kind = "env") -> Function:
     """The function that an id names. What the user's module raises on import passes through untouched."""
+    check_id(id, kind)
     id = portable(id)
     if isinstance(id, FileFunction):
         return _function_in(_file_module(id), id.name, id.path)
     if callable(id):
         return id
-    if isinstance(id, str) and _names_function(id):
+    if _names_function(id):
         where, name = _split(id)
         return _function_in(_import(where), name, f"the module {where}")
-    check_id(id, "env")
     if id in BUILTIN_ENVS:
         return load(BUILTIN_ENVS[id])
     suite, name = id.split("/", 1)

@@ -10,8 +10,10 @@ import numpy as np
 
 from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
+from stepstream_proto.spaces import as_space
 from stepstream_proto.tree import Tree
-from stepstream_workers.loading.job import JobError
+from stepstream_workers.loading.ids import SUITES
+from stepstream_workers.loading.job import JobError, as_job_error
 
 StepResult = tuple[Observation, EnvState, jax.Array, jax.Array, dict[str, Tree]]
 """What `step` returns: `(obs, state, reward, done, info)`."""
@@ -73,6 +75,9 @@ class Environment(NamedTuple):
 
 _REQUIRED = Environment._fields[:6]
 
+read_space = as_job_error()(as_space)
+"""`as_space`, for a space that the user's code returned."""
+
 
 def as_environment(env: object, origin: str = "the argument") -> Environment:
     """Reads any object that has an Environment's fields. `origin` says in an error where it came from."""
@@ -82,7 +87,8 @@ def as_environment(env: object, origin: str = "the argument") -> Environment:
         found = "None" if env is None else f"a {type(env).__name__} without {', '.join(missing)}"
         raise JobError(
             f"{origin} is {found}, not an environment; "
-            f"make one with stepstream.envs.Environment({', '.join(_REQUIRED)})"
+            f"make one with stepstream.envs.Environment({', '.join(_REQUIRED)}), "
+            f"or give an environment of one of: {', '.join(SUITES)}"
         )
     return Environment(**{name: getattr(env, name) for name in Environment._fields if hasattr(env, name)})
 

@@ -14,14 +14,21 @@ from jax.typing import ArrayLike
 
 from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
-from stepstream_proto.spaces import Space, as_space, map_actions
+from stepstream_proto.spaces import Space, map_actions
 from stepstream_proto.tree import Tree
 from stepstream_workers.leaves import is_key, raw, zero_action
 from stepstream_workers.loading.ids import takes
-from stepstream_workers.loading.job import JobError, as_job_error
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.loading.versions import package_name, package_of
-from stepstream_workers.protocol.environment import Environment, StepResult, find_state, with_true_obs_shape
+from stepstream_workers.protocol.environment import (
+    Environment,
+    StepResult,
+    find_state,
+    read_space,
+    with_true_obs_shape,
+)
 from stepstream_workers.protocol.settings import with_max_steps
+from stepstream_workers.suites.arguments import blaming
 from stepstream_workers.suites.layers import Env, Layer, Proxy, put_together, take_apart
 
 _BOOKKEEPING = "terminated", "truncated", "discount", "final_observation"
@@ -78,6 +85,8 @@ class Adapter(abc.ABC, Generic[Env]):
     """The suite's wrappers that only reset. Workers do that, so these are taken off."""
     batching: ClassVar[tuple[type, ...]] = ()
     """The suite's wrappers that only batch, which are taken off too."""
+    refused: ClassVar[Mapping[str, str]] = {}
+    """The suite's wrappers that batch and cannot just be taken off, by name, each with what to do instead."""
     limit_shapes_reward: ClassVar[bool] = False
     """Whether rewards depend on the time limit, so that a lower one must be kept from the suite."""
     borrows_from: ClassVar[tuple[str, ...]] = ()
@@ -86,6 +95,7 @@ class Adapter(abc.ABC, Generic[Env]):
     config: SuiteConfig
     params: EnvParams = None
     action_space: Space
+    can_render = True
     n_agents = 1
     takes_turns: ClassVar[bool] = False
 
@@ -119,8 +129,7 @@ class Adapter(abc.ABC, Generic[Env]):
 
     def environment(self, max_steps: int | None = None) -> Environment:
         """The Environment. `max_steps` replaces the suite's own time limit."""
-        with as_job_error():
-            space = self.action_space = as_space(self.action_space)
+        space = self.action_space = read_space(self.action_space)
         for index, layer in enumerate(self.layers):
             if not self.is_own(layer.cls):
                 self._check_wrapper(index)
@@ -131,7 +140,7 @@ class Adapter(abc.ABC, Generic[Env]):
             lambda _: (),
             self.reset,
             self.step,
-            render=self.render if self._can_render() else None,
+            render=self.render if self.can_render else None,
             optional_info=self.optional_info,
             n_agents=self.n_agents,
             takes_turns=self.takes_turns,
@@ -190,9 +199,6 @@ class Adapter(abc.ABC, Generic[Env]):
         """One step of the whole environment, wrappers included."""
         return self._step(self._running(params, config), key, own_copy(state), action, params, config)
 
-    def _can_render(self) -> bool:
-        return True
-
     def _core(self, max_steps: int | None) -> Env:
         """What stands for the bare environment inside the wrappers. Its `step` never resets."""
         return self.bare
@@ -248,6 +254,10 @@ class Adapter(abc.ABC, Generic[Env]):
         return kept
 
     def _check_interface(self, layer: Layer) -> None:
+        for name in self.refused.keys() & (cls.__name__ for cls in layer.cls.__mro__):
+            raise JobError(
+                f"the wrapper {layer.name} batches the environment; leave it out: {self.refused[name]}"
+            )
         if issubclass(layer.cls, self.resetting + self.batching):
             raise _refusal(layer, "batches or resets the environment in a way of its own")
         if {"reset", "step"} & set(layer.attributes):
@@ -276,15 +286,8 @@ class Adapter(abc.ABC, Generic[Env]):
             self._compare_results(calls.result, env.result)
             return jnp.asarray(out.terminated)
 
-        try:
+        with blaming(f"the wrapper {layer.name} cannot step one {self.suite} environment", self._hint):
             terminated = jax.eval_shape(first_step, _KEY, zero_action(self.action_space))
-        except JobError:
-            raise
-        except Exception as error:
-            raise JobError(
-                f"the wrapper {layer.name} cannot step one {self.suite} environment: {type(error).__name__}: "
-                f"{error}\n{self._hint(error)}"
-            ) from error
         if terminated.size != 1:
             raise _refusal(layer, "batches the environment")
         if calls.resets:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from stepstream_proto.spaces import Box, Dict, Discrete, Space, as_space
+from stepstream_proto.spaces import Box, Dict, Discrete, Space
+from stepstream_workers.protocol.environment import read_space
 
 
 def joint_space(spaces: Mapping[str, object]) -> Space:
@@ -25,4 +26,4 @@ def joint_space(spaces: Mapping[str, object]) -> Space:
 def _as_space(space: object) -> Space:
     if hasattr(space, "num_categories"):  # JaxMARL's MultiDiscrete
         return Box(0, np.asarray(space.num_categories) - 1, dtype=np.int32)
-    return as_space(space)
+    return read_space(space)

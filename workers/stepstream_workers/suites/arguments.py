@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import inspect
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -46,18 +46,21 @@ def constructor_arguments(cls: type) -> list[str]:
     return found
 
 
+def blaming_kwargs(id: str, kwargs: Mapping[str, object]) -> contextlib.AbstractContextManager[None]:
+    """Blames `kwargs`, if there are any, for an error in a constructor that does not check its arguments."""
+    given = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in kwargs.items())
+    return blaming(f"{id} cannot be made with {given}") if kwargs else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def blaming_kwargs(id: str, kwargs: Mapping[str, object]) -> Iterator[None]:
-    """Blames `kwargs` for any error, around a constructor that does not check its arguments."""
+def blaming(cause: str, hint: Callable[[Exception], str] = lambda error: "") -> Iterator[None]:
+    """Turns any error in a suite's code into a JobError that begins with its likely cause."""
     try:
         yield
     except JobError:
         raise
     except Exception as error:
-        if not kwargs:
-            raise
-        given = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in kwargs.items())
-        raise JobError(f"{id} cannot be made with {given}: {type(error).__name__}: {error}") from error
+        raise JobError(f"{cause}: {type(error).__name__}: {error}\n{hint(error)}".rstrip()) from error
 
 
 def with_fields(id: str, record: Any, kwargs: Mapping[str, Any]) -> Any:

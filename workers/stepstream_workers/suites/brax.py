@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -45,15 +46,16 @@ class BraxAdapter(PhysicsAdapter):
     """Brax's adapter. Its params are a BraxParams."""
 
     suite, resetting = "brax", (training.AutoResetWrapper,)
-    randomizing = (
-        training.DomainRandomizationVmapWrapper,
-        "and set env.randomize to true, or to a function (key, params) -> params",
-    )
+    refused: ClassVar = {
+        "DomainRandomizationVmapWrapper": "set env.randomize to true, or a function (key, params) -> params"
+    }
 
     def __init__(self, env: envs.Env, params: EnvParams = None) -> None:
         super().__init__(env, params)
         has_system = isinstance(getattr(self.bare, "sys", None), base.System)
         self._physics = brax_physics.params_of(self.bare.sys) if has_system else None
+        render = getattr(type(self.bare), "render", None)
+        self.can_render = has_system if render is envs.PipelineEnv.render else render is not None
         if self._physics is None:
             self._refuse_params()
         elif params is not None:
@@ -69,10 +71,6 @@ class BraxAdapter(PhysicsAdapter):
         if not isinstance(params, BraxParams):
             return None
         return copy_with(self.bare, sys=brax_physics.system_with(self.bare.sys, params, self.bare.backend))
-
-    def _can_render(self) -> bool:
-        render = getattr(type(self.bare), "render", None)
-        return self._physics is not None if render is envs.PipelineEnv.render else render is not None
 
     def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
         pose = jax.device_get(find_state(state, envs.State).pipeline_state)

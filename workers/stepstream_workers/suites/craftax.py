@@ -56,6 +56,7 @@ class CraftaxAdapter(GymnaxLikeAdapter):
         modules = [cls.__module__.split(".") for cls in type(self.bare).__mro__]
         games = [path for path in modules if path[0] == "craftax" and path[1] in _SCORERS]
         self._game = games[0][1] if games else None  # None for another game on Craftax's base class
+        self.can_render = bool(games)
         if games and "pixels" in games[0][-1]:
             _load_textures(games[0][1])
 
@@ -83,9 +84,6 @@ class CraftaxAdapter(GymnaxLikeAdapter):
 
     def _resets_itself(self) -> bool:
         return isinstance(self.bare, EnvironmentAutoReset)
-
-    def _can_render(self) -> bool:
-        return self._game is not None
 
     def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
         pixels = _renderer(self._game)(self._bare_state(state, self._limited(params, config)))

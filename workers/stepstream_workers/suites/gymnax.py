@@ -82,7 +82,8 @@ class GymnaxAdapter(GymnaxLikeAdapter):
             )
         return super()._hint(error)
 
-    def _can_render(self) -> bool:
+    @property
+    def can_render(self) -> bool:  # type: ignore[override]
         name = getattr(self.bare, "name", "")
         return hasattr(self.bare, "render") or name in _CLASSIC_CONTROL or name.endswith("-MinAtar")
 

@@ -30,7 +30,7 @@ from jaxmarl.environments.smax import map_name_to_scenario
 
 from stepstream_proto.spaces import Dict
 from stepstream_workers.loading.ids import check_kwargs, nearest
-from stepstream_workers.loading.job import JobError, as_job_error
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.protocol.environment import Environment, find_state
 from stepstream_workers.suites.adapter import Adapter, SuiteStep
 from stepstream_workers.suites.agent_spaces import joint_space
@@ -102,8 +102,7 @@ class JaxMarlAdapter(Adapter[games.MultiAgentEnv]):
         self._agents = list(self._attribute(self.env, "agents"))
         self.n_agents = len(self._agents)
         spaces = {agent: self._attribute(self.env, "action_space")(agent) for agent in self._agents}
-        with as_job_error():
-            self.action_space = joint_space({str(agent): space for agent, space in spaces.items()})
+        self.action_space = joint_space({str(agent): space for agent, space in spaces.items()})
         state = jax.eval_shape(self.bare.reset, jax.random.PRNGKey(0))[1]
         self._state_class = type(state)
         self._mask_method = self._find_mask_method(state, spaces)

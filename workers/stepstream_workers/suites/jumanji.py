@@ -65,6 +65,7 @@ class JumanjiAdapter(Adapter[jumanji.Environment]):
         limit = vars(self.bare).get("time_limit")
         self.config = SuiteConfig(None if limit is None else int(limit))
         self.action_space = self._action_space()
+        self.can_render = type(self.bare).render is not jumanji.Environment.render
         self.n_agents = math.prod(self.bare.reward_spec.shape)
 
     def rewrapped(self, env: jumanji.Environment) -> Self:
@@ -100,9 +101,6 @@ class JumanjiAdapter(Adapter[jumanji.Environment]):
         return SuiteStep(
             timestep.observation, state, timestep.reward, last & ~goes_on, extras, last & goes_on
         )
-
-    def _can_render(self) -> bool:
-        return type(self.bare).render is not jumanji.Environment.render
 
     def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
         from matplotlib import pyplot

@@ -48,6 +48,7 @@ class MyriadAdapter(Adapter[MyriadEnvironment]):
     def environment(self, max_steps: int | None = None) -> Environment:
         if max_steps is not None:
             self.config = with_max_steps(self.config, max_steps)
+        self.can_render = self._rendering() is not None
         self.action_space = self.bare.get_action_space(self.config)
         sample = getattr(self.bare, "sample_params_fn", None)
         return super().environment()._replace(get_obs_shape=self.bare.get_obs_shape, sample_params_fn=sample)
@@ -72,9 +73,6 @@ class MyriadAdapter(Adapter[MyriadEnvironment]):
     def _offer(self, info: Mapping[str, Tree]) -> dict[str, Tree]:
         """The whole info, which is all stored, as for any environment of this protocol."""
         return dict(info)
-
-    def _can_render(self) -> bool:
-        return self._rendering() is not None
 
     def _render(self, state: EnvState, params: EnvParams, config: SuiteConfig) -> Array:
         rendering = self._rendering()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Mapping
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,14 +30,9 @@ class PhysicsAdapter(Adapter[envs.Env]):
     """The adapter of a simulator. It has params only on request, since constants compile to other code."""
 
     n_arguments, batching = (1, 2), (training.VmapWrapper,)
-    randomizing: ClassVar[tuple[type, str]]
-    """The suite's wrapper for domain randomisation, which batches, and what to do in its place."""
 
     def __init__(self, env: envs.Env, params: EnvParams = None) -> None:
         super().__init__(env, params)
-        wrapper, instead = self.randomizing
-        if any(issubclass(layer.cls, wrapper) for layer in self.layers):
-            raise JobError(f"the wrapper {wrapper.__name__} batches the environment; leave it out, {instead}")
         timers = [layer.attributes for layer in self.layers if _is_timer(layer)]
         if len(timers) > 1:
             raise JobError(

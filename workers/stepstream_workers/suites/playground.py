@@ -9,6 +9,7 @@ import io
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -82,10 +83,9 @@ class PlaygroundAdapter(PhysicsAdapter):
 
     suite, borrows_from = "playground", ("brax",)
     resetting = playground.wrapper.BraxAutoResetWrapper, training.AutoResetWrapper
-    randomizing = (
-        playground.wrapper.BraxDomainRandomizationVmapWrapper,
-        "give stepstream (env, randomizer), and set env.randomize to true",
-    )
+    refused: ClassVar = {
+        "BraxDomainRandomizationVmapWrapper": "give stepstream (env, randomizer), with env.randomize true"
+    }
 
     def __init__(self, env: playground.MjxEnv, params: EnvParams = None) -> None:
         super().__init__(env, params)

@@ -14,6 +14,7 @@ from stepstream_proto.tree import Tree
 from stepstream_workers.leaves import raw
 from stepstream_workers.loading.ids import describe
 from stepstream_workers.loading.job import JobError
+from stepstream_workers.suites.arguments import blaming
 from stepstream_workers.suites.physics import filled
 
 Params = dict[str, Tree]
@@ -52,13 +53,9 @@ def are_params(value: object) -> bool:
 def varied_by(randomizer: ModelRandomizer, model: mjx.Model) -> Params:
     """The model's own values of the fields that the randomiser draws."""
     keys, fields = jax.ShapeDtypeStruct((1, *raw(jax.random.key(0)).shape), np.uint32), _fields(model)
-    try:
+    form = "which is a function (model, keys) -> (model, in_axes)"
+    with blaming(f"{describe(randomizer)} does not work as a domain randomiser of this model, {form}"):
         drawn = jax.eval_shape(lambda keys: _fields(randomizer(model, keys)[0]), keys)
-    except Exception as error:
-        raise JobError(
-            f"{describe(randomizer)} does not work as a domain randomiser of this model, which is a function "
-            f"(model, keys) -> (model, in_axes): {type(error).__name__}: {error}"
-        ) from error
     varied = {name: own for name, own in fields.items() if drawn[name].shape == (1, *own.shape)}
     if not varied:
         raise JobError(f"{describe(randomizer)} varies no field of the model; give one a row for each key")
