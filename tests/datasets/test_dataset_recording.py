@@ -19,7 +19,7 @@ from making import counting_episodes, files, joined, keys
 from goals import check_goals
 from probe import assert_same
 from probe_chunks import Chunks
-from stepstream import ConfigError, open_dataset, write_dataset
+from stepstream import ConfigError, open_dataset, start, write_dataset
 from stepstream.datasets import DatasetError
 from stepstream.datasets.format import journal
 from stepstream.datasets.format.manifest import Built
@@ -200,6 +200,17 @@ def test_each_fresh_start_gets_a_seed_of_its_own_which_a_checkpoint_keeps(tmp_pa
     assert setup.seed == seed_for(5, afresh=False) == 5 and seed_for(6, afresh=True) == 6
     later = [seed_for(seed, afresh=True) for seed in (5, 6, 5)]
     assert len({5, 6, *later}) == 5 and seed_for(5, afresh=False) == later[-1]
+
+
+def test_a_service_that_resumes_with_no_checkpoint_repeats_no_episode(tmp_path):
+    config = {"backend": "inline", "record": tmp_path, "workers": {"count": 1, "envs": 8, "unroll": 64}}
+    counts = []
+    for _ in range(3):
+        with start(config, {"replay.mode": "queue"}, resume=True) as run:
+            next(run.steps())
+        counts.append(open_dataset(tmp_path).n_episodes)
+    first_frames = {episode.obs[0].tobytes() for episode in open_dataset(tmp_path).episodes()}
+    assert 0 < counts[0] < counts[1] < counts[2] == len(first_frames)
 
 
 def test_a_service_that_goes_back_to_a_checkpoint_adds_to_what_was_recorded(tmp_path):

@@ -75,6 +75,12 @@ def test_each_batch_has_its_share_of_exact_rows_from_all_of_the_data(
     learner.close()
 
 
+def test_batches_too_small_for_an_offline_row_have_the_share_between_them(data):
+    learner = Buffer(offline={"data": data, "share": 1 / 32}).learner()
+    batches = [next(learner.stream("sample", 8, 60, 0)) for _ in range(12)]
+    assert [(batch.policy_version == -1).sum() for batch in batches] == [0, 0, 0, 1] * 3
+
+
 def test_offline_rows_have_priorities_of_their_own(data):
     learner = Buffer(sampler="prioritized", alpha=1, beta=1, offline=data).learner()
     first = next(learner.stream("sample", 10, 60, 0))

@@ -8,7 +8,6 @@ their load.
 from __future__ import annotations
 
 import dataclasses
-import logging
 import threading
 
 import numpy as np
@@ -27,8 +26,6 @@ from stepstream_proto.spec import Spec
 from stepstream_proto.step_ids import MAX_WORKERS
 
 OFFLINE_VERSION = -1
-
-log = logging.getLogger("stepstream")
 
 
 def open_offline(config: Config, spec: Spec | None = None) -> Member:
@@ -56,17 +53,20 @@ class OfflineShare:
         self._pools: dict[tuple[int | None, float | None], _Pool] = {}
         """A pool for each kind of row: by the length of a sequence, and the gamma of goals."""
         self._lock = threading.Lock()
-        self.stale_updates, self._has_warned = 0, False
+        self.stale_updates = 0
+        self._owed = 0.0
+        """The part of a row that batches too small for one have not had yet."""
 
-    def places(self, size: int) -> Array:
-        """`bool[size]`: a batch's offline rows. They are evenly spread, so each slice of it has the share."""
-        count = round(size * self._replay.offline.share)
-        if not count and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "replay.offline.share=%g of a batch of %d is no row", self._replay.offline.share, size
-            )
-        return np.diff(np.arange(size + 1) * count // size) > 0
+    def places(self, size: int, batches: int = 1) -> Array:
+        """`bool[batches * size]`: the offline rows of some batches, spread so that each slice has the share.
+
+        Each batch has it to the nearest row. Where that is no row, every so many batches have one.
+        """
+        count = batches * round(size * self._replay.offline.share)
+        if not count:
+            self._owed += batches * size * self._replay.offline.share
+            count, self._owed = int(self._owed), self._owed % 1
+        return np.diff(np.arange(batches * size + 1) * count // (batches * size)) > 0
 
     def fill(self, block: Block, places: Array, randoms: Array, beta: float, deadline: Deadline) -> None:
         """Writes a row to each of the places, chosen by its number in `randoms`."""

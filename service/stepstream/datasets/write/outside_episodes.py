@@ -145,7 +145,7 @@ def _arrays(node: Tree, name: str, steps: int, path: Path = ()) -> Tree:
 
 
 def _finite(array: Array, name: str) -> Array:
-    if "float" in array.dtype.name and (nans := np.isnan(array)).any():
+    if array.dtype.kind not in "biu" and (nans := np.isnan(array)).any():
         raise ValueError(f"{name} has a NaN at step {np.argwhere(nans)[0, 0]}")
     return array
 
