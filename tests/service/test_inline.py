@@ -96,7 +96,7 @@ def test_an_off_policy_run_repeats_from_its_seed_whatever_else_is_asked(sampler)
         with stepstream.start(inline(seed=seed, workers={"count": 3}, replay=replay)) as run:
             for number, batch in zip(range(1, 120), run.batches(10), strict=False):
                 if sampler == "prioritized":
-                    run.update_priorities(batch.key, batch.reward)
+                    run.update_priorities(batch.key, batch.reward * number)
                 if number % 7 == 0:
                     run.publish(probe.weights(number // 7))
                 if is_nosy and number % 3 == 0:
@@ -221,6 +221,20 @@ def test_ctrl_c_in_the_middle_of_a_chunk_loses_and_repeats_nothing(monkeypatch, 
             oracle.check(batch := next(steps))
             assert batch.seq == seq
         assert run.episodes().returns.tolist() == oracle.episodes(0, 0, 32)[0].tolist()
+
+
+def test_a_long_fill_is_progress_and_only_a_learner_that_is_stuck_is_warned(monkeypatch, caplog):
+    monkeypatch.setattr("stepstream.client.timeouts.LONG_S", 0)
+    monkeypatch.setattr("stepstream.client.timeouts._WARN_S", 0)
+    with stepstream.start(inline(replay={"min_size": 2000})) as run:
+        run.sample(1)
+    assert "filling: replay holds" in caplog.text and {each.levelname for each in caplog.records} == {"INFO"}
+    with stepstream.start(inline(), LOCK_STEP) as run:
+        next(rollouts := run.rollouts())
+        threading.Timer(2, run.publish, [probe.weights(1)]).start()
+        next(rollouts)
+    (warning,) = (each.getMessage() for each in caplog.records if each.levelname == "WARNING")
+    assert warning.startswith("still waiting") and "publish version 1" in warning
 
 
 def test_every_version_that_is_due_is_scored():

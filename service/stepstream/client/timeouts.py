@@ -1,4 +1,4 @@
-"""Says why data is not coming: once in the log while a learner waits, and in the error when it gives up."""
+"""Says why data is not coming: in the log while a learner waits, and in the error when it gives up."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from stepstream.config import Config
 from stepstream.stats import DISK, Stats
-from stepstream.support.waiting import Deadline, Expired
+from stepstream.support.waiting import LONG_S, Deadline, Expired, progress
 
 _WARN_S = 15.0
 
@@ -16,16 +16,18 @@ log = logging.getLogger("stepstream")
 
 
 class _ExplainedDeadline(Deadline):
-    def __init__(self, timeout: float | None, what: str, reason: Callable[[], str]) -> None:
+    """A deadline that calls `tell` once its wait is long, and again each time that the wait has doubled."""
+
+    def __init__(self, timeout: float | None, what: str, tell: Callable[[_ExplainedDeadline], None]) -> None:
         super().__init__(timeout, what)
-        self._reason, self._warned = reason, False
+        self._tell, self._due_s, self.has_warned = tell, LONG_S, False
 
     def check(self, grace_s: float = 0) -> None:
         super().check(grace_s)
         # With a grace, a call is in flight, and its caller may hold a lock that asking would need.
-        if not self._warned and not grace_s and self.waited > _WARN_S:
-            self._warned = True
-            log.warning("still waiting for %s after %.0f s: %s", self.what, self.waited, self._reason())
+        if not self.has_warned and not grace_s and self.waited > self._due_s:
+            self._due_s = 2 * self.waited
+            self._tell(self)
 
 
 class TimeoutExplainer:
@@ -38,17 +40,35 @@ class TimeoutExplainer:
     def waiting(self, timeout: float | None, what: str) -> Iterator[Deadline]:
         self.check()
         try:
-            yield _ExplainedDeadline(timeout, what, self._reason)
+            yield _ExplainedDeadline(timeout, what, self._tell)
         except Expired as error:
-            raise TimeoutError(f"{error}: {self._reason()}") from None
+            raise TimeoutError(f"{error}: {self._reason()[0]}") from None
 
-    def _reason(self) -> str:
+    def _tell(self, deadline: _ExplainedDeadline) -> None:
+        reason, passes = self._reason()
+        if passes:
+            progress.info("waiting for %s: %s", deadline.what, reason)
+        elif deadline.waited > _WARN_S:
+            deadline.has_warned = True
+            log.warning("still waiting for %s after %.0f s: %s", deadline.what, deadline.waited, reason)
+
+    def _reason(self) -> tuple[str, bool]:
+        """Why data is not coming, and whether that passes by itself."""
         try:
-            return explain(self._config, self._stats(Deadline(3, "")))
+            stats = self._stats(Deadline(3, ""))
         except TimeoutError:
             return (
-                "the service is slow to say why: it is busy, as while it compiles, or is restarting an actor"
+                "the service is slow to say why: it is busy, as while it compiles, or is restarting an actor",
+                True,
             )
+        is_at_work = _is_filling(self._config, stats) or any(
+            each.state == "running" for each in stats.workers
+        )
+        return explain(self._config, stats), is_at_work and not absences(stats)
+
+
+def _is_filling(config: Config, stats: Stats) -> bool:
+    return config.replay.mode == "buffer" and stats.size < config.replay.min_size
 
 
 def absences(stats: Stats) -> str | None:
@@ -71,8 +91,8 @@ def explain(config: Config, stats: Stats) -> str:
         return away
     if stats.bottleneck == DISK:
         return f"workers wait for their steps to be written to record.dir={config.record.dir}"
-    if replay.mode == "buffer" and stats.size < replay.min_size:
-        return f"replay holds {stats.size:_} steps, and replay.min_size={replay.min_size:_}"
+    if _is_filling(config, stats):
+        return f"filling: replay holds {stats.size:_} steps, and replay.min_size={replay.min_size:_}"
     if replay.mode == "queue" and stats.size:
         return "the queued chunks are held by another learner, or are not from every worker"
     if lag is not None:

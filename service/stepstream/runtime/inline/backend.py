@@ -86,7 +86,7 @@ class InlineBackend:
             if self._batches is None:
                 shards = [*map(BufferClient, self.shards)]
                 rings = [shard.table.ring for shard in self._service.shards if shard.table]
-                explainer = TimeoutExplainer(self.config, self.check, self.stats)
+                explainer = TimeoutExplainer(self.config, self.check, lambda _: self._stats("running"))
                 self._batches = Batches(self._paced, self.layout, shards, "", explainer, rings)
             return self._batches
 
@@ -141,6 +141,10 @@ class InlineBackend:
         return found
 
     def stats(self, deadline: Deadline) -> Stats:
+        return self._stats("held")
+
+    def _stats(self, state: str) -> Stats:
+        """`state` is the workers': they run only while a batch is being drawn."""
         service, plan, pid = self._service, self.plan, os.getpid()
         self._report()
         with service.changed:
@@ -155,7 +159,7 @@ class InlineBackend:
                 readings.append((now, seconds))
 
         def worker(number: int) -> WorkerStats:
-            return WorkerStats(number, pid, _NODE, service.device, 0, version, "held")
+            return WorkerStats(number, pid, _NODE, service.device, 0, version, state)
 
         stats = dataclasses.replace(
             stats_of(self.config, plan, ledgers, len(service.workers)),

@@ -59,8 +59,9 @@ class ShardPeer:
         """Workers that the policy lag holds back hold up no sampling, as on Ray."""
         if self._shard.settings.max_policy_lag == 0:
             self._service.catch_up()
+        deadline = self._deadline
         while not self._shard.charge(steps) and self._service.step_one(self._workers):
-            self._deadline.check(wait_s)
+            deadline.check()
         return True, self._shard.status()
 
     def draw(self, request: Request | None, feedback: Feedback) -> Drawn:

@@ -110,6 +110,11 @@ class InlineService:
     def step(self, worker: InlineWorker) -> bool:
         """Has the worker make a chunk, and returns whether the policy lag let it."""
         self.save_if_due()
+        if (
+            len(self.shards) > 1
+        ):  # as of now, and not of the learner's last call, which may have been by the clock
+            selectors = {shard: shard.table.selector for shard in self.shards if shard.table}
+            selectors[worker.shard].highest_elsewhere = max(each.extremes[1] for each in selectors.values())
         with self._running(worker.number):
             has_stepped = worker.step()
         self._has_met_nan = self._has_met_nan or warn_of_nan(worker.producer)
