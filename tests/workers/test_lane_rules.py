@@ -22,6 +22,8 @@ from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import Policy
 
 OBS = np.zeros(2, np.float32)
+ENDLESS = {}
+ENDLESS["again"] = ENDLESS
 
 
 def job(step=lambda *_: (OBS, 0, 1.0, False, {}), reset=lambda *_: (OBS, 0), act=None, **changes):
@@ -80,6 +82,8 @@ def test_flags(done, info, length, limit, flags):
         ({"act": lambda *_: (None, None, {})}, "a NoneType for the action"),
         ({"act": lambda *_: (0, 1, {})}, "the policy's state is .* from Policy.state"),
         ({"act": lambda *_: (0, "a", {}), "state": "a"}, "only arrays and numbers, not a str"),
+        ({"act": lambda *_: (0, None, {}), "state": ENDLESS}, "the policy contains itself at state.again"),
+        ({"act": lambda *_: (0, None, ENDLESS)}, "policy.act returned contains itself at extras.again"),
         ({"policy": lambda env, key: print}, r"return stepstream.Policy\(act, params, state\)"),
         ({"weights": encode_params({"w": 1.0}).tobytes()}, "policy.weights differ at w"),
         ({"act": lambda *_: (0, None, {"z": np.complex64(1j)})}, "complex values"),

@@ -9,11 +9,11 @@ import numpy as np
 from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Action, Extras, Observation, Params, PolicyState
 from stepstream_proto.spaces import Dict, Discrete, Space, Tuple, as_space
-from stepstream_workers.envs.environment import Environment
 from stepstream_workers.envs.stacking import is_action_mask
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.masks import choices, is_of_combinations, option_places
 from stepstream_workers.policy import Context, Policy
+from stepstream_workers.protocol.environment import Environment
 
 
 def random_policy(env: Environment, key: jax.Array) -> Policy:

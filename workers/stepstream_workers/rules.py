@@ -16,7 +16,6 @@ from stepstream_proto.spec import ArraySpec, Spec
 from stepstream_proto.static import Numbers, check_static, describe_static
 from stepstream_proto.tree import Tree
 from stepstream_workers import keys
-from stepstream_workers.envs.environment import Environment, unpack
 from stepstream_workers.envs.stacking import Stacker
 from stepstream_workers.envs.wrappers import make_frame_stack_env
 from stepstream_workers.leaves import (
@@ -33,6 +32,7 @@ from stepstream_workers.leaves import (
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import Context, HostPolicy, Policy
+from stepstream_workers.protocol.environment import Environment, unpack
 from stepstream_workers.random_policy import random_policy
 
 Acted = tuple[Action, PolicyState, Extras]
@@ -52,6 +52,8 @@ class Rules:
         self.job, self.env = job, env
         self.stacker = Stacker(job.n_frames, job.padding, job.layout) if job.n_frames else None
         self.policy = self._build_policy()
+        with as_job_error():
+            tree.check_finite({"params": self.policy.params, "state": self.policy.state}, "the policy")
         self.space: Space = as_space(env.get_action_space(env.config))
         self.env_params = strong(env.params)
         self.own_limit = getattr(env.config, "max_steps", None)
@@ -101,6 +103,9 @@ class Rules:
         acted = self.policy.act(self.with_static(weights), as_default_key(key), obs, state, ctx)
         action, state, extras = unpack("policy.act", acted, "action, state, extras")
         with as_job_error():
+            tree.check_finite(
+                {"action": action, "state": state, "extras": extras}, "what policy.act returned"
+            )
             action = map_actions(_in_space, self.space, action)
         return action, state, as_arrays("extras", {} if extras is None else extras)
 

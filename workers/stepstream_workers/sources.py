@@ -7,9 +7,9 @@ from typing import Any
 from stepstream_workers.compiled.lane import LaneRules
 from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs.build import env_of
-from stepstream_workers.envs.environment import Environment
 from stepstream_workers.envs.hosted import host_of
 from stepstream_workers.loading.job import Job
+from stepstream_workers.protocol.environment import Environment
 from stepstream_workers.rules import Rules
 from stepstream_workers.source import Source
 

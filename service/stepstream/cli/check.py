@@ -16,7 +16,7 @@ from stepstream.cli.options import ConfigArgument, JsonOption, SetOption
 from stepstream_workers import device
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import JobError
-from stepstream_workers.suites.versions import check_version
+from stepstream_workers.loading.versions import check_version
 
 _BUILT_IN = "built-in"
 

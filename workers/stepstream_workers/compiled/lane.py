@@ -17,7 +17,6 @@ from stepstream_proto.spec import ArraySpec, Spec, reward_spec
 from stepstream_proto.tree import Tree
 from stepstream_workers.compiled import totals
 from stepstream_workers.envs.build import build_randomizer, env_of
-from stepstream_workers.envs.environment import Environment, unpack
 from stepstream_workers.info import split_info
 from stepstream_workers.leaves import (
     KEY,
@@ -29,6 +28,7 @@ from stepstream_workers.leaves import (
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import HostPolicy
+from stepstream_workers.protocol.environment import Environment, unpack
 from stepstream_workers.rules import Acted, Rules, as_array, as_arrays, widest
 
 

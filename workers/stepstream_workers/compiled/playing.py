@@ -6,11 +6,11 @@ import jax
 
 from stepstream_proto.tree import Tree
 from stepstream_workers.compiled.unroll import Unroll
-from stepstream_workers.envs.environment import Environment
 from stepstream_workers.keys import Purpose, lane_keys
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.player import Player, job_to_play
+from stepstream_workers.protocol.environment import Environment
 from stepstream_workers.stepping import LaneStep
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,10 +20,10 @@ from stepstream_workers.compiled.packing import Sections, shapes
 from stepstream_workers.compiled.program import Inputs, Lanes, Program, Unrolled, device_sections
 from stepstream_workers.compiled.state import StateCodec
 from stepstream_workers.compiled.transfer import MAY_HAVE_NAN, Copy, PackedCopy
-from stepstream_workers.envs.environment import Environment
 from stepstream_workers.keys import Purpose, step_keys
 from stepstream_workers.leaves import ParamsDecoder
 from stepstream_workers.loading.job import Job
+from stepstream_workers.protocol.environment import Environment
 from stepstream_workers.source import Source, Watched
 
 _RESET_TRIAL_S = 0.25
@@ -48,7 +47,7 @@ class Pending(NamedTuple):
 
 
 class _Executables:
-    """A Program's functions, each compiled when it is first needed. A process's workers can share them."""
+    """A Program's two functions, compiled, and its way to the host. A process's workers can share them."""
 
     def __init__(self, program: Program, inputs: Inputs, *, packed: bool) -> None:
         self.program, self._inputs, self._repeatable = program, inputs, program.rules.job.repeatable
@@ -56,11 +55,16 @@ class _Executables:
         self.buffers = device_sections(program.layout) | self.codec.sections
         """What the device writes for each chunk: its sections, and the lanes as a resume state."""
         self.transfer = PackedCopy(program.layout, self.buffers) if packed else None
-        self.unroll: Callable[..., Unrolled] | None = None
+        self.is_compiled = False
 
-    @functools.cached_property
-    def first_lanes(self) -> Callable[..., Lanes]:
-        return compiler.compiled(self.program.first_lanes, self._inputs, repeatable=self._repeatable)
+    def compile(self) -> None:
+        self.first_lanes = compiler.compiled(
+            self.program.first_lanes, self._inputs, repeatable=self._repeatable
+        )
+        self.unroll = self.compile_unroll(self.program)
+        if self.transfer:
+            self.transfer.compile()
+        self.is_compiled = True
 
     def compile_unroll(self, program: Program) -> Callable[..., Unrolled]:
         """`program.unroll`, in place, with the lanes' resume state among its sections."""
@@ -121,11 +125,9 @@ class Unroll(Source[Pending]):
 
     def compile(self) -> None:
         """Compiles the program, once: no later change of weights or parameters compiles again."""
-        if self._compiled.unroll is not None:
+        if self._compiled.is_compiled:
             return
-        self._compiled.unroll = self._compiled.compile_unroll(self._compiled.program)
-        if self.transfer:
-            self.transfer.compile()
+        self._compiled.compile()
         if self.job.reset == "auto" and not (self.on_cpu or self.job.repeatable):
             self.keep_faster_reset()
 
@@ -167,7 +169,6 @@ class Unroll(Source[Pending]):
         """Starts the next chunk, and its copy to the host, and waits for neither."""
         if self._lanes is None:
             self.start()
-        assert self._compiled.unroll is not None
         buffers = self._spare.pop(0) if self._spare else tree.map_leaves(self._zeros, self._compiled.buffers)
         self._lanes, sections, watched = self._compiled.unroll(self._lanes, buffers, self._inputs())
         copy = self.transfer.begin(sections) if self.transfer else None
