@@ -42,7 +42,7 @@ def _unroll(worker: int, job: Job, gpus: float, threads: int) -> dict[str, Work]
         in_flight.append(unroll.dispatch())  # so that the device never waits for Python
         pending = in_flight.pop(0)
         pending.wait()
-        unroll._spare.append(pending.sections)  # as `fetch` does, less its copy
+        unroll._spare.append(pending.result.sections)  # as `fetch` does, less its copy
         return job.envs * job.unroll
 
     return {"unroll": work}

@@ -6,8 +6,6 @@ them only if one is not zero, which takes a very long episode: stored states mos
 
 from __future__ import annotations
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +15,7 @@ from stepstream_proto.spec import ArraySpec
 from stepstream_proto.tree import Tree
 from stepstream_workers.compiled.packing import Sections, as_bits
 from stepstream_workers.compiled.program import Lanes
-from stepstream_workers.leaves import from_raw, raw_shape
+from stepstream_workers.leaves import from_raw, is_key, raw, raw_shape
 from stepstream_workers.loading.job import JobError
 
 _ERRORS = "state_errors"
@@ -31,9 +29,11 @@ class StateCodec:
         self._leaves, self._structure = jax.tree.flatten(_with_errors(like, None))
         self._raw = [ArraySpec.of(raw_shape(leaf)) for leaf in self._leaves]
         self.nbytes = sum(leaf.nbytes for leaf in self._raw)
+        self._order = sorted(range(len(self._raw)), key=lambda i: -self._raw[i].dtype.itemsize)
+        self._keys = [i for i, leaf in enumerate(self._leaves) if is_key(leaf)]
         self._groups: dict[str, list[int]] = {}
         """The leaves of each element width, in the order of the bytes."""
-        for i in sorted(range(len(self._raw)), key=lambda i: -self._raw[i].dtype.itemsize):
+        for i in self._order:
             self._groups.setdefault(f"state{self._raw[i].dtype.itemsize}", []).append(i)
         self.sections = {
             name: ArraySpec((sum(self._raw[i].size for i in group),), np.dtype(f"u{name[-1]}"))
@@ -47,12 +47,16 @@ class StateCodec:
         sections = {name: jnp.concatenate([bits[i] for i in group]) for name, group in self._groups.items()}
         return sections | {_ERRORS: lanes.agent.return_error}
 
-    def pop_bytes(self, sections: dict[str, Array]) -> Array:
-        """On the host: takes out of `sections` what `to_sections` made, and returns the resume state."""
-        parts = [sections.pop(name).view(np.uint8) for name in self._groups]
-        if np.count_nonzero(errors := sections.pop(_ERRORS)):
-            parts.append(errors.reshape(-1).view(np.uint8))
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    def pop_encoded(self, sections: dict[str, Array]) -> Array:
+        """On the host: takes out of `sections` what `to_sections` made, and returns what `encode` would."""
+        return _join([sections.pop(name) for name in self._groups], sections.pop(_ERRORS))
+
+    def encode(self, lanes: Lanes) -> Array:
+        """The resume state of lanes that are in the host's memory. There NumPy joins them faster than XLA."""
+        leaves = jax.tree.leaves(_with_errors(lanes, None))
+        for i in self._keys:
+            leaves[i] = raw(leaves[i])
+        return _join([np.asarray(leaves[i]) for i in self._order], np.asarray(lanes.agent.return_error))
 
     def decode(self, data: Array) -> Lanes:
         """The lanes of a resume state, on the device."""
@@ -65,12 +69,17 @@ class StateCodec:
                 "resume with the code and settings that saved it"
             )
         leaves, offset = list(self._leaves), 0
-        for i in itertools.chain(*self._groups.values()):
+        for i in self._order:
             spec = self._raw[i]
             leaf = data[offset : offset + spec.nbytes].view(spec.dtype).reshape(spec.shape)
             leaves[i] = from_raw(_on_device(leaf), self._leaves[i])
             offset += spec.nbytes
         return _with_errors(jax.tree.unflatten(self._structure, leaves), _on_device(errors))
+
+
+def _join(parts: list[Array], errors: Array) -> Array:
+    flat = [part.ravel().view(np.uint8) for part in ([*parts, errors] if np.count_nonzero(errors) else parts)]
+    return flat[0] if len(flat) == 1 else np.concatenate(flat)
 
 
 def _with_errors(lanes: Lanes, errors: Tree) -> Lanes:

@@ -24,7 +24,7 @@ from stepstream_workers.keys import Purpose, step_keys
 from stepstream_workers.leaves import ParamsDecoder
 from stepstream_workers.loading.job import Job
 from stepstream_workers.protocol.environment import Environment
-from stepstream_workers.source import Source, Watched
+from stepstream_workers.source import Source
 
 _RESET_TRIAL_S = 0.25
 
@@ -36,14 +36,13 @@ class Pending(NamedTuple):
     policy_version: int
     streak: int
     """How many chunks in a row, this one included, have that version."""
-    sections: Sections
+    result: Unrolled
     copy: Copy | None
-    """Its packed copy, on the way to the host. None where NumPy reads the sections in place."""
-    watched: Watched
+    """Its packed copy, on the way to the host. None where NumPy reads the result in place."""
 
     def wait(self) -> None:
         """Returns when the chunk is computed, before it has reached the host. Call it before `fetch`."""
-        self.sections["ends_before"].block_until_ready()
+        self.result.sections["ends_before"].block_until_ready()
 
 
 class _Executables:
@@ -52,8 +51,8 @@ class _Executables:
     def __init__(self, program: Program, inputs: Inputs, *, packed: bool) -> None:
         self.program, self._inputs, self._repeatable = program, inputs, program.rules.job.repeatable
         self.codec = StateCodec(program.lane_shapes())
-        self.buffers = device_sections(program.layout) | self.codec.sections
-        """What the device writes for each chunk: its sections, and the lanes as a resume state."""
+        self.buffers = device_sections(program.layout) | (self.codec.sections if packed else {})
+        """What the device writes for each chunk: its sections, and for a packed copy the resume state."""
         self.transfer = PackedCopy(program.layout, self.buffers) if packed else None
         self.is_compiled = False
 
@@ -67,14 +66,16 @@ class _Executables:
         self.is_compiled = True
 
     def compile_unroll(self, program: Program) -> Callable[..., Unrolled]:
-        """`program.unroll`, in place, with the lanes' resume state among its sections."""
+        """`program.unroll`, which fills its buffers in place. The lanes stay, unless they go in the copy."""
 
         def unroll(lanes: Lanes, buffers: Sections, inputs: Inputs) -> Unrolled:
             out = program.unroll(lanes, buffers, inputs)
-            return out._replace(sections=out.sections | self.codec.to_sections(out.lanes))
+            state = self.codec.to_sections(out.lanes) if self.transfer else {}
+            return out._replace(sections=out.sections | state)
 
         arguments = self.codec.like, shapes(self.buffers), self._inputs
-        return compiler.compiled(unroll, *arguments, donate=(0, 1), repeatable=self._repeatable)
+        donate = (0, 1) if self.transfer else (1,)
+        return compiler.compiled(unroll, *arguments, donate=donate, repeatable=self._repeatable)
 
 
 class Unroll(Source[Pending]):
@@ -170,22 +171,24 @@ class Unroll(Source[Pending]):
         if self._lanes is None:
             self.start()
         buffers = self._spare.pop(0) if self._spare else tree.map_leaves(self._zeros, self._compiled.buffers)
-        self._lanes, sections, watched = self._compiled.unroll(self._lanes, buffers, self._inputs())
-        copy = self.transfer.begin(sections) if self.transfer else None
-        return Pending(*self._number_chunk(), sections, copy, watched)
+        result = self._compiled.unroll(self._lanes, buffers, self._inputs())
+        self._lanes = result.lanes
+        copy = self.transfer.begin(result.sections) if self.transfer else None
+        return Pending(*self._number_chunk(), result, copy)
 
     def fetch(self, pending: Pending) -> Chunk:
         """Waits until the chunk is on the host. Its sections view a CPU's buffers, or pinned memory.
 
         They stay valid, but drop them before the next `dispatch`, or it cannot reuse the memory.
         """
+        lanes, buffers, self.watched = pending.result
         if self.transfer and pending.copy:
-            sections = self.transfer.finish(pending.sections, pending.copy)
+            sections = self.transfer.finish(buffers, pending.copy)
+            state = self._compiled.codec.pop_encoded(sections)
         else:
-            sections = {name: np.asarray(part) for name, part in pending.sections.items()}
-        self._spare.append(pending.sections)
-        self.watched = pending.watched
-        state = self._compiled.codec.pop_bytes(sections)
+            sections = {name: np.asarray(part) for name, part in buffers.items()}
+            state = self._compiled.codec.encode(lanes)
+        self._spare.append(buffers)
         resume = ResumeState(pending.seq + 1, pending.policy_version, pending.streak, state)
         for name in self.layout.ends.sections:
             sections[name] = sections[name][: sections["ends_before"][-1]]
