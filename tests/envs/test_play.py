@@ -123,6 +123,16 @@ def test_it_plays_the_episode_that_a_worker_would(on_reset):
     assert played.episode_return == pytest.approx(scored.returns[0], 1e-5)
 
 
+def test_a_game_of_clipped_lives_is_played_whole_and_at_its_true_score():
+    def played(**kwargs):
+        policy = stepstream.HostPolicy(lambda params, rng, obs, state, ctx: (np.ones(1, int), state, {}))
+        own = {"use_fire_reset": False, "repeat_action_probability": 0.0} | kwargs
+        return playing.player_of(Job("ale/space_invaders", own, policy=lambda *_: policy)).play(10_000)[:4]
+
+    whole = played()
+    assert played(episodic_life=True, reward_clipping=True) == whole and whole[0] >= 50 and whole[2]
+
+
 @pytest.mark.parametrize(("id", "side"), [("cartpole-control", 1), ("pendulum-control", -1)])
 def test_a_built_in_pole_is_drawn_where_it_is_also_inside_a_wrappers_state(id, side):
     env = make_env(id)

@@ -92,6 +92,12 @@ def test_a_processs_workers_share_one_trace_and_keep_their_own_steps(compiles):
     assert shared == (chunk_bytes(source_of(JOB, 1)), chunk_bytes(source_of(JOB)))
 
 
+def test_a_factory_cannot_reseed_the_learners_generator():
+    before = np.random.get_state()
+    source_of(dataclasses.replace(JOB, env=lambda: np.random.seed(1) or counter()))
+    np.testing.assert_equal(np.random.get_state(), before)
+
+
 def test_one_changed_element_of_a_large_constant_is_another_program(compiles):
     for value in (1, 2):
         table = np.arange(100_000, dtype=np.int32)

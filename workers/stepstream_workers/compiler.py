@@ -59,9 +59,8 @@ def compiled(
     @functools.cache
     def executable() -> Callable[..., Result]:
         lowered = jax.jit(function, donate_argnums=donate, keep_unused=True).lower(*arguments)
-        return _load_or_compile(
-            lowered, {} if jax.default_backend() == "cpu" else gpu_options(repeatable=repeatable)
-        )
+        on_cpu = jax.default_backend() == "cpu"
+        return _load_or_compile(lowered, {} if on_cpu else gpu_options(repeatable=repeatable))
 
     def call(*values: Tree) -> Result:
         return function(*jax.device_put(values)) if _setting("jax_disable_jit") else executable()(*values)

@@ -42,7 +42,7 @@ class Player(abc.ABC):
     source: Source[Any]
 
     def play(self, max_steps: int) -> PlayedEpisode:
-        """The first episode, cut at `max_steps`. It closes the source."""
+        """The first episode, or the first game of several lives, cut at `max_steps`. It closes the source."""
         states: list[Tree] = []
         stride, total = 1, np.zeros(self.source.spec.reward.shape)
         with contextlib.closing(self.source):
@@ -58,13 +58,12 @@ class Player(abc.ABC):
                     states.append(last)
                 if len(states) > MAX_FRAMES + 1:
                     states, stride = states[::2], 2 * stride
-                if step.terminated[0] or step.truncated[0]:
+                if has_ended := 0 in step.scores:
+                    total = step.scores[0]
                     break
         states += [last] * bool(length % stride)
-        flags, each = (
-            (bool(step.terminated[0]), bool(step.truncated[0])),
-            total.tolist() if total.ndim else (),
-        )
+        flags = has_ended and bool(step.terminated[0]), has_ended and bool(step.truncated[0])
+        each = total.tolist() if total.ndim else ()
         return PlayedEpisode(float(total.mean()), length, *flags, states, stride, tuple(each))
 
     def pictures(self, played: PlayedEpisode) -> Iterator[Array]:

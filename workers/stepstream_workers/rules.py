@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -139,9 +137,6 @@ class Rules:
                 "return stepstream.Policy(act, params, state)"
             )
         return Policy(policy.act, getattr(policy, "params", None), getattr(policy, "state", None))
-
-    def _holding_numbers(self, trace: Callable[[], Spec]) -> Spec:
-        return trace()
 
 
 def check_action(space: ArraySpace, action: jax.Array | Array, lanes: tuple[int, ...] = ()) -> None:

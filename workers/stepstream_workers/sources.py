@@ -8,6 +8,7 @@ from stepstream_workers.compiled.lane import LaneRules
 from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs.build import env_of
 from stepstream_workers.envs.hosted import host_of
+from stepstream_workers.host.own_globals import OwnGlobals
 from stepstream_workers.loading.job import Job
 from stepstream_workers.protocol.environment import Environment
 from stepstream_workers.rules import Rules
@@ -38,9 +39,10 @@ def source_of(
         like: another worker's source of the same job. The two share what has been built and compiled.
         watch: whether a JAX environment's source keeps each chunk's last step in `watched`.
     """
-    env = like.rules.env if like else env or env_of(job)
-    if host_of(env) is None:
-        return Unroll(job, worker, env=env, like=like if isinstance(like, Unroll) else None, watch=watch)
+    with OwnGlobals():  # so that a factory cannot reseed the generators of a learner in this process
+        env = like.rules.env if like else env or env_of(job)
+        if host_of(env) is None:
+            return Unroll(job, worker, env=env, like=like if isinstance(like, Unroll) else None, watch=watch)
     from stepstream_workers.host.source import HostSource
 
     return HostSource(job, worker, env)

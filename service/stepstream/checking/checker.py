@@ -17,6 +17,7 @@ from stepstream.checking.probe import play, probed_lanes
 from stepstream.checking.report import CheckError, Report
 from stepstream.checking.tracing import trace_faults
 from stepstream.config import Overrides, load_config
+from stepstream.config.checks import HOST_ENVS
 from stepstream.runtime.jobs import job_of, worker_variables
 from stepstream_workers import device
 from stepstream_workers.envs import adapt
@@ -38,6 +39,7 @@ def check(
 
     It traces both, and plays 32 lanes (8 of a host environment) until just past the time limit. Unless the
     backend is `inline`, it also sends them to a fresh process, as `start` does, and compares the first step.
+    For a host environment whose `workers.envs` is unset, it plans and times 32.
 
     Args:
         config: Whatever `start` takes; or an environment, or a function that returns one.
@@ -81,6 +83,9 @@ def _run_checks(report: Report, steps: int | None, measure: bool, tune: bool) ->
     with running(f"making {describe(job.env)}"):
         env = env_of(job)
         on_host = (host := host_of(env)) is not None and bool(host.sample)
+    if on_host and job.envs_is_default and job.envs > HOST_ENVS:  # the default is for JAX environments
+        config = report.config = load_config(config, {"workers.envs": HOST_ENVS})
+        job = job_of(config)
     if not on_host:
         report.findings += trace_faults(env)
     if any(finding.kind == "shape" for finding in report.findings):
