@@ -40,3 +40,9 @@ def cpu_quota(proc: Path = Path("/proc/self")) -> float:
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
                 least = min(least, quota / period) if quota > 0 else least
     return least
+
+
+def usable_cores() -> int:
+    """How many cores this process can keep busy: those that it may run on, within its quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cores, cpu_quota()))

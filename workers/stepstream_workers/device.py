@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import time
 from collections.abc import Iterator
@@ -60,8 +59,7 @@ def copy_threads(gpus: float, workers_on_node: int) -> int:
 
 def cpu_threads(workers_on_node: int) -> int:
     """One worker's share of the cores that this process may use, within a container's quota of CPU time."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(cores, cgroups.cpu_quota())) // max(1, workers_on_node))
+    return max(1, cgroups.usable_cores() // max(1, workers_on_node))
 
 
 def own_threads() -> int:
