@@ -124,6 +124,8 @@ def test_it_plays_the_episode_that_a_worker_would(on_reset):
 
 
 def test_a_game_of_clipped_lives_is_played_whole_and_at_its_true_score():
+    pytest.importorskip("ale_py")
+
     def played(**kwargs):
         policy = stepstream.HostPolicy(lambda params, rng, obs, state, ctx: (np.ones(1, int), state, {}))
         own = {"use_fire_reset": False, "repeat_action_probability": 0.0} | kwargs

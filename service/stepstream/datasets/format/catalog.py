@@ -30,7 +30,7 @@ from stepstream.datasets.format.sidecar import FRESH, read_sidecar, sidecar_name
 from stepstream.datasets.format.store import Location, Store, is_transient
 from stepstream.errors import DatasetError
 from stepstream_proto.spec import Spec
-from stepstream_workers.device import cpu_threads
+from stepstream_workers.cgroups import usable_cores
 
 _SHOWN = 10
 """The most parts that one message names."""
@@ -164,7 +164,7 @@ class Catalog:
 
     def verify(self) -> list[Fault]:
         """Every fault, after reading each file in full. Raises DatasetError if the manifest was edited."""
-        with ThreadPoolExecutor(min(_VERIFY_THREADS, cpu_threads(1))) as pool:
+        with ThreadPoolExecutor(min(_VERIFY_THREADS, usable_cores())) as pool:
             found = zip(self.parts, pool.map(self._verify, self.parts), strict=True)
             return sorted([*self.faults, *(Fault(part.name, fault) for part, fault in found if fault)])
 

@@ -14,7 +14,7 @@ from stepstream.datasets.read.step_buffer import Read, StepBuffer
 from stepstream.replay.sampling.blocks import Block
 from stepstream.support.waiting import RETRY_S, Deadline
 from stepstream_proto.codec import Array
-from stepstream_workers.device import cpu_threads
+from stepstream_workers.cgroups import usable_cores
 
 _MOST_THREADS = 4
 
@@ -41,7 +41,7 @@ def load_segments(shuffle: Shuffle, segments: Sequence[Segment]) -> Load:
         own: Array = every[segment.chosen[0] % len(starts) :][: len(segment.chosen)]
         return own
 
-    with ThreadPoolExecutor(min(_MOST_THREADS, cpu_threads(1)), "stepstream-read") as pool:
+    with ThreadPoolExecutor(min(_MOST_THREADS, usable_cores()), "stepstream-read") as pool:
         added = pool.map(add, segments, bases)
         from stepstream.replay.sampling import reader  # noqa: F401 (Numba loads while the threads wait for files)
 

@@ -21,7 +21,7 @@ from stepstream.datasets.write.planner import mark_destination
 from stepstream.datasets.write.resuming import check_built, check_settings
 from stepstream.errors import ConfigError, DatasetError
 from stepstream.support.waiting import Deadline, Expired, retry
-from stepstream_workers.device import cpu_threads
+from stepstream_workers.cgroups import usable_cores
 
 LOCK_WAIT_S = 10.0
 """How long a worker that has been told to die may keep the lock on its journals."""
@@ -154,7 +154,7 @@ def _commit_journals(store: Store) -> bool:
                 log.warning("worker %d still holds its journals in %s", worker, store.label)
         return is_held
 
-    with ThreadPoolExecutor(cpu_threads(1)) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         # A Run may be closed as Python exits, when no thread can be started.
         each = pool.map if threading.main_thread().is_alive() else map
         return all([*each(commit, range(read_manifest(store)[0].workers))])
