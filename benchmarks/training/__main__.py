@@ -12,7 +12,7 @@ turns, and compilation is left out. A figure is the median over the turns of the
 for a round, divided by the service's, so above 1 the service is faster. Its note begins with the lowest and
 the highest. A GPU is used if JAX has one. A row whose suite is missing is not measured; for all of them:
 
-    .ci/suites install
+    .ci/suites install all
     .venv-suites/bin/python -m benchmarks.training
 """
 

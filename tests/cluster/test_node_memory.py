@@ -48,5 +48,5 @@ def test_without_cgroups_it_is_the_machines_memory_up_to_rays_threshold(tmp_path
 def test_a_size_that_fits_the_node_but_that_ray_would_kill_is_refused():
     total = memory_limit() / 0.95
     check_replay_fits(int(0.94 * total), 1000, 1)
-    with pytest.raises(ConfigError, match="Ray kills actors at 95%"):
+    with pytest.raises(ConfigError, match="a service may take 95%"):
         check_replay_fits(int(0.96 * total), 1000, 1)

@@ -69,13 +69,13 @@ def test_a_run_that_must_repeat_does_not_choose_its_reset_by_timing():
     assert job_of(load_config(SMALL, lock_step | {"workers.reset": "all"})).reset == "all"
 
 
-@pytest.mark.parametrize("setting", ["runtime_env.pip=[flax]", "workers.max_count=3"])
 @pytest.mark.parametrize("replay", [True, False])
-def test_inline_refuses_what_only_other_processes_would_obey(setting, replay):
-    with pytest.raises(ConfigError, match=rf"^{setting[:11]}.* backend=inline .* set backend=ray"):
-        load_config(SMALL, [setting, "backend=inline"], replay=replay)
-    load_config(SMALL, [setting], replay=replay)
-    load_config(SMALL, ["backend=inline", "runtime_env={}", "workers.max_count=2"], replay=replay)
+def test_inline_refuses_what_only_other_processes_would_obey(replay):
+    with pytest.raises(ConfigError, match=r"^runtime_env.* backend=inline .* set backend=ray"):
+        load_config(SMALL, ["runtime_env.pip=[flax]", "backend=inline"], replay=replay)
+    load_config(SMALL, ["runtime_env.pip=[flax]"], replay=replay)
+    # A recording that could be scaled resumes only under the same `max_count`.
+    load_config(SMALL, ["backend=inline", "runtime_env={}", "workers.max_count=3"], replay=replay)
 
 
 @pytest.mark.parametrize("id", ["ale/pong", "gymnasium/ALE/Pong-v5"])

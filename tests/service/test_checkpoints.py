@@ -239,7 +239,7 @@ def test_a_resume_takes_the_newest_sound_checkpoint_with_the_learners_state(stor
     shutil.copytree(FIXTURE, store.path(5))
     damage(store.path(4) / LEARNER_FILE)
     resumed = store.prepare(load_config(SETTINGS), resume=True)
-    assert resumed == Resumed(2, has_learner=True, passed_over=(5,), keeps_end_info=False, slots=(3, 3))
+    assert resumed == Resumed(2, has_learner=True, passed_over=(5,), slots=(3, 3))
     assert learner_state(store, resumed) == {"updates": 2}
 
 

@@ -250,7 +250,7 @@ def test_checkpoints_are_saved_by_the_clock_and_a_resume_may_have_other_workers(
     with stepstream.start(inline(workers={"count": 3}), saved) as run:
         wait_until(lambda: run.sample(96) and run.stats().checkpoints > 1)
         run.sample(1000)
-    with stepstream.start(inline(workers={"count": 2}), saved, resume=True) as run:
+    with stepstream.start(inline(workers={"count": 2, "max_count": 4}), saved, resume=True) as run:
         oracle = probe.Oracle.of(run.config)
         assert 2 in oracle.locate(run.sample(64).key)[0]
         oracle.check(batch := run.sample(2000))

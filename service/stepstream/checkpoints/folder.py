@@ -53,8 +53,6 @@ class Resumed(NamedTuple):
     """Whether that checkpoint has the learner's state."""
     passed_over: tuple[int, ...] = ()
     """Later checkpoints, which are ahead of the learner. This service never restores from them."""
-    keeps_end_info: bool = True
-    """False if its chunks have no room for `Spec.end_info`, so that new ones must not either."""
     slots: tuple[int, ...] = ()
     """The size of each ring that it holds, in chunks."""
 
@@ -237,7 +235,7 @@ class Checkpoints:
         for index in range(config.replay.shards):
             read_file(self.shard_file(number, index))
         slots = tuple(service.get("slots") or _slots_of(saved))
-        return Resumed(number, keeps_end_info=bool(service.get("keeps_end_info")), slots=slots)
+        return Resumed(number, slots=slots)
 
 
 def _slots_of(saved: Mapping[str, Any]) -> tuple[int, ...]:

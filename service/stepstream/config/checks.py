@@ -24,12 +24,6 @@ def worker_faults(config: Config) -> Iterator[Fault]:
             "runtime_env sets up Ray's processes, and backend=inline starts none; give this process those "
             "packages and variables and remove it, or set backend=ray",
         )
-    if config.backend == "inline" and (workers.max_count or 0) > workers.count:
-        yield (
-            ("workers", "max_count"),
-            f"workers.max_count={workers.max_count} leaves room to scale, which backend=inline cannot do; "
-            "remove it, or set backend=ray",
-        )
     if config.chunk_steps > MAX_CHUNK_STEPS:
         yield (
             ("workers", "envs"),

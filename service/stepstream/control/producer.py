@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from stepstream_workers.tracebacks import user_traceback
 
 if TYPE_CHECKING:
     from stepstream.config.schema import EvalConfig
+    from stepstream_workers.source import Source
 
 UNPUBLISHED = -1
 """The policy version of weights that are only scored."""
@@ -57,7 +58,8 @@ class Producer:
     def __init__(self, job: Job, number: int, channels: Channels, like: Producer | None = None) -> None:
         from stepstream_workers.sources import source_of  # loads JAX
 
-        self.source, self._channels = source_of(job, number, like=like.source if like else None), channels
+        self.source: Source[Any] = source_of(job, number, like=like.source if like else None)
+        self._channels = channels
         self.applied: dict[str, int] = {}
         """The version of each channel that the source has."""
         self._nans: list[str] = []

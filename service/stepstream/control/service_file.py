@@ -35,7 +35,6 @@ def finish_checkpoint(
         "jax_settings": plan.jax_settings,
         "slots": plan.slots,
         "has_learner": learner is not None,
-        "keeps_end_info": plan.resumed.keeps_end_info,
         "channels": dict(channels),
     }
     write_file(folder / SERVICE_FILE, saved)

@@ -25,7 +25,7 @@ def check_replay_fits(needed: int, capacity: int, step_bytes: float) -> None:
     if needed > (limit := memory_limit()):
         raise ConfigError(
             f"replay.capacity={capacity:_} needs {needed / 2**30:,.1f} GiB of memory on a node that has "
-            f"{limit / 2**30:,.1f} GiB to use ({step_bytes:,.0f} bytes a step, and Ray kills actors at "
+            f"{limit / 2**30:,.1f} GiB to use ({step_bytes:,.0f} bytes a step, and a service may take "
             f"{_kill_threshold():.0%} of a node); lower it, or spread it over more nodes with replay.shards"
         )
 

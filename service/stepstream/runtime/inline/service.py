@@ -94,8 +94,9 @@ class InlineService:
                 self._evaluator.source.compile()
         for shard in self.shards:
             shard.set_running(len(self.workers))
-        for number in range(len(self.workers), plan.workers):  # the checkpoint's service had more
-            self.shard_of(number).park(number)
+        for number in range(len(self.workers), plan.workers):
+            if self.shard_of(number).accounts[number].head:  # the checkpoint's service ran more
+                self.shard_of(number).park(number)
         self.clock.enter("held")
 
     def check(self) -> None:
