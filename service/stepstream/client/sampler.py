@@ -94,7 +94,7 @@ class Sampler:
         block = self.block_types[kind].block_for(len(randoms), GoalDraw.of(goal_decay, randoms[:, 1]))
         live = np.arange(block.n)
         if self.offline is not None:
-            is_offline = np.tile(self.offline.places(size), block.n // size)
+            is_offline = self.offline.places(size, block.n // size)
             self.offline.fill(block, live[is_offline], randoms[is_offline, 1], self._beta(), deadline)
             live, randoms = live[~is_offline], randoms[~is_offline]
         if len(live):
