@@ -187,7 +187,7 @@ def test_the_cache_keeps_its_newest_entries(tmp_path, monkeypatch):
     for age in range(4):
         (path := tmp_path / f"{age}-cache").write_bytes(bytes(10))
         os.utime(path, (0, time.time() - age))
-    device._trim(tmp_path)
+    device.trim(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0-cache", "1-cache"]
 
 

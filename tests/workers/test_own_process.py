@@ -120,6 +120,14 @@ def test_a_damaged_entry_costs_one_compile(compiles, tmp_path, kept):
     assert [int(compiler.compiled(lambda x: x + 1, 1)(1)) for _ in range(2)] == [2, 2] and len(compiles) == 2
 
 
+def test_a_new_entry_clears_out_the_expired_ones(compiles, tmp_path):
+    compiler.compiled(lambda x: x + 1, 1)
+    [expired] = tmp_path.rglob("*-cache")
+    os.utime(expired, (0, 0))
+    compiler.compiled(lambda x: x + 2, 1)
+    assert not expired.exists() and len(list(tmp_path.rglob("*-cache"))) == 1
+
+
 def test_without_a_folder_it_compiles_each_time(compiles, tmp_path):
     (tmp_path / "stepstream").write_text("a file")
     assert [int(compiler.compiled(lambda x: x + 1, 1)(1)) for _ in range(2)] == [2, 2] and len(compiles) == 2

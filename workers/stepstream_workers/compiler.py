@@ -94,6 +94,7 @@ def _load_or_compile(lowered: jax.stages.Lowered, options: Options) -> jax.stage
     # JAX refuses to serialise a program that has parts outside its text, which the name would not cover.
     with contextlib.suppress(OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
         write_atomically(entry, [serialize_executable.serialize(executable)[0]])
+        device.trim(entry.parent)
     return executable
 
 

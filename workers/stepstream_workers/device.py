@@ -90,13 +90,12 @@ def prepare(gpus: float, threads: int = 1) -> str:
 
 
 def cache_folder() -> Path | None:
-    """stepstream's folder of compiled programs, trimmed. None if there is no home, or a read-only one."""
+    """stepstream's folder of compiled programs. None if there is no home, or a read-only one."""
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stepstream", "jax")
         folder.mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):
         return None
-    _trim(folder)
     return folder
 
 
@@ -105,13 +104,14 @@ def _use_compilation_cache() -> None:
 
     if not jax.config.jax_compilation_cache_dir and (folder := cache_folder()):  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(folder))
+        trim(folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
         # Or a repeatable job could be handed the kernels that another job chose by timing.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
-def _trim(folder: Path) -> None:
+def trim(folder: Path) -> None:
     """Deletes the entries that are older than CACHE_AGE_S, and the oldest beyond CACHE_BYTES."""
     with contextlib.suppress(OSError):  # another worker is trimming too
         entries, total = [(path.stat(), path) for path in folder.glob("*-cache")], 0
