@@ -11,7 +11,7 @@ import stepstream
 from stepstream import ConfigError, HostPolicy, Policy, load_config, open_dataset, save_params
 from stepstream.runtime.jobs import job_of
 from stepstream_proto.stacks import step_batch
-from stepstream_workers.sources import source_of
+from stepstream_workers.building import source_of
 
 
 @pytest.fixture

@@ -13,10 +13,10 @@ from gymnasium.wrappers import FrameStackObservation
 from stepstream.replay.store.episodes import EpisodeCursor, EpisodeLog
 from stepstream_proto import tree
 from stepstream_proto.stacks import step_batch
+from stepstream_workers.building import source_of
 from stepstream_workers.evaluation import evaluate
 from stepstream_workers.keys import Purpose, lane_keys
 from stepstream_workers.loading.job import Job
-from stepstream_workers.sources import source_of
 
 
 class Walk(gym.Env):

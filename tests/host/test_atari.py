@@ -10,9 +10,9 @@ from gym_envs import assert_same, chunks, done, finished, scores
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 from stepstream import HostPolicy, Policy
+from stepstream_workers.building import source_of
 from stepstream_workers.keys import Purpose, lane_keys
 from stepstream_workers.loading.job import Job, JobError
-from stepstream_workers.sources import source_of
 
 
 def fire(env, key):

@@ -13,10 +13,10 @@ from stepstream_proto import tree
 from stepstream_proto.params import encode_params
 from stepstream_proto.stacks import step_batch
 from stepstream_workers import device
+from stepstream_workers.building import source_of
 from stepstream_workers.evaluation import evaluate
 from stepstream_workers.keys import Purpose, lane_keys
 from stepstream_workers.loading.job import Job
-from stepstream_workers.sources import source_of
 
 
 def extras_of(params, obs, state, ctx):

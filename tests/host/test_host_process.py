@@ -15,8 +15,8 @@ from stepstream import HostPolicy
 from stepstream.envs import make_env
 from stepstream_proto.stacks import step_batch
 from stepstream_workers import device
+from stepstream_workers.building import source_of
 from stepstream_workers.loading.job import Job, JobError
-from stepstream_workers.sources import source_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

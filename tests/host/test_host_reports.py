@@ -20,8 +20,8 @@ from gymnasium.wrappers import (
 from stepstream.replay.store.episodes import EpisodeCursor, EpisodeLog, join
 from stepstream_proto import codec
 from stepstream_proto.last_info import last_info_specs
+from stepstream_workers.building import source_of
 from stepstream_workers.loading.job import Job, JobError
-from stepstream_workers.sources import source_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

@@ -16,8 +16,8 @@ from stepstream_proto.chunk import Chunk
 from stepstream_proto.last_info import LastInfo
 from stepstream_proto.stacks import step_batch
 from stepstream_workers import device
+from stepstream_workers.building import source_of
 from stepstream_workers.loading.job import Job
-from stepstream_workers.sources import source_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*share the same object")
 MODES = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)

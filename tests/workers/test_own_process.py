@@ -13,10 +13,10 @@ import pytest
 
 from stepstream_proto.spaces import Discrete
 from stepstream_workers import compiler
+from stepstream_workers.building import source_of
 from stepstream_workers.envs import Environment
 from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import Policy
-from stepstream_workers.sources import source_of
 from stepstream_workers.stepping import take_step
 
 REWARD = 1.0

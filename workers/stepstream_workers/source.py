@@ -13,7 +13,7 @@ from stepstream_proto.layout import Layout
 from stepstream_proto.pytrees import EnvParams, EnvState
 from stepstream_proto.roles import ChunkSource, Pending
 from stepstream_proto.tree import Tree
-from stepstream_workers.deal import deal_of
+from stepstream_workers.assignment import assignment_of
 from stepstream_workers.keys import StepKeys
 from stepstream_workers.leaves import ParamsDecoder
 from stepstream_workers.loading.job import as_job_error
@@ -53,7 +53,7 @@ class Source(ChunkSource[Pending]):
         self._last_version = 0
         self._weights_decoder = ParamsDecoder(rules.weights, "the weights")
         self._keys = StepKeys(self.job.seed)
-        self.deal = deal_of(rules, self._first_lane, self.job.envs)
+        self.deal = assignment_of(rules, self._first_lane, self.job.envs)
         self._nans = NanFinder(self.layout)
 
     @property

@@ -20,11 +20,11 @@ from stepstream.config import Overrides, load_config
 from stepstream.config.checks import HOST_ENVS
 from stepstream.runtime.jobs import job_of, worker_variables
 from stepstream_workers import device
+from stepstream_workers.building import rules_of
 from stepstream_workers.envs import adapt
 from stepstream_workers.envs.build import env_of
 from stepstream_workers.envs.hosted import host_of, is_host
 from stepstream_workers.loading.ids import describe
-from stepstream_workers.sources import rules_of
 
 
 def check(

@@ -17,6 +17,7 @@ from stepstream.checking.values import bad_actions, bad_dones, bad_numbers, mask
 from stepstream_proto.codec import Array
 from stepstream_proto.spec import Spec
 from stepstream_proto.tree import Tree
+from stepstream_workers.building import source_of
 from stepstream_workers.compiled.lane import LaneRules
 from stepstream_workers.envs import Environment
 from stepstream_workers.envs.hosted import host_of
@@ -24,7 +25,6 @@ from stepstream_workers.keys import Purpose, lane_keys
 from stepstream_workers.leaves import raw
 from stepstream_workers.loading.job import Job
 from stepstream_workers.source import Source
-from stepstream_workers.sources import source_of
 from stepstream_workers.stepping import LaneStep, take_step
 
 LANES, HOST_LANES = 32, 8

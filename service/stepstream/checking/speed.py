@@ -13,9 +13,9 @@ import psutil
 from stepstream.checking.plan import Sizes
 from stepstream.config import Config, load_config
 from stepstream.errors import ConfigError
+from stepstream_workers.building import source_of
 from stepstream_workers.envs import Environment
 from stepstream_workers.loading.job import Job
-from stepstream_workers.sources import source_of
 
 _TIMED_S = 0.5
 _LONGEST_CHUNK_S = 3.0

@@ -56,7 +56,7 @@ class Producer:
     """
 
     def __init__(self, job: Job, number: int, channels: Channels, like: Producer | None = None) -> None:
-        from stepstream_workers.sources import source_of  # loads JAX
+        from stepstream_workers.building import source_of  # loads JAX
 
         self.source: Source[Any] = source_of(job, number, like=like.source if like else None)
         self._channels = channels

@@ -19,11 +19,11 @@ from stepstream_proto.layout import AGE_SHIFT, MAX_AGE, RANK_SHIFT, EndFields, L
 from stepstream_proto.pytrees import EnvParams, Observation, Params, PolicyState
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.tree import Tree
+from stepstream_workers.assignment import WeightAssignment, vmap_lanes
 from stepstream_workers.compiled import packing
 from stepstream_workers.compiled.ended import EndedLanes
 from stepstream_workers.compiled.lane import AgentState, EpisodeState, LaneRules, StepResult
 from stepstream_workers.compiled.packing import Sections
-from stepstream_workers.deal import Deal, vmap_lanes
 from stepstream_workers.keys import Integers, Purpose, spread
 from stepstream_workers.leaves import shape_of
 from stepstream_workers.source import Watched
@@ -91,7 +91,7 @@ class Program:
 
     rules: LaneRules
     layout: Layout
-    deal: Deal | None = None
+    deal: WeightAssignment | None = None
     """With one, `Inputs.weights` are its `stacked` ones."""
     reset_all: bool = False
     """Whether to reset every lane at every step, and select, rather than only the lanes that ended."""

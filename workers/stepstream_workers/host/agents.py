@@ -17,8 +17,8 @@ from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Params
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.tree import Structure, Tree
+from stepstream_workers.assignment import WeightAssignment, assignment_of, vmap_lanes
 from stepstream_workers.compiler import compiled
-from stepstream_workers.deal import Deal, deal_of, vmap_lanes
 from stepstream_workers.host.rules import HostRules, as_numpy
 from stepstream_workers.keys import spread
 from stepstream_workers.leaves import cast, from_raw, raw, zero_action
@@ -63,13 +63,13 @@ class JaxAgent:
     def __init__(
         self,
         rules: HostRules,
-        programs: dict[tuple[int, Deal | None], Callable[..., Tree]],
+        programs: dict[tuple[int, WeightAssignment | None], Callable[..., Tree]],
         lanes: slice,
         first_lane: int,
         weights: Params,
     ) -> None:
         own = np.arange(lanes.start, lanes.stop, dtype=np.int32)
-        deal = deal_of(rules, first_lane + lanes.start, len(own))
+        deal = assignment_of(rules, first_lane + lanes.start, len(own))
         self._dealt = None if deal is None else jax.device_put(deal.stacked())
         self._on_cpu = jax.default_backend() == "cpu"
         self._build_action = tree.flatten(rules.spec.act)[1].builder()
@@ -97,7 +97,7 @@ class JaxAgent:
         return Acted(self._build_action(iter(action)), action, extras, state)
 
 
-def _acting(rules: HostRules, deal: Deal | None) -> Callable[..., Tree]:
+def _acting(rules: HostRules, deal: WeightAssignment | None) -> Callable[..., Tree]:
     """A JaxAgent's function. Trees cross into it as lists of leaves, which costs least."""
     stacker, frames = rules.stacker, tree.flatten(rules.spec.frame)[1]
     first = rules.first_state, zero_action(rules.space), np.float32(0)
@@ -138,7 +138,11 @@ class NumpyAgent:
     `observe(t)` gives their stacks."""
 
     def __init__(
-        self, rules: HostRules, observe: Callable[[int], Tree], first_lane: int, deal: Deal | None = None
+        self,
+        rules: HostRules,
+        observe: Callable[[int], Tree],
+        first_lane: int,
+        deal: WeightAssignment | None = None,
     ) -> None:
         self._dealt = deal and list(zip(deal.blocks, map(rules.with_static, deal.weights), strict=True))
         self._rules, self._observe, envs = rules, observe, rules.job.envs

@@ -20,7 +20,7 @@ from stepstream_proto.pytrees import Params
 from stepstream_proto.records import Evaluation
 from stepstream_proto.tree import Tree
 from stepstream_workers import device
-from stepstream_workers.deal import Deal
+from stepstream_workers.assignment import WeightAssignment
 from stepstream_workers.host.agents import Agent, JaxAgent, NumpyAgent, Seen
 from stepstream_workers.host.lanes import check_asked_for, make_groups
 from stepstream_workers.host.own_globals import OwnGlobals, seed_globals
@@ -76,7 +76,7 @@ class HostSource(Source[LazyChunk]):
         self._weights = self._placed(self.rules.weights)
         self.on_cpu = True  # whatever runs the policy, this thread makes the chunk
         self._builder = ChunkBuilder(self.layout)
-        self._programs: dict[tuple[int, Deal | None], Callable[..., Tree]] = {}
+        self._programs: dict[tuple[int, WeightAssignment | None], Callable[..., Tree]] = {}
         self._groups: list[_Group] = []
         self._seen: list[Seen] = []
         """What each group last saw. Empty until the lanes have been reset."""

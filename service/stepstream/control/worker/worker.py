@@ -145,7 +145,7 @@ class Worker:
 
             shared_store(setup.dataset, setup.number)  # so that a wrong folder is refused before any work
         self._device = device.prepare(setup.gpus, device.cpu_threads(setup.threads_among))
-        import stepstream_workers.sources  # noqa: F401 (loads JAX while the job is on its way)
+        import stepstream_workers.building  # noqa: F401 (loads JAX while the job is on its way)
 
         self._has_job.wait()
         job = unpack_job(self._channels.blobs[JOB].data.data)

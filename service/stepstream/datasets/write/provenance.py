@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from stepstream.datasets.format.manifest import Built
 from stepstream_proto.params import encode_params
 from stepstream_workers.loading.ids import SUITES
-from stepstream_workers.suites.versions import package_name
+from stepstream_workers.loading.versions import package_name
 
 if TYPE_CHECKING:
     from stepstream_workers.source import Source

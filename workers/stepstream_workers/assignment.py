@@ -17,7 +17,7 @@ from stepstream_proto.tree import Tree
 from stepstream_workers.rules import Rules
 
 
-class Deal:
+class WeightAssignment:
     """The weights of the lanes `lanes`, which are counted over all workers."""
 
     def __init__(self, rules: Rules, lanes: range) -> None:
@@ -52,12 +52,12 @@ class Deal:
         return over_lanes
 
 
-def deal_of(rules: Rules, first_lane: int, lanes: int) -> Deal | None:
-    """The Deal of a run of lanes, or None unless the job has several sets of weights."""
-    return Deal(rules, range(first_lane, first_lane + lanes)) if rules.job.dealt_weights else None
+def assignment_of(rules: Rules, first_lane: int, lanes: int) -> WeightAssignment | None:
+    """The WeightAssignment of a run of lanes, or None unless the job has several sets of weights."""
+    return WeightAssignment(rules, range(first_lane, first_lane + lanes)) if rules.job.dealt_weights else None
 
 
-def vmap_lanes(function: Callable[..., Tree], deal: Deal | None) -> Callable[..., Tree]:
+def vmap_lanes(function: Callable[..., Tree], deal: WeightAssignment | None) -> Callable[..., Tree]:
     """`function(weights, *values)` over the values' leading axis. Without a deal, all share the weights."""
     if deal is not None:
         return deal.vmap(function)
