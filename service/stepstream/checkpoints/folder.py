@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import os
 import re
 import shutil
@@ -25,6 +24,7 @@ import numpy as np
 
 from stepstream.errors import ConfigError
 from stepstream.support import locks
+from stepstream.support.logs import log
 from stepstream_proto import files
 from stepstream_proto.codec import Array, DecodeError
 
@@ -40,8 +40,6 @@ write_file = _FORMAT.write
 _FOLDER = re.compile(r"ckpt-([0-9]{8})(\.damaged-.*)?")
 _REPLAY_KEYS = ("mode", "capacity", "shards", "sampler", "alpha", "n_step", "sequence")
 """The settings of replay that give its stored rows and priorities their meaning."""
-
-log = logging.getLogger("stepstream")
 
 
 class Resumed(NamedTuple):
@@ -234,8 +232,7 @@ class Checkpoints:
             )
         for index in range(config.replay.shards):
             read_file(self.shard_file(number, index))
-        slots = tuple(service.get("slots") or _slots_of(saved))
-        return Resumed(number, slots=slots)
+        return Resumed(number, slots=tuple(service.get("slots") or _slots_of(saved)))
 
 
 def _slots_of(saved: Mapping[str, Any]) -> tuple[int, ...]:

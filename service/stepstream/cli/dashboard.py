@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from subprocess import CompletedProcess
 from typing import TYPE_CHECKING, TextIO
 
 import typer
@@ -12,7 +13,6 @@ from stepstream.cli.options import say
 
 if TYPE_CHECKING:
     from stepstream.runtime.submit.api import JobDetails, JobsClient
-    from stepstream.runtime.submit.remote import Reply
 
 _DEFAULT_PORT = ":8265"
 
@@ -76,9 +76,9 @@ def follow(jobs: JobsClient, job: str, log: TextIO, on_interrupt: str = "") -> J
     return info
 
 
-def _output(reply: Reply) -> str:
+def _output(reply: CompletedProcess[str]) -> str:
     """A remote command's output. It shows its errors, and exits with its code if it failed."""
-    print(reply.err, end="", file=sys.stderr)
-    if reply.code:
-        raise typer.Exit(reply.code)
-    return reply.out
+    print(reply.stderr, end="", file=sys.stderr)
+    if reply.returncode:
+        raise typer.Exit(reply.returncode)
+    return reply.stdout

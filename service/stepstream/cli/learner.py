@@ -14,15 +14,12 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import psutil
 
 from stepstream.cli.options import say
+from stepstream.run import Run
 from stepstream.runtime.ray.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE
-
-if TYPE_CHECKING:
-    from stepstream.run import Run
 
 _POLL_S = 0.1
 _GRACE_S = 20.0

@@ -23,8 +23,6 @@ from stepstream.cli.options import (
     say,
 )
 
-_POLL_S = 0.1
-
 
 def serve(
     config: ConfigArgument,
@@ -47,7 +45,7 @@ def serve(
         with live_view(run, as_json, beside_learner=bool(command)) as show_if_due:
             while True:
                 show_if_due()
-                if is_over() or time.monotonic() >= end or run.wait(_POLL_S):
+                if is_over() or time.monotonic() >= end or run.wait(timeout=0.1):
                     return time.monotonic() >= end
 
     if command := learner_command(learner):

@@ -10,7 +10,6 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from rich.console import Group
 from rich.live import Live
@@ -19,11 +18,9 @@ from rich.text import Text
 
 from stepstream.cli.options import say
 from stepstream.errors import ServiceStopped
+from stepstream.run import Run
 from stepstream.stats import Stats
 from stepstream.support.units import by_agent, short_count, short_size
-
-if TYPE_CHECKING:
-    from stepstream.run import Run
 
 _ADVICE = {
     "workers": "they compute all the time; more workers or GPUs give more steps",
@@ -89,10 +86,10 @@ def panel(name: str, stats: Stats, rates: Rates, most_actors: int | None = 12) -
         summary.add_row(Text(label, "dim"), Text(value))
     actors = Table("actor", "state", "node", "pid", "device", "restarts", box=None, pad_edge=False)
     listed = [
-        *((f"worker {w.index}", w.state, w.node, w.pid or "", w.device, w.restarts) for w in stats.workers),
         *(
-            (f"eval {w.index}", w.state, w.node, w.pid or "", w.device, w.restarts)
-            for w in stats.eval_workers
+            (f"{kind} {w.index}", w.state, w.node, w.pid or "", w.device, w.restarts)
+            for kind, workers in (("worker", stats.workers), ("eval", stats.eval_workers))
+            for w in workers
         ),
         *(
             (f"shard {s.index}", f"{s.state}, {short_count(s.size)} steps", s.node, s.pid, "", s.restarts)

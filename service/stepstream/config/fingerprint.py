@@ -26,7 +26,6 @@ STEP_KEYS = (
 )
 """The keys and sections that decide which steps workers make. Each kind of store adds its own."""
 _UNSET = object()
-_MAX_SHOWN = 120
 
 
 class SettingChange(NamedTuple):
@@ -93,4 +92,4 @@ def _comparable(value: object) -> object:
 
 
 def _show(value: object) -> str:
-    return "unset" if value is _UNSET else clip(json.dumps(value, ensure_ascii=False), _MAX_SHOWN)
+    return "unset" if value is _UNSET else clip(json.dumps(value, ensure_ascii=False), most=120)

@@ -6,7 +6,6 @@ of ids, files or the rules that span keys.
 """
 
 import json
-from collections.abc import Iterator
 
 from pydantic.json_schema import JsonSchemaValue
 
@@ -37,20 +36,12 @@ def _add_short_forms(model: type[Section], schema: JsonSchemaValue, sections: Js
     schema["type"] = ["object", "null", *(["string", "number", "boolean"] if model.main_key else [])]
     if model.main_key:
         schema |= {"if": {"type": ["object", "null"]}, "else": _ref(model, model.main_key)}
+    keys = {r"\.".join(key): _ref(section, key[-1]) for key, section in model.all_keys()}
+    keys |= {rf"{key}\..+": {} for key in keys if key.endswith(("kwargs", "runtime_env"))}
     # As patterns, dotted keys are checked but not offered beside the plain ones.
-    schema["patternProperties"] = {f"^{key}$": each for key, each in _keys(model) if r"\." in key}
+    schema["patternProperties"] = {f"^{key}$": each for key, each in keys.items() if r"\." in key}
     for inner in model.sections().values():
         _add_short_forms(inner, sections[inner.__name__], sections)
-
-
-def _keys(model: type[Section]) -> Iterator[tuple[str, JsonSchemaValue]]:
-    """A pattern for each key in a section or below it, with its schema."""
-    for name in model.model_fields:
-        yield name, _ref(model, name)
-        if name in ("kwargs", "runtime_env"):
-            yield rf"{name}\..+", {}
-        elif name in model.sections() and name != "wrappers":
-            yield from ((rf"{name}\.{key}", each) for key, each in _keys(model.sections()[name]))
 
 
 def _ref(model: type[Section], name: str) -> JsonSchemaValue:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -128,20 +128,13 @@ def _overlay(old: object, new: object) -> object:
     return {**old, **{key: _overlay(old.get(key), value) for key, value in new.items()}}
 
 
-def _all_keys(model: type[Section], key: Key) -> Iterator[Key]:
-    for name in model.model_fields:
-        yield (*key, name)
-        if name in model.sections() and name != "wrappers":
-            yield from _all_keys(model.sections()[name], (*key, name))
-
-
 def _unknown_key(model: type[Section], at: Key, name: str) -> str:
     """The message for a key that `model` lacks, with the keys that were most likely meant."""
     problem, known = f"unknown key {show(dotted((*at, name)))}", model.model_fields
     if ":" in name and name.partition(":")[0] in known:
         return f"{problem}; put a space after the colon"
-    everywhere = list(_all_keys(Config, ()))
-    near_here, near_anywhere = nearest(name, known), nearest(name, {str(key[-1]) for key in everywhere})
+    everywhere = [key for key, _ in Config.all_keys()]
+    near_here, near_anywhere = nearest(name, known), nearest(name, {key[-1] for key in everywhere})
     guesses = (
         [(*at, key) for key in known if at and key == nearest(name, known, _A_SLIP)]
         or [key for key in everywhere if key[-1] == name]

@@ -10,10 +10,8 @@ from pydantic_core import ErrorDetails
 Key = tuple[str | int, ...]
 """The path to a setting: `env.wrappers[0].id` is `("env", "wrappers", 0, "id")`."""
 
-_MAX_CHARACTERS = 200
 
-
-def clip(text: str, most: int = _MAX_CHARACTERS) -> str:
+def clip(text: str, most: int = 200) -> str:
     """`text`, without its middle if it has over `most` characters."""
     return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
 

@@ -20,7 +20,6 @@ from stepstream.errors import ConfigError
 
 _MAX_BYTES = 16 << 20
 _MAX_EXPANDED_BYTES = 4 * _MAX_BYTES
-_TOO_LARGE = f"with its aliases written out it is over {_MAX_EXPANDED_BYTES >> 20} MB; keep data in a file"
 _BYTES_PER_VALUE = 32
 _MAX_KEY_PARTS = 16  # Of a deeper key, only the start is tracked.
 _INT = r"[-+]?[0-9][0-9_]{0,999}"
@@ -111,14 +110,15 @@ def _parse_yaml(data: bytes, lines: dict[Key, int]) -> object:
         if len(documents) > 1:
             raise _error(documents[1], "a second document starts; remove the --- above it")
         if sum(map(_expanded_bytes, documents)) > _MAX_EXPANDED_BYTES:
-            raise _TextError(_TOO_LARGE)
+            raise _TextError(
+                f"with its aliases written out it is over {_MAX_EXPANDED_BYTES >> 20} MB; keep data in a file"
+            )
         return _value(documents[0], (), lines) if documents else None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         assert mark is not None and mark.buffer is not None
-        near = "\n".join(
-            mark.buffer.splitlines()[max(mark.line - 2, 0) : mark.line + 1]
-        )  # The cause may be above.
+        # The cause may be above.
+        near = "\n".join(mark.buffer.splitlines()[max(mark.line - 2, 0) : mark.line + 1])
         fixes = (fix for cause, fix in _FIXES.items() if re.search(cause, near, re.MULTILINE))
         fix = next(fixes, "check indents, colons and quotes")
         raise _TextError(f"not valid YAML: {clip(str(error.problem))}; {fix}", mark.line + 1) from None

@@ -2,7 +2,7 @@
 
 import inspect
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -34,6 +34,14 @@ class Section(BaseModel):
             for each in typing.get_args(field.annotation) or [field.annotation]
             if inspect.isclass(each) and issubclass(each, Section)
         }
+
+    @classmethod
+    def all_keys(cls, at: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], type["Section"]]]:
+        """Each key in this section or below it, except inside a list, with the section that has it."""
+        for name in cls.model_fields:
+            yield (*at, name), cls
+            if name in cls.sections() and name != "wrappers":
+                yield from cls.sections()[name].all_keys((*at, name))
 
 
 class WrapperConfig(Section):

@@ -4,7 +4,7 @@ import numbers
 
 
 def whole(name: str, value: object, low: int, high: int | None = None) -> int:
-    """The argument `name` as an int from `low` to `high`. objectthing else is a ValueError."""
+    """The argument `name` as an int from `low` to `high`. Anything else is a ValueError."""
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Integral)
@@ -16,7 +16,7 @@ def whole(name: str, value: object, low: int, high: int | None = None) -> int:
 
 
 def fraction(name: str, value: object) -> float:
-    """The argument `name` as a float from 0 to 1. objectthing else is a ValueError."""
+    """The argument `name` as a float from 0 to 1. Anything else is a ValueError."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name}={value!r} must be a number from 0 to 1")
     return float(value)

@@ -6,17 +6,15 @@ give that: a forked child shares the lock, and holds it for as long as it lives.
 
 import contextlib
 import fcntl
-import logging
 import os
 from collections.abc import Iterator
 
 from stepstream.errors import ConfigError
+from stepstream.support.logs import log
 
 _IN_A_JOBS_FOLDER = "/runtime_resources/working_dir_files/"
 _descriptors: set[int] = set()
 """The file descriptors through which this process holds a lock."""
-
-log = logging.getLogger("stepstream")
 
 
 @contextlib.contextmanager

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _HANDSHAKE_TIMEOUT_S = (5, 120)  # To connect, and for the reply.
 _REPLY_TIMEOUT_S = 120
-_UPLOAD_TIMEOUT_S = 1800
 _POLL_S = 0.2
 _MOST_LISTED = 10_000  # The State API's own limit.
 _QUIET_S = 30
@@ -67,7 +66,7 @@ class JobsClient:
         """Uploads the local files that `runtime_env` names, and submits the job."""
         settings = {"submission_id": job, "entrypoint": command, "runtime_env": runtime_env, **options}
         try:
-            self._call(self._client.submit_job, limit_s=_UPLOAD_TIMEOUT_S, **settings)
+            self._call(self._client.submit_job, limit_s=1800, **settings)
         except (TypeError, ValueError) as error:
             raise ConfigError(f"Ray refuses the runtime_env: {error}") from None
 

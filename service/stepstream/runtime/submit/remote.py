@@ -7,7 +7,7 @@ own runtime environment, so nothing is uploaded or installed, and both run the s
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from subprocess import CompletedProcess
 
 from stepstream.config import load_config
 from stepstream.runtime.ray.driver import NAMESPACE
@@ -28,14 +28,6 @@ _KILL_ACTOR = f"""import ray, sys
 ray.init()
 ray.kill(ray.get_actor(*sys.argv[1:]))
 print({MARK!r} + "null")"""
-
-
-class Reply(NamedTuple):
-    """What a command on the head ended with: its exit code, its output and its errors."""
-
-    code: int
-    out: str
-    err: str
 
 
 def find_service(
@@ -64,14 +56,13 @@ def find_service(
 
 def run_command(
     jobs: JobsClient, service: ListedService, arguments: Sequence[str], timeout: float, report: Report
-) -> Reply:
+) -> CompletedProcess[str]:
     """Runs `stepstream ARGUMENTS` for `service` on the head, where it waits up to `timeout` for it."""
     columns = str(shutil.get_terminal_size().columns)
     words = [*arguments, "--address=auto", f"--timeout={timeout}", "--", service.name]
     environment = _environment(jobs, service, report)
-    return Reply(
-        **environment.ask(jobs, ["-m", "stepstream.cli.reply", columns, *words], _COMMAND_S + timeout)
-    )
+    reply = environment.ask(jobs, ["-m", "stepstream.cli.reply", columns, *words], _COMMAND_S + timeout)
+    return CompletedProcess(words, reply["code"], reply["out"], reply["err"])
 
 
 def end_job(jobs: JobsClient, service: ListedService, job: str) -> None:

@@ -1,0 +1,5 @@
+"""The logger that users configure."""
+
+import logging
+
+log = logging.getLogger("stepstream")
