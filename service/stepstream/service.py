@@ -17,7 +17,6 @@ from stepstream.control.plan import Plan
 from stepstream.errors import ConfigError
 from stepstream.run import Run
 from stepstream.runtime.jobs import job_of, refuse_address
-from stepstream.support.redaction import storable
 from stepstream_proto.spec import Spec
 from stepstream_workers.loading.job import Job
 from stepstream_workers.loading.provenance import code_files, jax_settings_text
@@ -162,9 +161,9 @@ def _prepare_recording(
     from stepstream.datasets.write.recording import recording
     from stepstream.datasets.write.settings import recording_settings
 
-    stored, settings = storable(config.to_dict()), recording_settings(config, job)
+    settings = recording_settings(config, job)
     record = held.enter_context(
-        recording(config.record.dir, stored, settings, resume=resume, afresh=not resumed.number)
+        recording(config.record.dir, config, settings, resume=resume, afresh=not resumed.number)
     )
     if not resumed.number and (store := Store(config.record.dir)).has(MANIFEST):
         job = dataclasses.replace(job, resumed_spec=read_manifest(store)[0].spec)

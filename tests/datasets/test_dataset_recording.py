@@ -14,12 +14,13 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from making import counting_episodes, files, joined, keys
+from making import PLAIN, counting_episodes, files, joined, keys
 
 from goals import check_goals
 from probe import assert_same
 from probe_chunks import Chunks
 from stepstream import ConfigError, open_dataset, start, write_dataset
+from stepstream.config import load_config
 from stepstream.datasets import DatasetError
 from stepstream.datasets.format import journal
 from stepstream.datasets.format.manifest import Built
@@ -54,6 +55,10 @@ class Replay:
             self.delivered = chunk.seq + 1
 
 
+def config_with(seed):
+    return load_config(PLAIN, {"dataset.part_steps": 96, "seed": seed}, replay=False)
+
+
 class Service:
     """One worker, in parts of 3 chunks. Each of its processes acts with another version of the weights."""
 
@@ -67,9 +72,7 @@ class Service:
 
     @contextlib.contextmanager
     def running(self, resume=False, settings=None):
-        with recording.recording(
-            self.folder, {"dataset": {"part_steps": 96}, "seed": 0}, settings or {}, resume=resume
-        ) as setup:
+        with recording.recording(self.folder, config_with(seed=0), settings or {}, resume=resume) as setup:
             recording.join(Store(self.folder), setup, Built(self.chunks.spec.to_data(), "", "", {}, "cpu"), 1)
             yield self
 
@@ -186,8 +189,7 @@ def test_chunks_that_replay_never_had_are_in_no_part_and_so_do_not_come_twice(tm
 
 def test_each_fresh_start_gets_a_seed_of_its_own_which_a_checkpoint_keeps(tmp_path):
     def opened(seed, **options):
-        config = {"dataset": {"part_steps": 96}, "seed": seed}
-        return recording.recording(tmp_path, config, {"seed": seed}, **options)
+        return recording.recording(tmp_path, config_with(seed), {"seed": seed}, **options)
 
     def seed_for(seed, afresh):
         with opened(seed, resume=True, afresh=afresh) as setup:

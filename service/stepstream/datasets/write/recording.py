@@ -10,8 +10,8 @@ import threading
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
+from stepstream.config import Config
 from stepstream.datasets.format.catalog import Catalog, save_manifest
 from stepstream.datasets.format.journal import Committer, journals_of
 from stepstream.datasets.format.manifest import MANIFEST, Built, Manifest, read_manifest
@@ -20,7 +20,8 @@ from stepstream.datasets.write.assignments import RecordingSetup
 from stepstream.datasets.write.planner import mark_destination
 from stepstream.datasets.write.resuming import check_built, check_settings
 from stepstream.errors import ConfigError, DatasetError
-from stepstream.support.waiting import Deadline, Expired, retry
+from stepstream.support.redaction import storable
+from stepstream.support.waiting import Deadline, Expired, retry, spawn
 from stepstream_workers.cgroups import usable_cores
 
 LOCK_WAIT_S = 10.0
@@ -33,7 +34,7 @@ log = logging.getLogger("stepstream")
 
 @contextlib.contextmanager
 def recording(
-    folder: str, config: dict[str, Any], settings: dict[str, object], *, resume: bool, afresh: bool = False
+    folder: str, config: Config, settings: dict[str, object], *, resume: bool, afresh: bool = False
 ) -> Iterator[RecordingSetup]:
     """Holds the folder for a service. Leave the block once the workers are dead: it commits their journals.
 
@@ -45,21 +46,21 @@ def recording(
     """
     store, stopped = Store(folder), threading.Event()
     with store.claimed(_OPTION):
-        seed = config["seed"]
+        seed = config.seed
         if _resumable(store, settings, resume=resume):
             _commit_journals(store)
             _list_parts(store, complete=False)
             seed = _workers_seed(store, seed, afresh=afresh)
-        destination = mark_destination(store, config["dataset"]["part_steps"])
+        destination = mark_destination(store, config.dataset.part_steps)
 
         def list_regularly() -> None:
             while not stopped.wait(_SAVE_EVERY_S):
                 with contextlib.suppress(OSError, DatasetError):  # the sidecars describe the parts meanwhile
                     _list_parts(store, complete=False)
 
-        (lister := threading.Thread(target=list_regularly, name="stepstream-record", daemon=True)).start()
+        lister = spawn(list_regularly, "record")
         try:
-            yield RecordingSetup(destination, config, settings, seed)
+            yield RecordingSetup(destination, storable(config.to_dict()), settings, seed)
         finally:
             stopped.set()
             lister.join()
