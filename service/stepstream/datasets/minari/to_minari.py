@@ -17,6 +17,7 @@ import numpy as np
 
 from stepstream.datasets.read.dataset import Dataset
 from stepstream.datasets.read.episodes import Episode
+from stepstream.datasets.write.outside_episodes import widest_space
 from stepstream_proto import tree
 from stepstream_proto.spaces import Dict, Discrete, Space, Tuple
 from stepstream_proto.spec import ArraySpec
@@ -126,12 +127,10 @@ def _environment(dataset: Dataset) -> gymnasium.Env:
     import gymnasium
 
     env, source = gymnasium.Env(), _source(dataset)
-    env.observation_space = _observation_space(_plain(dataset.spec.obs))
-    env.action_space = _action_space(dataset.spec.action_space)
-    if source is not None:
-        spec, *spaces = source
-        if _shapes(spaces) == _shapes([env.observation_space, env.action_space]):
-            env.spec, env.observation_space, env.action_space = spec, *spaces
+    env.observation_space = _gymnasium_space(widest_space(_plain(dataset.spec.obs)), rename=str)
+    env.action_space = _gymnasium_space(dataset.spec.action_space, rename=_group)
+    if source and _shapes(*source[1:]) == _shapes(env.observation_space, env.action_space):
+        env.spec, env.observation_space, env.action_space = source
     return env
 
 
@@ -165,7 +164,7 @@ def _source(dataset: Dataset) -> tuple[EnvSpec | None, gymnasium.Space, gymnasiu
         return None
 
 
-def _shapes(spaces: list[gymnasium.Space]) -> list[tuple[tree.Path, tuple[int, ...]]]:
+def _shapes(*spaces: gymnasium.Space) -> list[tuple[tree.Path, tuple[int, ...]]]:
     """The path and shape of each array in the values of those spaces."""
     return [(path, np.shape(leaf)) for path, leaf in tree.items([space.sample() for space in spaces])]
 
@@ -213,27 +212,16 @@ def _holds_any(node: Tree) -> bool:
     return any(leaf.size for leaf in tree.leaves(node))
 
 
-def _observation_space(node: Tree) -> gymnasium.Space:
-    """The space of all that a tree of ArraySpecs can hold."""
-    from gymnasium import spaces
-
-    if isinstance(node, dict):
-        return spaces.Dict({key: _observation_space(item) for key, item in node.items()})
-    if isinstance(node, tuple):
-        return spaces.Tuple([_observation_space(item) for item in node])
-    if node.dtype.kind in "iu":
-        return spaces.Box(np.iinfo(node.dtype).min, np.iinfo(node.dtype).max, node.shape, node.dtype)
-    low, high = (0, 1) if node.dtype.kind == "b" else (-np.inf, np.inf)
-    return spaces.Box(low, high, node.shape, node.dtype)
-
-
-def _action_space(space: Space) -> gymnasium.Space:
+def _gymnasium_space(space: Space, rename: Callable[[str], str]) -> gymnasium.Space:
+    """The same space as one of Gymnasium's, with the keys of its Dicts renamed."""
     from gymnasium import spaces
 
     if isinstance(space, Dict):
-        return spaces.Dict({_group(name): _action_space(member) for name, member in space.spaces.items()})
+        return spaces.Dict(
+            {rename(key): _gymnasium_space(each, rename) for key, each in space.spaces.items()}
+        )
     if isinstance(space, Tuple):
-        return spaces.Tuple(map(_action_space, space.spaces))
+        return spaces.Tuple([_gymnasium_space(each, rename) for each in space.spaces])
     if isinstance(space, Discrete):
         return spaces.Discrete(space.n)
     low, high = _plain(space.low), _plain(space.high)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from stepstream_proto import tree
 from stepstream_proto.codec import Array, dtype_named
+from stepstream_proto.layout import TRUNCATED
 from stepstream_proto.spaces import Box, Dict, Discrete, Space, Tuple, parts
 from stepstream_proto.spec import ArraySpec, Spec, reward_spec
 from stepstream_proto.tensors import to_numpy
@@ -25,8 +27,8 @@ class Checked(NamedTuple):
     values: list[Array]
     """The leaves of (act, info, extras)."""
     reward: Array
-    is_terminated: Array
-    is_truncated: Array
+    flags: Array
+    """`uint8[T]`: TERMINATED and TRUNCATED, as in a chunk."""
     policy_version: Array
 
 
@@ -34,17 +36,15 @@ class EpisodeChecker:
     """Holds each episode to the form of the first, which decides `spec`."""
 
     def __init__(self, action_space: Space | None) -> None:
-        self._space, self._count = action_space, 0
+        self._space = action_space
         self.spec: Spec | None = None
 
-    def check(self, episode: object) -> Checked:
+    def check(self, index: int, episode: object) -> Checked:
         """A copy of the episode. Raises ValueError, naming the episode's index and the field."""
         try:
-            checked = self._check(episode)
+            return self._check(episode)
         except ValueError as error:
-            raise ValueError(f"episode {self._count}: {error}") from None
-        self._count += 1
-        return checked
+            raise ValueError(f"episode {index}: {error}") from None
 
     def _check(self, episode: object) -> Checked:
         fields = {name: _field(episode, name) for name in (*_REQUIRED, "info", "extras")}
@@ -56,8 +56,8 @@ class EpisodeChecker:
                 f"reward has the shape {reward.shape}; it needs an entry for each step, of one or more"
             )
         trees = {name: _arrays(fields[name], name, len(reward)) for name in _TREES}
-        flags = [_flags(fields[name], name, len(reward)) for name in _REQUIRED[3:]]
-        if not (flags[0][-1] or flags[1][-1]):
+        terminated, truncated = (_flags(fields[name], name, len(reward)) for name in _REQUIRED[3:])
+        if not (terminated[-1] or truncated[-1]):
             raise ValueError(
                 "neither is_terminated nor is_truncated is set at its last step; if it was cut short, "
                 "set is_truncated"
@@ -77,9 +77,8 @@ class EpisodeChecker:
         if (large := reward[np.isfinite(reward) & (np.abs(reward) > np.finfo(np.float32).max)]).size:
             raise ValueError(f"reward has {large[0]}, which is too large for float32")
         reward = _finite(reward.astype(np.float32).reshape(len(reward), *spec.reward.shape), "reward")
-        return Checked(
-            obs, [*act, *info, *extras], reward, flags[0], flags[1], _versions(episode, len(reward))
-        )
+        flags = terminated | truncated * TRUNCATED
+        return Checked(obs, [*act, *info, *extras], reward, flags, _versions(episode, len(reward)))
 
     def _spec_of(self, trees: dict[str, Tree], reward: Array) -> Spec:
         """The first episode's spec. It keeps the leaves of that, to check each episode against."""
@@ -90,7 +89,7 @@ class EpisodeChecker:
         for name, found in ("obs", frame), ("act", act):
             if not tree.leaves(found):
                 raise ValueError(f"{name} holds no array")
-        space = self._space or _any_action(act)
+        space = self._space or widest_space(act)
         shapes = [[(path, leaf.shape) for path, leaf in tree.items(each)] for each in (act, parts(space))]
         kinds = [[leaf.dtype.kind == "f" for leaf in tree.leaves(each)] for each in (act, parts(space))]
         if shapes[0] != shapes[1] or kinds[0] != kinds[1]:
@@ -111,11 +110,17 @@ def _field(episode: object, name: str) -> Tree:
     return {} if value is None else value
 
 
+@functools.lru_cache
+def _native(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
+    """The numeric dtype in native byte order. NumPy takes longer to name one than to copy an array."""
+    return dtype_named(dtype.name)
+
+
 def _array(value: object, name: str) -> Array:
     try:
         array = np.array(to_numpy(value), order="C")
         if array.dtype.kind != "c":
-            return array.astype(dtype_named(array.dtype.name), copy=False)
+            return array.astype(_native(array.dtype), copy=False)
     except ValueError:
         pass
     raise ValueError(f"{name} is not an array of real numbers or flags with one shape for all steps")
@@ -160,7 +165,7 @@ def _flags(value: object, name: str, steps: int) -> Array:
         raise ValueError(
             f"{name} is set at step {flags.argmax()} of {steps}; only an episode's last step ends it"
         )
-    return flags.astype(np.int8)
+    return flags.astype(np.uint8)
 
 
 def _versions(episode: object, steps: int) -> Array:
@@ -194,16 +199,15 @@ def _as_spec(found: Tree, wanted: Mapping[Path, ArraySpec], name: str) -> list[A
     return leaves
 
 
-def _any_action(act: Tree) -> Space:
-    """The space of all that the actions' dtypes can hold."""
-    if isinstance(act, ArraySpec):
-        limits = np.iinfo(act.dtype) if act.dtype.kind in "iu" else None
-        low, high = (
-            (limits.min, limits.max) if limits else (0, 1) if act.dtype.kind == "b" else (-np.inf, np.inf)
-        )
-        return Box(low, high, act.shape, act.dtype)
-    members = {key: _any_action(child) for key, child in (tree.children(act) or {}).items()}
-    return Tuple(members.values()) if type(act) is tuple else Dict(members)
+def widest_space(specs: Tree) -> Space:
+    """The space of all that a tree of ArraySpecs can hold."""
+    if not isinstance(specs, ArraySpec):
+        members = {key: widest_space(child) for key, child in (tree.children(specs) or {}).items()}
+        return Tuple(members.values()) if type(specs) is tuple else Dict(members)
+    if specs.dtype.kind in "iu":
+        return Box(np.iinfo(specs.dtype).min, np.iinfo(specs.dtype).max, specs.shape, specs.dtype)
+    low, high = (0, 1) if specs.dtype.kind == "b" else (-np.inf, np.inf)
+    return Box(low, high, specs.shape, specs.dtype)
 
 
 def _label(name: str, path: Path) -> str:

@@ -5,6 +5,7 @@ They lie end to end in one lane, in chunks of one step, so no length needs round
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -21,7 +22,7 @@ from stepstream.datasets.write.provenance import library_versions
 from stepstream.errors import ConfigError
 from stepstream.support.arguments import whole
 from stepstream_proto.chunk import ResumeState
-from stepstream_proto.layout import TRUNCATED, Layout
+from stepstream_proto.layout import Layout
 from stepstream_proto.spaces import as_space
 
 _DEVICE = "outside"
@@ -95,7 +96,7 @@ def write_episodes(
             raise ConfigError(
                 f"{store.label} is not empty (it has {names[0]!r}); choose an empty or new folder"
             )
-        checked = map(checker.check, episodes)
+        checked = map(checker.check, itertools.count(), episodes)
         if (first := next(checked, None)) is None or checker.spec is None:
             raise ValueError("episodes is empty; a dataset needs at least one")
         spec = restacked(checker.spec, *stacking)
@@ -141,20 +142,19 @@ def _write_parts(
 
 def _add_episode(writer: PartWriter, episode: Checked, following: Checked | None) -> None:
     """Adds the episode's steps. Its `init_obs` is the following episode's first frame, or zeros."""
-    flags = (episode.is_terminated | episode.is_truncated * TRUNCATED).view(np.uint8)
     obs = [leaf[1:] for leaf in episode.obs]
-    by_step = [flags, episode.policy_version, episode.reward, *obs, *episode.values]
+    by_step = [episode.flags, episode.policy_version, episode.reward, *obs, *episode.values]
     totals = [
         np.zeros(1, np.uint8),
         episode.reward.sum(axis=0, dtype=np.float64)[None],
-        np.array([len(flags)]),
+        np.array([len(episode.flags)]),
     ]
     init_obs = (
         [leaf[:1].copy() for leaf in following.obs] if following else [np.zeros_like(o[:1]) for o in obs]
     )
     start = 0
-    while start < len(flags):
+    while start < len(episode.flags):
         stop = start + writer.room
-        by_end = [leaf if stop >= len(flags) else leaf[:0] for leaf in (*totals, *init_obs)]
+        by_end = [leaf if stop >= len(episode.flags) else leaf[:0] for leaf in (*totals, *init_obs)]
         writer.add(Steps([leaf[None, start:stop] for leaf in by_step], by_end))
         start = stop
