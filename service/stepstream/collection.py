@@ -11,11 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stepstream.config import Config, ConfigSource, Overrides, load_config
-from stepstream.config.fingerprint import Fingerprint
 from stepstream.control.crew import Crew
-from stepstream.datasets.format.catalog import Catalog
-from stepstream.datasets.format.manifest import Built
+from stepstream.datasets.format.manifest import Built, Manifest
 from stepstream.datasets.format.store import Location, Store
+from stepstream.datasets.write.assignments import Destination
 from stepstream.datasets.write.planner import Planner, find_resumable, mark_destination
 from stepstream.datasets.write.progress import Progress, ProgressDisplay
 from stepstream.datasets.write.resuming import check_built
@@ -108,111 +107,105 @@ def collect(
         Store(out),
     )
     settings = settings_of(config, job)
-    with store.claimed(), contextlib.closing(ProgressDisplay()) as display:
+    with store.claimed(), contextlib.closing(ProgressDisplay()) as display, contextlib.ExitStack() as held:
         found = find_resumable(store, settings, chunks, resume=resume)
-        job = dataclasses.replace(job, resumed_spec=found.manifest.spec if found else None)
-        show = progress if callable(progress) else display.show if progress else lambda _: None
-        return _Collection(config, job, store, settings, chunks, show).run(found, address)
+        held.callback(store.remove_drafts)
+        planner = Planner(store, found.manifest, chunks, found.parts) if found else None
+        seconds, restarts = 0.0, 0
+        if planner is not None and planner.is_complete:
+            planner.save()
+        else:
+            job = dataclasses.replace(job, resumed_spec=found.manifest.spec if found else None)
+            destination = mark_destination(store, config.dataset.part_steps)
+            crew = held.enter_context(_crew(config, job, destination, address))
+            workers = crew.built()
+            if planner is None:
+                stored = storable(config.to_dict())
+                manifest = Manifest.new("collect", stored, settings, workers[0], job.workers, chunks)
+                planner = Planner(store, manifest, chunks)
+            _check_workers(planner, workers, store.label)
+            show = progress if callable(progress) else display.show if progress else lambda _: None
+            seconds, restarts = _Writing(planner, crew, show).run(), crew.restarts
+    return Collected(
+        path=store.label,
+        steps=planner.total,
+        episodes=sum(part.lengths.count for part in planner.parts),
+        parts=len(planner.parts),
+        nbytes=sum(part.nbytes for part in planner.parts),
+        new_steps=planner.total - (found.steps if found else 0),
+        seconds=seconds,
+        restarts=restarts,
+    )
 
 
-class _Collection:
-    """The driver's side: it has a Crew write what is missing, and keeps the manifest."""
+def _crew(
+    config: Config, job: Job, destination: Destination, address: str | None
+) -> contextlib.AbstractContextManager[Crew]:
+    if config.backend == "inline":
+        from stepstream.runtime.inline.crew import InlineCrew  # loads JAX
 
-    def __init__(
-        self,
-        config: Config,
-        job: Job,
-        store: Store,
-        settings: Fingerprint,
-        chunks: int,
-        show: Callable[[Progress], None],
-    ) -> None:
-        self._config, self._job, self._store = config, job, store
-        self._settings, self._chunks, self._show = settings, chunks, show
-        self._recent: collections.deque[tuple[float, int]] = collections.deque()
+        return contextlib.closing(InlineCrew(config, job, destination))
+    from stepstream.runtime.ray.crew import ray_crew
+
+    return ray_crew(config, job, destination, address)
+
+
+def _check_workers(planner: Planner, workers: list[Built], label: str) -> None:
+    """Checks that the workers built the same as each other, and as the dataset's earlier ones."""
+    for built in workers:
+        check_built(planner.manifest, built, label)
+    before = {part.device for part in planner.parts}
+    changes = [f"{built.device} is not {device}" for built in workers for device in before - {built.device}]
+    changes += [
+        f"{name} {version} is not {old}"
+        for name, version in workers[0].libraries.items()
+        if (old := planner.manifest.libraries.get(name, version)) != version
+        and name not in ("python", "ray", "pyarrow")
+    ]
+    if changes:
+        what = ", and ".join(dict.fromkeys(changes))
+        log.warning("%s: lanes carry on, but their rows may differ from an undisturbed run's", what)
+
+
+class _Writing:
+    """The driver's side while a Crew writes what is missing: it shows progress, and keeps the manifest."""
+
+    def __init__(self, planner: Planner, crew: Crew, show: Callable[[Progress], None]) -> None:
+        self._planner, self._crew, self._show = planner, crew, show
+        self._save()
+        self._recent = collections.deque([(time.monotonic(), 0)])
         """Times, each with the chunks that the workers' processes had made by then."""
-        self._saved = time.monotonic(), 0
+
+    def run(self) -> float:
+        """Returns the seconds that it took. After an error, the manifest lists the finished parts."""
+        began = time.monotonic()
+        try:
+            self._crew.write(self._planner, self._note_progress)
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                self._save()
+            if isinstance(error, ServiceError) and self._planner.parts:
+                error.args = (f"{error}\nFinished parts are kept; run again with --resume",)
+            raise
+        self._save()
+        return time.monotonic() - began
+
+    def _save(self) -> None:
+        self._planner.save()
+        self._saved = time.monotonic(), len(self._planner.parts)
         """When the manifest was last saved, and with how many parts."""
 
-    def run(self, found: Catalog | None, address: str | None) -> Collected:
-        store = self._store
-        planner = Planner(store, found.manifest, found.spec, self._chunks, found.parts) if found else None
-        had, seconds, restarts = found.steps if found else 0, 0.0, 0
-        try:
-            if planner is not None and planner.is_complete:
-                planner.save()
-            else:
-                planner, seconds, restarts = self._with_workers(planner, address)
-        finally:
-            store.remove_drafts()
-        parts = planner.parts
-        steps = sum(part.chunks for part in parts) * self._config.chunk_steps
-        episodes, nbytes = sum(part.lengths.count for part in parts), sum(part.nbytes for part in parts)
-        return Collected(store.label, steps, episodes, len(parts), nbytes, steps - had, seconds, restarts)
-
-    def _with_workers(self, planner: Planner | None, address: str | None) -> tuple[Planner, float, int]:
-        config = self._config
-        destination = mark_destination(self._store, config.dataset.part_steps)
-        opened: contextlib.AbstractContextManager[Crew]
-        if config.backend == "inline":
-            from stepstream.runtime.inline.crew import InlineCrew  # loads JAX
-
-            opened = contextlib.closing(InlineCrew(config, self._job, destination))
-        else:
-            from stepstream.runtime.ray.crew import ray_crew
-
-            opened = ray_crew(config, self._job, destination, address)
-        with opened as crew:
-            checked = self._check_workers(planner, crew.built())
-            checked.save()
-            began = time.monotonic()
-            self._saved = began, len(checked.parts)
-            self._recent.append((began, 0))
-            try:
-                crew.write(checked, lambda: self._note_progress(checked, crew))
-            except BaseException as error:
-                with contextlib.suppress(OSError):
-                    checked.save()
-                if isinstance(error, ServiceError) and checked.parts:
-                    error.args = (f"{error}\nFinished parts are kept; run again with --resume",)
-                raise
-            checked.save()
-            return checked, time.monotonic() - began, crew.restarts
-
-    def _check_workers(self, planner: Planner | None, workers: list[Built]) -> Planner:
-        """Checks that the workers built the same as each other, and as the dataset's earlier ones."""
-        first = workers[0]
-        if planner is None:
-            config = storable(self._config.to_dict())
-            planner = Planner.new(self._store, config, self._settings, first, self._job.workers, self._chunks)
-        for built in workers:
-            check_built(planner.manifest, built, self._store.label)
-        before = {part.device for part in planner.parts}
-        changes = [
-            f"{built.device} is not {device}" for built in workers for device in before - {built.device}
-        ]
-        changes += [
-            f"{name} {version} is not {old}"
-            for name, version in first.libraries.items()
-            if (old := planner.manifest.libraries.get(name, version)) != version
-            and name not in ("python", "ray", "pyarrow")
-        ]
-        if changes:
-            what = ", and ".join(dict.fromkeys(changes))
-            log.warning("%s: lanes carry on, but their rows may differ from an undisturbed run's", what)
-        return planner
-
-    def _note_progress(self, planner: Planner, crew: Crew) -> None:
+    def _note_progress(self) -> None:
         """Shows the progress, and now and then saves the manifest."""
+        planner, crew = self._planner, self._crew
         now, made = time.monotonic(), crew.chunks_made
         if now - self._saved[0] > _SAVE_EVERY_S and len(planner.parts) > self._saved[1]:
-            planner.save()
-            self._saved = time.monotonic(), len(planner.parts)
+            self._save()
         if made == self._recent[-1][1] and not planner.is_complete:
             return
         while len(self._recent) > 1 and now - self._recent[1][0] > _RATE_WINDOW_S:
             self._recent.popleft()
         since, made_then = self._recent[0]
         self._recent.append((now, made))
-        rate = (made - made_then) * self._config.chunk_steps / max(now - since, 1e-9)
+        rate = (made - made_then) * planner.spec.chunk_steps / max(now - since, 1e-9)
         self._show(Progress(planner.steps, planner.total, planner.nbytes, rate, crew.restarts, crew.pids))

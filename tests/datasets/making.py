@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 import probe
 from stepstream.config import load_config
+from stepstream.datasets.format.manifest import Manifest
 from stepstream.datasets.format.store import Store
 from stepstream.datasets.write.assignments import Assignment
 from stepstream.datasets.write.planner import Planner, find_resumable, mark_destination
@@ -67,9 +68,10 @@ def make(folder, source, chunks, *, resume=False, overrides=None):
         ]
         built = sinks[0].report().built
         if found:
-            planner = Planner(store, found.manifest, found.spec, chunks, found.parts)
+            planner = Planner(store, found.manifest, chunks, found.parts)
         else:
-            planner = Planner.new(store, storable(config.to_dict()), settings, built, count, chunks)
+            manifest = Manifest.new("collect", storable(config.to_dict()), settings, built, count, chunks)
+            planner = Planner(store, manifest, chunks)
         check_built(planner.manifest, built, store.label)
         planner.save()
         for worker, (unroll, sink) in enumerate(zip(unrolls, sinks, strict=True)):

@@ -231,7 +231,7 @@ def test_of_two_jobs_in_a_folder_that_has_no_lock_the_earlier_stops(spare):
     def job():
         found = Catalog.of(store := Store(spare))
         mark_destination(store, None)
-        return store, Planner(store, found.manifest, found.spec, 8, found.parts)
+        return store, Planner(store, found.manifest, 8, found.parts)
 
     (store, earlier), (_, later) = job(), job()
     with pytest.raises(ConfigError, match="another collection has begun to write"):

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Generic, TypeVar
 
 from stepstream.errors import ServiceStopped
-from stepstream.support.waiting import ANSWER_S, RETRY_S, Deadline
+from stepstream.support.waiting import ANSWER_S, RETRY_S, Deadline, spawn
 
 T = TypeVar("T")
 Fetch = Callable[[int, int, Deadline], Iterator[T]]
@@ -61,12 +61,7 @@ class Fetcher(Generic[T]):
         self._next, self._taken, self._stopped = 0, (0.0, 0), threading.Event()
         self._order(1)
         # Not an executor, whose threads would keep the process from ending while they wait for rows.
-        self._threads = [
-            threading.Thread(target=self._run, name="stepstream-prefetch", daemon=True)
-            for _ in range(threads)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads = [spawn(self._run, "prefetch") for _ in range(threads)]
 
     def take(self, deadline: Deadline) -> Iterator[T]:
         """The next block. Call it from one thread at a time, once the last block is used up."""

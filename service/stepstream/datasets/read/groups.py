@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -138,7 +137,10 @@ class RowGroupReader:
         table = self._store.reading(part.name, read_table)
         if not table.schema.equals(columns.schema) or len(table) != spec.envs * (stop - start):
             raise ValueError("its columns or rows are not those that the manifest gives")
-        dense = functools.partial(self._dense, table)
+
+        def dense(column: ParquetColumn) -> Array:
+            return column.from_arrow(table, len(table)).reshape(spec.envs, stop - start, *column.spec.shape)
+
         if (dense(columns.worker)[0, 0], dense(columns.t)[0, 0]) != (part.worker, start):
             raise ValueError("it holds another part's steps")
 
@@ -175,7 +177,3 @@ class RowGroupReader:
                 for column in columns.state
             ],
         )
-
-    def _dense(self, table: pa.Table, column: ParquetColumn) -> Array:
-        envs = self.spec.envs
-        return column.from_arrow(table, len(table)).reshape(envs, len(table) // envs, *column.spec.shape)

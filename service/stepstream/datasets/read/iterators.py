@@ -93,7 +93,7 @@ class DatasetIterator(Generic[T]):
 
     def __next__(self) -> T:
         if self._running is None or self._running[0] != os.getpid():
-            self._convert = observations_like(self._like, self._spec)
+            self._convert: Callable[[T], T] = observations_like(self._like, self._spec)
             self._running = os.getpid(), self._items(self._position, Pass(number=self._pass))
         try:
             item, self._position = next(self._running[1])
@@ -103,8 +103,7 @@ class DatasetIterator(Generic[T]):
         except BaseException:
             self._running = None
             raise
-        converted: T = self._convert(item)
-        return converted
+        return self._convert(item)
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_running": None, "_convert": None}

@@ -32,7 +32,9 @@ class Load(NamedTuple):
 def load_segments(shuffle: Shuffle, segments: Sequence[Segment]) -> Load:
     """Reads the segments. The windows come in the segments' order, and within each lane by lane."""
     spec, rows = shuffle.spec, shuffle.rows
-    *bases, size = itertools.accumulate((segment.places(spec.depth) for segment in segments), initial=0)
+    *bases, size = itertools.accumulate(
+        (segment.extent.places(spec.depth) for segment in segments), initial=0
+    )
     buffer = StepBuffer(shuffle.groups.spec, spec, size, shuffle.member.first_worker)
 
     def add(segment: Segment, at: int) -> Array:

@@ -82,10 +82,6 @@ class Segment(NamedTuple):
         lanes = np.arange(self.chosen[0] // len(self.starts), self.chosen[-1] // len(self.starts) + 1)
         return Extent(self.stretch, lanes, self.starts[0], self.stop)
 
-    def places(self, depth: int) -> int:
-        lanes = self.chosen[-1] // len(self.starts) - self.chosen[0] // len(self.starts) + 1
-        return lanes * (depth + self.stop - self.starts[0])
-
 
 class LoadPlan(NamedTuple):
     """Segments to hold together."""
@@ -95,10 +91,6 @@ class LoadPlan(NamedTuple):
     """The seed of the order of their windows."""
     skipped: int = 0
     """How many of those have been given already."""
-
-    @property
-    def windows(self) -> int:
-        return sum(len(segment.chosen) for segment in self.segments)
 
 
 class Shuffle:
@@ -114,7 +106,7 @@ class Shuffle:
         """The places that one load may take."""
         reaches = [(stretch, self._reach(stretch)) for stretch in member.catalog.stretches]
         self.segments = [segment for each in reaches for segment in self._cut(*each)]
-        self.is_one_load = len(list(self._deal(iter(self.segments)))) <= 1
+        self.is_one_load = len(list(self._deal(self.segments))) <= 1
         if not self.is_one_load:
             self._room //= 2  # one is read while the next is loaded
             self.segments = [segment for each in reaches for segment in self._cut(*each)]
@@ -139,12 +131,12 @@ class Shuffle:
                 own = [
                     own[rank] for rank in np.random.default_rng([epoch, pass_number]).permutation(len(own))
                 ]
-            for index, segments in enumerate(self._deal(iter(own))):
+            for index, segments in enumerate(self._deal(own)):
                 if stop is not None and passed >= stop:
                     return
                 seed = [options.seed, epoch, 1 + options.shard[0], index, self.member.first_lane]
                 plan = LoadPlan(segments, seed + [pass_number] * bool(pass_number), max(0, start - passed))
-                passed += plan.windows
+                passed += sum(len(segment.chosen) for segment in segments)
                 if passed > start:
                     yield plan
 
@@ -157,14 +149,14 @@ class Shuffle:
                 yield segment._replace(chosen=chosen)
             passed += len(segment.chosen)
 
-    def _deal(self, segments: Iterator[Segment]) -> Iterator[list[Segment]]:
+    def _deal(self, segments: list[Segment]) -> Iterator[list[Segment]]:
         load: list[Segment] = []
         places = groups = 0
         for segment in segments:
-            places, groups = places + segment.places(self.spec.depth), groups + segment.groups
+            places, groups = places + segment.extent.places(self.spec.depth), groups + segment.groups
             if load and (places > self._room or groups > _GROUPS_IN_LOAD):
                 yield load
-                load, places, groups = [], segment.places(self.spec.depth), segment.groups
+                load, places, groups = [], segment.extent.places(self.spec.depth), segment.groups
             load.append(segment)
         if load:
             yield load

@@ -68,18 +68,18 @@ def render(s: dict[str, Any]) -> str:
     unfinished = "" if s["complete"] else " so far"
     if unfinished and s["origin"] == "collect":
         unfinished = f" of {s['steps_asked']:,} (unfinished: collect with --resume)"
-    source = f"{s['env']}, policy {s['policy']}, weights {s['weights_sha256'][:16]}, seed {s['seed']}"
-    if s["origin"] == "record":
-        source = f"recorded from {s['env']}, policy {s['policy']}, seed {s['seed']}"
-    elif s["origin"] == "write":
-        source = f"written from {s['env'] or 'episodes'}"
+    sources = {
+        "collect": f"{s['env']}, policy {s['policy']}, weights {s['weights_sha256'][:16]}, seed {s['seed']}",
+        "record": f"recorded from {s['env']}, policy {s['policy']}, seed {s['seed']}",
+        "write": f"written from {s['env'] or 'episodes'}",
+    }
     each = f", {s['bytes'] / s['steps']:.1f} bytes a step" if s["steps"] else ""
     lanes = f"{counted(s['lanes'], 'lane')} of {counted(s['workers'], 'worker')}"
     faults = f"{len(s['faults'])} missing or damaged" if s["faults"] else "not checked"
     not_finite = " (some are NaN or infinite)" if s["episodes"] and s["returns"]["mean"] is None else ""
     rows = {
         "dataset": f"{s['path']} (format {s['format_version']})",
-        "source": source,
+        "source": sources[s["origin"]],
         "steps": f"{s['steps']:,}{unfinished}, in {lanes}",
         **(
             {"gaps": f"{s['gaps']:,}, with {s['steps_lost']:,} steps lost"} if s["origin"] == "record" else {}

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterable
 
 from stepstream.datasets.format.catalog import Catalog, save_manifest
-from stepstream.datasets.format.manifest import MANIFEST, PART_NAME, Built, Manifest, Part
+from stepstream.datasets.format.manifest import MANIFEST, PART_NAME, Manifest, Part
 from stepstream.datasets.format.store import DRAFT_PREFIX, Store
 from stepstream.datasets.write.assignments import ChunkRange, Destination, SinkReport
 from stepstream.datasets.write.resuming import check_settings
@@ -66,10 +66,8 @@ def mark_destination(store: Store, part_steps: int | None) -> Destination:
 class Planner:
     """The driver's record of a dataset's parts. `chunks` is how many each worker is to make in all."""
 
-    def __init__(
-        self, store: Store, manifest: Manifest, spec: Spec, chunks: int, parts: Iterable[Part] = ()
-    ) -> None:
-        self._store, self._spec = store, spec
+    def __init__(self, store: Store, manifest: Manifest, chunks: int, parts: Iterable[Part] = ()) -> None:
+        self._store, self.spec = store, Spec.from_data(manifest.spec)
         self.manifest = manifest.model_copy(update={"chunks": chunks, "parts": ()})
         self._parts = {part.name: part for part in parts}
         self._at_plan: dict[int, tuple[int, int]] = {}
@@ -77,29 +75,17 @@ class Planner:
         self._written = [_sizes([p for p in self.parts if p.worker == w]) for w in range(manifest.workers)]
         """The chunks and bytes that each worker has written, with its unfinished part."""
 
-    @staticmethod
-    def new(
-        store: Store,
-        config: dict[str, object],
-        settings: dict[str, object],
-        built: Built,
-        workers: int,
-        chunks: int,
-    ) -> Planner:
-        manifest = Manifest.new("collect", config, settings, built, workers, chunks)
-        return Planner(store, manifest, Spec.from_data(built.spec), chunks)
-
     @property
     def parts(self) -> list[Part]:
         return [self._parts[name] for name in sorted(self._parts)]
 
     @property
     def steps(self) -> int:
-        return sum(chunks for chunks, _ in self._written) * self._spec.chunk_steps
+        return sum(chunks for chunks, _ in self._written) * self.spec.chunk_steps
 
     @property
     def total(self) -> int:
-        return self.manifest.workers * self.manifest.chunks * self._spec.chunk_steps
+        return self.manifest.workers * self.manifest.chunks * self.spec.chunk_steps
 
     @property
     def nbytes(self) -> int:
@@ -107,7 +93,7 @@ class Planner:
 
     @property
     def is_complete(self) -> bool:
-        return sum(part.chunks for part in self._parts.values()) * self._spec.chunk_steps == self.total
+        return sum(part.chunks for part in self._parts.values()) * self.spec.chunk_steps == self.total
 
     def unfinished(self) -> list[int]:
         """The workers that have chunks left to commit."""
@@ -120,7 +106,7 @@ class Planner:
         """The gaps between the worker's parts, and what follows the last. A second call lists the folder."""
         if worker in self._at_plan:  # its last process may have committed a part that it never reported
             self._store.remove_drafts(str(worker))
-            found = Catalog(self._store, self.manifest, self._spec, self.parts)
+            found = Catalog(self._store, self.manifest, self.spec, self.parts)
             self._parts |= {part.name: part for part in found.by_worker[worker]}
         parts = [part for part in self.parts if part.worker == worker]
         self._at_plan[worker] = self._written[worker] = _sizes(parts)
