@@ -88,6 +88,22 @@ def test_environments_are_closed_at_the_end_of_a_collection(cluster, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_simulators_os_error_in_a_collection_is_not_blamed_on_the_disk(cluster, tmp_path):
+    class Unlicensed(gym.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps > 20:
+                raise ConnectionError("no licence")
+            return super().step(action)
+
+    settings = {"env": lambda: Unlicensed(gym.make("CartPole-v1")), "workers": {"count": 1, "envs": 2}}
+    with pytest.raises(stepstream.ServiceError, match=r"(?s)in step.*ConnectionError: no licence"):
+        stepstream.collect(settings, 100_000, tmp_path / "data", progress=False)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "left_open"), [("step", 0), ("close", 1)])
 def test_an_environment_that_hangs_does_not_hold_up_a_stop(cluster, tmp_path, where, left_open):
     with stepstream.start(hosted(tmp_path)) as run:

@@ -320,11 +320,8 @@ class Worker:
     def _write_failure(self, error: BaseException) -> Failure | None:
         """What to report, if the error is that its dataset cannot be written."""
         if destination := self._setup.record.destination if self._setup.record else self._setup.dataset:
-            from stepstream.datasets.write.recording_sink import WriteFailed
             from stepstream.datasets.write.worker_side import write_failure
 
-            if isinstance(error, OSError) and self._parquet:  # by then, only the sink does I/O
-                error = WriteFailed(error)
             if failure := write_failure(error, destination):
                 return Failure(*failure)
         return None

@@ -47,6 +47,10 @@ def start(
         cluster = opened.enter_context(open_cluster(address, lambda: _preload(config)))
         supervisor = launch(cluster, config, plan, job, held, record=record)
         opened.callback(supervisor.stop)
+        if config.replay.mode == "buffer":
+            import numba
+
+            numba.njit(lambda: None)()  # Its first use takes 0.3 s, better spent while the workers compile.
         session = Session(plan.name, this_node_id(), RayPeer, lambda _: supervisor.check())
         opened.callback(session.close)
         try:
