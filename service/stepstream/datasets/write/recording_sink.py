@@ -25,7 +25,6 @@ from stepstream.datasets.format.columns import Columns
 from stepstream.datasets.format.journal import Committer, Header, Journal, state_mark
 from stepstream.datasets.format.parts import Series
 from stepstream.datasets.format.store import DRAFT_PREFIX
-from stepstream.datasets.write.sink import WriteFailed as WriteFailed
 from stepstream.datasets.write.sink import own_errors
 from stepstream.datasets.write.task_thread import TaskThread
 from stepstream.replay.delivery.messages import Superseded
