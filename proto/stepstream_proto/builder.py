@@ -9,14 +9,13 @@ import numpy as np
 
 from stepstream_proto import codec, tree
 from stepstream_proto.codec import Array
-from stepstream_proto.layout import AGE_SHIFT, ENDED, MAX_AGE, RANK_SHIFT, TRUNCATED, Layout
+from stepstream_proto.layout import AGE_SHIFT, ENDED, MAX_AGE, MAX_LENGTH, RANK_SHIFT, TRUNCATED, Layout
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.stacks import observations
 from stepstream_proto.tree import Tree
 
 Leaves = Sequence[Array]
 Sections = dict[str, Array]
-_MAX_LENGTH = 2**31 - 1
 
 
 class Results(NamedTuple):
@@ -51,7 +50,6 @@ class ChunkBuilder:
         self._layout, self._spec = layout, layout.spec
         self.returns = np.zeros((self._spec.envs, *self._spec.reward.shape))
         self.lengths = np.zeros(self._spec.envs, np.int64)
-        self._ends: list[_Ends] = []
         self._open()
 
     def begin(self, t: int, lanes: Array | slice, frame: Leaves) -> None:
@@ -117,7 +115,7 @@ class ChunkBuilder:
             self._sections[name][:, : self._record(2)] = records
         for name, records in starts.items():
             self._sections[name][:1] = records
-        self._ends = list(map(_Ends._make, ends))
+        self._ends.extend(map(_Ends._make, ends))
         cut = np.flatnonzero(self._marks[:, self._record(0)] & ENDED == 0)
         self._marks[cut, self._record(0)] |= TRUNCATED
         self._end(
@@ -134,11 +132,11 @@ class ChunkBuilder:
         steps = self._layout.steps.read(self._sections)
         self._marks, self._frame = steps.marks, tree.leaves(steps.frame)
         self._outcome = tree.leaves((steps.reward, steps.act, steps.info, steps.extras))
-        self._ends = []
+        self._ends: list[_Ends] = []
 
     def _end(self, t: int, lanes: Array, end_info: Leaves) -> None:
         final = (column[lanes, self._record(t + 1)] for column in self._frame)
-        totals = self.returns[lanes], np.minimum(self.lengths[lanes], _MAX_LENGTH)
+        totals = self.returns[lanes], np.minimum(self.lengths[lanes], MAX_LENGTH)
         self._ends.append(_Ends(t, lanes, [*totals, lanes, *final, *end_info]))
 
     def _end_sections(self) -> Sections:

@@ -87,8 +87,7 @@ def _plan(value: object) -> tuple[bytes, list[tuple[int, Array]], int]:
 
     body = msgpack.packb(value, default=refer)
     head = _PREFIX.pack(_MAGIC, VERSION, len(body)) + body
-    head = head.ljust(aligned(len(head)), b"\0")
-    return head, arrays, end
+    return head.ljust(aligned(len(head)), b"\0"), arrays, end
 
 
 def pack(value: object) -> Array:

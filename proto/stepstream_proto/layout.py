@@ -30,10 +30,13 @@ from stepstream_proto.windows import steps_to_start
 TERMINATED, TRUNCATED, ENDED = 1, 2, 3
 AGE_SHIFT, MAX_AGE = 2, 255
 RANK_SHIFT, MAX_ENVS = 10, 1 << 22
+MAX_LENGTH = 2**31 - 1
+"""Where an episode's stored length stops growing."""
 
 _I32, _U32 = (ArraySpec((), np.dtype(name)) for name in ("int32", "uint32"))
 
 
+@tree.known
 class StepFields(NamedTuple):
     """The values of a step's record. The leaves are specs, columns or arrays, as their user needs."""
 
@@ -45,6 +48,7 @@ class StepFields(NamedTuple):
     extras: Tree
 
 
+@tree.known
 class EndFields(NamedTuple):
     """The values of an ended episode's record, with leaves as in StepFields."""
 
@@ -53,10 +57,6 @@ class EndFields(NamedTuple):
     lane: Tree
     frame: Tree
     info: Tree = None
-
-
-tree.known(StepFields)
-tree.known(EndFields)
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,7 @@ from stepstream_proto.static import describe_static, is_numeric, static_leaves
 from stepstream_proto.tensors import to_numpy
 from stepstream_proto.tree import Structure, Tree
 
-FILE_VERSION = 1
-_FILE = EnvelopeFormat("params_version", FILE_VERSION)
+_FILE = EnvelopeFormat("params_version", version=1)
 Signature = dict[tree.Path, ArraySpec]
 """The shape and dtype of each leaf of a tree."""
 _PYTHON_DTYPES: dict[type, npt.DTypeLike] = {bool: np.bool_, int: np.int32, float: np.float32}

@@ -13,6 +13,7 @@ from stepstream_proto.step_ids import as_keys, step_id
 from stepstream_proto.tree import Tree
 
 
+@tree.known
 class Step(NamedTuple):
     """An action and what came of it, for a batch of environments.
 
@@ -70,6 +71,7 @@ class Step(NamedTuple):
         return bool(self.is_done().any())
 
 
+@tree.known
 class Transition(NamedTuple):
     """A window of up to `n_step` steps of one lane, cut short at an episode's end.
 
@@ -111,6 +113,7 @@ class Transition(NamedTuple):
     """float32 `[...]`: the importance weight, at most 1; all 1 without priorities."""
 
 
+@tree.known
 class StepBatch(NamedTuple):
     """One chunk: `unroll` steps of each of a worker's lanes, under one policy version."""
 
@@ -160,6 +163,7 @@ class StepBatch(NamedTuple):
         )
 
 
+@tree.known
 class Sequence(NamedTuple):
     """A batch of runs of consecutive steps, each from one lane, and running on across episode ends."""
 
@@ -175,6 +179,7 @@ class Sequence(NamedTuple):
     """float32 `[batch]`: the importance weight, at most 1; all 1 without priorities."""
 
 
+@tree.known
 class GoalBatch(NamedTuple):
     """Transitions, each with an observation that its episode went on to reach."""
 
@@ -186,6 +191,7 @@ class GoalBatch(NamedTuple):
     """int32 `[batch]`, from 0, where the goal is a one-step `next_obs`."""
 
 
+@tree.known
 class Rollout(NamedTuple):
     """The next chunk of every worker, side by side."""
 
@@ -195,6 +201,7 @@ class Rollout(NamedTuple):
     """Leaves `[workers * envs, ...]`: the policy's state before the first step."""
 
 
+@tree.known
 class Episodes(NamedTuple):
     """Finished episodes, one entry each.
 
@@ -225,6 +232,7 @@ class Episodes(NamedTuple):
     """
 
 
+@tree.known
 class Evaluation(NamedTuple):
     """One episode from each evaluation lane, all under one version of the weights.
 
@@ -249,10 +257,6 @@ class Evaluation(NamedTuple):
     def mean_agent_returns(self) -> tuple[float, ...]:
         """Each agent's own mean return. It is empty if rewards are scalars."""
         return tuple(self.returns.mean(axis=0).tolist()) if self.returns.ndim > 1 else ()
-
-
-for _record in (Step, Transition, StepBatch, Sequence, GoalBatch, Rollout, Episodes, Evaluation):
-    tree.known(_record)
 
 
 def _arrays(value: Tree) -> Tree:

@@ -20,7 +20,7 @@ from stepstream_proto.layout import Layout
 class PendingChunk(Protocol):
     """A chunk that a source may still be computing."""
 
-    def wait(self) -> None:
+    def wait(self) -> object:
         """Returns once it is computed, though it may not have reached the host yet."""
 
 

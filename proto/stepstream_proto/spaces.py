@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -37,16 +37,13 @@ class Discrete:
 
     n: int
     dtype: np.dtype[np.generic]
+    shape: ClassVar[tuple[int, ...]] = ()
 
     def __init__(self, n: int, dtype: npt.DTypeLike = np.int32) -> None:
         if int(n) != n or n < 1:
             raise ValueError(f"Discrete(n={n!r}) has no action; n must be a whole number, 1 or more")
         object.__setattr__(self, "n", int(n))
         object.__setattr__(self, "dtype", np.dtype(dtype))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return ()
 
     def sample(self, key: jax.Array) -> jax.Array:
         """A uniform draw."""

@@ -38,8 +38,7 @@ def static_leaves(params: Tree, numbers: Numbers = ()) -> dict[Path, object]:
 
 def describe_static(params: Tree, numbers: Numbers = ()) -> dict[str, str]:
     """Each static field and leaf as text, by its path."""
-    parts = _Parts(params, numbers)
-    return {tree.label(path): _text(value) for path, value in parts.static.items()}
+    return {tree.label(path): _text(value) for path, value in _Parts(params, numbers).static.items()}
 
 
 def check_static(params: Tree, expected: Mapping[str, str], what: str) -> None:

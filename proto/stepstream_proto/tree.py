@@ -13,7 +13,7 @@ import functools
 import keyword
 import sys
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 Tree = Any
 """A pytree. Its form and its leaves are the user's, so Python cannot state its type."""
@@ -21,6 +21,7 @@ Path = tuple[str, ...]
 """The keys from a tree's root to one of its nodes, as text."""
 Builder = Callable[[Iterator[object]], Tree]
 """A function that makes a tree of the next leaves."""
+Named = TypeVar("Named", bound=type[NamedTuple])
 _Level = tuple[str, tuple[Hashable, ...], Iterable[Tree]]
 
 
@@ -78,9 +79,10 @@ _SEQUENCES: dict[str, Callable[[list[Tree]], Tree]] = {"list": list, "tuple": tu
 _KNOWN: dict[tuple[str, tuple[Hashable, ...]], type[NamedTuple]] = {}
 
 
-def known(cls: type[NamedTuple]) -> None:
-    """Makes trees rebuilt in this process use the named tuple `cls` rather than a look-alike."""
+def known(cls: Named) -> Named:
+    """A decorator that makes trees rebuilt in this process use a named tuple, and no look-alike."""
     _KNOWN[cls.__name__, cls._fields] = cls
+    return cls
 
 
 def flatten(tree: Tree) -> tuple[list[Tree], Structure]:

@@ -55,8 +55,10 @@ def test_check(tmp_path, backend, fails):
     assert files(tmp_path) == ["made"]
 
 
-def test_check_times_a_factory_at_a_hosts_number_of_lanes(tmp_path):
-    report = stepstream.check(lambda: Noted(tmp_path), {"backend": "inline", "workers.unroll": 4}, steps=8)
+def test_check_times_a_factory_and_closes_what_it_made(tmp_path):
+    report = stepstream.check(
+        lambda: Noted(tmp_path), {"backend": "inline", "workers.envs": 32, "workers.unroll": 4}, steps=8
+    )
     assert report.speed.envs == report.spec.envs == 32 and files(tmp_path) == ["made"]
 
 

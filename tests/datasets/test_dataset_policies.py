@@ -64,7 +64,7 @@ def test_a_host_environments_lanes_are_dealt_too(tmp_path, kind, monkeypatch):
     }
     source = source_of(job_of(load_config(settings, replay=False)), 1)
     extras = step_batch(source.fetch(source.dispatch()), source.layout).extras
-    assert extras["who"].tolist() == [[12, 12, 12, 13, 13]] * 3 and source.deal.policies.tolist() == [
+    assert extras["who"].tolist() == [[12, 12, 12, 13, 13]] * 3 and source.assignment.policies.tolist() == [
         2,
         2,
         2,

@@ -126,13 +126,15 @@ def test_it_plays_the_episode_that_a_worker_would(on_reset):
 def test_a_game_of_clipped_lives_is_played_whole_and_at_its_true_score():
     pytest.importorskip("ale_py")
 
-    def played(**kwargs):
+    def played(steps=10_000, **kwargs):
         policy = stepstream.HostPolicy(lambda params, rng, obs, state, ctx: (np.ones(1, int), state, {}))
         own = {"use_fire_reset": False, "repeat_action_probability": 0.0} | kwargs
-        return playing.player_of(Job("ale/space_invaders", own, policy=lambda *_: policy)).play(10_000)[:4]
+        return playing.player_of(Job("ale/space_invaders", own, policy=lambda *_: policy)).play(steps)[:4]
 
     whole = played()
     assert played(episodic_life=True, reward_clipping=True) == whole and whole[0] >= 50 and whole[2]
+    stopped = played(whole[1] - 1)
+    assert played(whole[1] - 1, episodic_life=True, reward_clipping=True) == stopped and not any(stopped[2:])
 
 
 @pytest.mark.parametrize(("id", "side"), [("cartpole-control", 1), ("pendulum-control", -1)])

@@ -271,6 +271,16 @@ def test_check_passes_a_sound_object_and_measures_it():
     assert report.speed.steps_per_s > 0 and report.memory.step > 16
 
 
+def test_check_refuses_a_factory_without_workers_envs_as_start_does():
+    with pytest.raises(CheckError, match=r"\[setup\].*set workers.envs, for example to 32"):
+        stepstream.check(lambda: Walk())
+
+
+def test_check_plans_32_lanes_of_an_object():
+    report = stepstream.check(Walk(), {"backend": "inline"}, steps=8, measure=False)
+    assert report.config.workers.envs == 32
+
+
 class SelfResetting(gym.Wrapper):
     def step(self, action):
         obs, *rest = self.env.step(action)
@@ -294,7 +304,7 @@ class Unseeded(gym.Wrapper):
 )
 def test_check_finds_a_fault(env, kind):
     try:
-        report = stepstream.check(env, measure=False)
+        report = stepstream.check(env, {"workers.envs": 32}, measure=False)
     except CheckError as error:
         report = error.report
     assert kind in [finding.kind for finding in report.findings]

@@ -1,4 +1,4 @@
-"""Lanes dealt to several sets of weights, so that one collection has the steps of many policies.
+"""Lanes assigned to several sets of weights, so that one collection has the steps of many policies.
 
 Each set gets a block of neighbouring lanes, counted over all workers. So a worker holds only the sets that it
 needs, and each set acts on its lanes as one batch.
@@ -6,6 +6,7 @@ needs, and each set acts on its lanes as one batch.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -39,17 +40,13 @@ class WeightAssignment:
         """The weights, with a leading axis of blocks."""
         return jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *self.weights)
 
-    def vmap(self, function: Callable[..., Tree]) -> Callable[..., Tree]:
-        """Makes `function(weights, *values)` of one lane take `stacked` weights and all lanes' values."""
-
-        def over_lanes(weights: Params, *values: Tree) -> Tree:
-            padded = jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[self._padded], values)
-            results = jax.vmap(vmap_lanes(function, None))(weights, *padded)
-            return jax.tree.map(
-                lambda leaf: leaf.reshape(self._padded.size, *leaf.shape[2:])[self._back], results
-            )
-
-        return over_lanes
+    def vmap(self, function: Callable[..., Tree], weights: Params, *values: Tree) -> Tree:
+        """`function(weights, *values)` of one lane, for `stacked` weights and all lanes' values."""
+        padded = jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[self._padded], values)
+        results = jax.vmap(vmap_lanes(function, None))(weights, *padded)
+        return jax.tree.map(
+            lambda leaf: leaf.reshape(self._padded.size, *leaf.shape[2:])[self._back], results
+        )
 
 
 def assignment_of(rules: Rules, first_lane: int, lanes: int) -> WeightAssignment | None:
@@ -57,8 +54,8 @@ def assignment_of(rules: Rules, first_lane: int, lanes: int) -> WeightAssignment
     return WeightAssignment(rules, range(first_lane, first_lane + lanes)) if rules.job.dealt_weights else None
 
 
-def vmap_lanes(function: Callable[..., Tree], deal: WeightAssignment | None) -> Callable[..., Tree]:
-    """`function(weights, *values)` over the values' leading axis. Without a deal, all share the weights."""
-    if deal is not None:
-        return deal.vmap(function)
+def vmap_lanes(function: Callable[..., Tree], assignment: WeightAssignment | None) -> Callable[..., Tree]:
+    """`function(weights, *values)` over the values' leading axis. By default, all share the weights."""
+    if assignment is not None:
+        return functools.partial(assignment.vmap, function)
     return lambda weights, *values: jax.vmap(lambda *own: function(weights, *own))(*values)

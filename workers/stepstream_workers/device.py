@@ -75,7 +75,13 @@ def prepare(gpus: float, threads: int = 1) -> str:
     import jax
 
     jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])  # in case JAX was imported already
-    _use_compilation_cache()
+    if not jax.config.jax_compilation_cache_dir and (folder := cache_folder()):  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        trim(folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        # Or a repeatable job could be handed the kernels that another job chose by timing.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if not gpus:
         return "cpu"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -97,18 +103,6 @@ def cache_folder() -> Path | None:
     except (OSError, RuntimeError):
         return None
     return folder
-
-
-def _use_compilation_cache() -> None:
-    import jax
-
-    if not jax.config.jax_compilation_cache_dir and (folder := cache_folder()):  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        trim(folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
-        # Or a repeatable job could be handed the kernels that another job chose by timing.
-        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def trim(folder: Path) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stepstream_proto.codec import Array
+from stepstream_proto.last_info import SCORE
 from stepstream_proto.tree import Tree
 from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.source import Source
@@ -49,7 +50,8 @@ class Player(abc.ABC):
             self.source.start()
             for length in range(1, max_steps + 1):
                 step = take_step(self.source)
-                total += step.reward[0]
+                has_score = isinstance(step.info, dict) and SCORE in step.info
+                total = step.info[SCORE]["return"][0] if has_score else total + step.reward[0]
                 first, last = self._states(step)
                 if length == 1:
                     as_picture(self._draw(first))  # a renderer that cannot work says so before a long episode
@@ -74,15 +76,22 @@ class Player(abc.ABC):
     def _states(self, step: LaneStep) -> tuple[Tree, Tree]:
         """What to keep of the episode's first state, if this is its first step, and of the state after it."""
 
-    @abc.abstractmethod
     def _draw(self, state: Tree) -> object:
-        """The picture of a state that was kept."""
+        """The picture of a state that was kept, which by default is a picture already."""
+        return state
 
 
 def job_to_play(job: Job, lanes: int) -> Job:
     """The job as an evaluation that takes a step at a time."""
     return dataclasses.replace(
-        job, is_eval=True, workers=1, envs=lanes, unroll=1, state_period=None, dealt_weights=()
+        job,
+        is_eval=True,
+        keeps_score=True,
+        workers=1,
+        envs=lanes,
+        unroll=1,
+        state_period=None,
+        dealt_weights=(),
     )
 
 

@@ -118,7 +118,9 @@ class Rules:
 
         given = strong(self.policy.state)
         known = np.int32(0), zero_action(self.space), shape_of(reward), np.True_
-        state = widened_state(given, jax.eval_shape(first_step, KEY, self.weights, frame, given, *known)[1])
+        acted = jax.eval_shape(first_step, KEY, self.weights, frame, given, *known)[1]
+        like = widest("the policy's state", "Policy.state", given, "policy.act", acted)
+        state = jax.tree.map(lambda leaf, to: leaf if is_key(leaf) else leaf.astype(to.dtype), given, like)
         # A wider state can widen the extras in turn. If none is wider, JAX reuses the trace.
         return state, jax.eval_shape(first_step, KEY, self.weights, frame, state, *known)[2]
 
@@ -182,12 +184,6 @@ def widest(what: str, first_name: str, first: Tree, second_name: str, second: Tr
         return jax.ShapeDtypeStruct(one.shape, one.dtype if is_key(one) else jnp.result_type(*types))
 
     return jax.tree_util.tree_map_with_path(widen, first, second)
-
-
-def widened_state(first: Tree, acted: Tree) -> Tree:
-    """A JAX policy's first state, in dtypes that also hold what it is after acting."""
-    like = widest("the policy's state", "Policy.state", first, "policy.act", acted)
-    return jax.tree.map(lambda leaf, to: leaf if is_key(leaf) else leaf.astype(to.dtype), first, like)
 
 
 def _in_space(space: ArraySpace, chosen: object) -> jax.Array:

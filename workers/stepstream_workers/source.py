@@ -40,6 +40,9 @@ class Source(ChunkSource[Pending]):
     weights and environment parameters take effect with the next `dispatch`.
     """
 
+    state_bytes = 0
+    """The size of the resume state that replay keeps. 0: the source cannot carry on where it stopped."""
+
     def __init__(self, rules: Rules, worker: int) -> None:
         self.rules, self.job, self.worker = rules, rules.job, worker
         with as_job_error():
@@ -53,13 +56,10 @@ class Source(ChunkSource[Pending]):
         self._last_version = 0
         self._weights_decoder = ParamsDecoder(rules.weights, "the weights")
         self._keys = StepKeys(self.job.seed)
-        self.deal = assignment_of(rules, self._first_lane, self.job.envs)
+        self._first_lane = 0 if self.job.is_eval else worker * self.job.envs
+        """The number of its lane 0, counted over all workers."""
+        self.assignment = assignment_of(rules, self._first_lane, self.job.envs)
         self._nans = NanFinder(self.layout)
-
-    @property
-    @abc.abstractmethod
-    def state_bytes(self) -> int:
-        """The size of the resume state that replay keeps. 0: the source cannot carry on where it stopped."""
 
     @abc.abstractmethod
     def compile(self) -> None:
@@ -87,11 +87,6 @@ class Source(ChunkSource[Pending]):
         self.fetch(pending)
         self.seq, self.streak, self._last_version, self.first_nan = kept
         return chunks * self.spec.chunk_steps / elapsed
-
-    @property
-    def _first_lane(self) -> int:
-        """The number of its lane 0, counted over all workers."""
-        return 0 if self.job.is_eval else self.worker * self.job.envs
 
     def _number_chunk(self) -> tuple[int, int, int]:
         """The seq, policy version and streak of the chunk that is being dispatched."""

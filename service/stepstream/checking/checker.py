@@ -11,7 +11,7 @@ import jax
 
 from stepstream.checking import speed as timing
 from stepstream.checking.findings import Fatal, running
-from stepstream.checking.fresh_process import FreshProcess
+from stepstream.checking.fresh_process import fresh_process
 from stepstream.checking.plan import Sizes, memory_faults, plan_memory
 from stepstream.checking.probe import play, probed_lanes
 from stepstream.checking.report import CheckError, Report
@@ -23,7 +23,7 @@ from stepstream_workers import device
 from stepstream_workers.building import rules_of
 from stepstream_workers.envs import adapt
 from stepstream_workers.envs.build import env_of
-from stepstream_workers.envs.hosted import host_of, is_host
+from stepstream_workers.envs.hosted import check_asked_for, host_of, is_host
 from stepstream_workers.loading.ids import describe
 
 
@@ -39,10 +39,10 @@ def check(
 
     It traces both, and plays 32 lanes (8 of a host environment) until just past the time limit. Unless the
     backend is `inline`, it also sends them to a fresh process, as `start` does, and compares the first step.
-    For a host environment whose `workers.envs` is unset, it plans and times 32.
 
     Args:
-        config: Whatever `start` takes; or an environment, or a function that returns one.
+        config: Whatever `start` takes; or an environment, or a function that returns one. A
+            `gymnasium.Env` is planned with 32 lanes.
         overrides: Settings to lay over the config, as for `start`.
         steps: How many to play in each lane. By default, enough to pass the time limit: 256 to 1,024.
         measure: False skips the steps/s, and so the compile of a whole unroll.
@@ -63,8 +63,10 @@ def check(
     """
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise ValueError(f"steps={steps!r} plays nothing; give a whole number, 1 or more")
-    if not isinstance(config, type) and (hasattr(config, "reset") or hasattr(config, "step")):
-        config = _factory(adapt(config) if is_host(config) else config)
+    if is_host(config):
+        config = {"env": {"id": _factory(adapt(config))}, "workers": {"envs": HOST_ENVS}}
+    elif not isinstance(config, type) and (hasattr(config, "reset") or hasattr(config, "step")):
+        config = _factory(config)
     report = Report(load_config({"env": {"id": config}} if callable(config) else config, overrides))
     with device.without_preallocation():
         jax.devices()
@@ -83,9 +85,7 @@ def _run_checks(report: Report, steps: int | None, measure: bool, tune: bool) ->
     with running(f"making {describe(job.env)}"):
         env = env_of(job)
         on_host = (host := host_of(env)) is not None and bool(host.sample)
-    if on_host and job.envs_is_default and job.envs > HOST_ENVS:  # the default is for JAX environments
-        config = report.config = load_config(config, {"workers.envs": HOST_ENVS})
-        job = job_of(config)
+        check_asked_for(env, job)
     if not on_host:
         report.findings += trace_faults(env)
     if any(finding.kind == "shape" for finding in report.findings):
@@ -95,13 +95,13 @@ def _run_checks(report: Report, steps: int | None, measure: bool, tune: bool) ->
     report.spec = rules.spec
 
     is_sent = config.backend != "inline"
-    with FreshProcess(job, worker_variables(config)) if is_sent else contextlib.nullcontext() as worker:
+    with fresh_process(job, worker_variables(config)) if is_sent else contextlib.nullcontext() as compare:
         with probed_lanes(job, env) as source:
             played = play(source, steps)
             lane_state_bytes = source.state_bytes // source.spec.envs
         report.findings += played.findings
-        if worker and not report.errors:
-            report.findings += worker.faults(played.first_step, config.cluster.start_timeout_s)
+        if compare and not report.errors:
+            report.findings += compare(played.first_step, config.cluster.start_timeout_s)
     report.steps, report.episodes = played.steps, played.episodes
     weights_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves((rules.weights, rules.env_params)))
     on_gpu = jax.default_backend() != "cpu" if config.workers.gpus == "auto" else bool(config.workers.gpus)

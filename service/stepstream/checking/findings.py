@@ -46,6 +46,11 @@ class Finding(NamedTuple):
         return f"{heading}\n{self.traceback}".rstrip()
 
 
+def warning(kind: str, message: str) -> Finding:
+    """A finding that does not fail the check."""
+    return Finding(kind, message, is_error=False)
+
+
 class Fatal(Exception):
     """A finding after which no other check can run."""
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self
 
 import cloudpickle
 import numpy as np
 
-from stepstream.checking.findings import Fatal, Finding, running
+from stepstream.checking.findings import Fatal, Finding, running, warning
 from stepstream.checking.probe import first_step, named_values, probed_lanes
 from stepstream.checking.resets import Leaves
 from stepstream_proto.codec import Array
@@ -30,55 +30,52 @@ _WHY = "A worker gets the job by pickle, and `runtime_env`, but not what a scrip
 _CLOSING_S = 5
 
 
-class FreshProcess:
-    """A process that builds the job and takes one step, while this one goes on checking."""
-
-    def __init__(self, job: Job, variables: dict[str, str]) -> None:
-        with running("sending the job"):
-            packed = pack_job(job, sys.modules.get("ray.cloudpickle", cloudpickle).Pickler)
-        self._folder = tempfile.TemporaryDirectory(prefix="stepstream-check-")
-        self._path = Path(self._folder.name)
-        (self._path / "job").write_bytes(packed)
-        with device.without_preallocation(), (self._path / "output").open("wb") as output:
-            command = [sys.executable, "-c", _MAIN, self._folder.name, *map(os.path.abspath, sys.path)]
-            self._process = subprocess.Popen(
-                command,
+@contextlib.contextmanager
+def fresh_process(
+    job: Job, variables: dict[str, str]
+) -> Iterator[Callable[[Leaves, float], Iterator[Finding]]]:
+    """Runs a process that builds the job and takes one step, while the block goes on. Gives its `_faults`."""
+    with running("sending the job"):
+        packed = pack_job(job, sys.modules.get("ray.cloudpickle", cloudpickle).Pickler)
+    with tempfile.TemporaryDirectory(prefix="stepstream-check-") as folder:
+        Path(folder, "job").write_bytes(packed)
+        with device.without_preallocation(), Path(folder, "output").open("wb") as output:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _MAIN, folder, *map(os.path.abspath, sys.path)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 env=os.environ | variables | {"PYTHONBREAKPOINT": "0"},
             )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_CLOSING_S)
-        self._process.kill()
-        self._process.wait()
-        self._folder.cleanup()
-
-    def faults(self, here: Leaves, timeout_s: float) -> Iterator[Finding]:
-        """What went wrong in it, once it has ended. `here` is this process's first step."""
         try:
-            code = self._process.wait(timeout_s)
-        except subprocess.TimeoutExpired:
-            yield Finding(
-                "worker", f"a fresh process took over cluster.start_timeout_s={timeout_s:g} to start"
-            )
-            return
-        if code:
-            output = (self._path / "output").read_text(errors="replace")[-2000:]
-            yield Finding("worker", f"a fresh process that got the job ended with {code}", traceback=output)
-            return
-        there = pickle.loads((self._path / "result").read_bytes())
-        if isinstance(there, Finding):
-            yield there._replace(kind="worker", message=f"in a fresh process, {there.message}. {_WHY}")
-        elif name := next((n for n in here | there if not _is_same(here.get(n), there.get(n))), None):
-            message = f"the first step's {name} is different in a fresh process. {_WHY}"
-            yield Finding("worker", f"{message}, or draws without the key", is_error=False)
+            yield functools.partial(_faults, process, Path(folder))
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_CLOSING_S)
+            process.kill()
+            process.wait()
+
+
+def _faults(
+    process: subprocess.Popen[bytes], folder: Path, here: Leaves, timeout_s: float
+) -> Iterator[Finding]:
+    """What went wrong in the fresh process, once it has ended. `here` is this process's first step."""
+    try:
+        code = process.wait(timeout_s)
+    except subprocess.TimeoutExpired:
+        yield Finding("worker", f"a fresh process took over cluster.start_timeout_s={timeout_s:g} to start")
+        return
+    if code:
+        output = (folder / "output").read_text(errors="replace")[-2000:]
+        yield Finding("worker", f"a fresh process that got the job ended with {code}", traceback=output)
+    elif isinstance(there := pickle.loads((folder / "result").read_bytes()), Finding):
+        yield there._replace(kind="worker", message=f"in a fresh process, {there.message}. {_WHY}")
+    elif name := next((n for n in here | there if not _is_same(here.get(n), there.get(n))), None):
+        yield warning(
+            "worker",
+            f"the first step's {name} is different in a fresh process. {_WHY}, or draws without the key",
+        )
 
 
 def _is_same(one: Array | None, other: Array | None) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 
-from stepstream.checking.findings import Finding
+from stepstream.checking.findings import Finding, warning
 from stepstream.config import Config
 from stepstream.replay.delivery.table import planned_bytes
 from stepstream.replay.settings import ShardSettings
@@ -96,16 +96,18 @@ def memory_faults(config: Config, plan: MemoryPlan) -> Iterator[Finding]:
         ("a worker", plan.device, device, "lower workers.envs or workers.unroll"),
     ):
         if needed > limit:
-            message = f"{what} needs {show_bytes(needed)}, and this machine has {show_bytes(limit)}; {fix}"
-            yield Finding("memory", message, is_error=False)
+            yield warning(
+                "memory",
+                f"{what} needs {show_bytes(needed)}, and this machine has {show_bytes(limit)}; {fix}",
+            )
     n_frames, unroll = config.frame_stack.n_frames or 1, config.workers.unroll
     if n_frames > 1 and (factor := (unroll + n_frames) / unroll) > _WASTEFUL_OVERLAP:
-        message = (
+        yield warning(
+            "memory",
             f"each chunk repeats frame_stack.n_frames={n_frames} steps, which at workers.unroll={unroll} "
             f"takes {factor:.3g} times the memory ({plan.step:,.0f} bytes a step); raise the unroll to "
-            f"{8 * n_frames} or more"
+            f"{8 * n_frames} or more",
         )
-        yield Finding("memory", message, is_error=False)
 
 
 def show_bytes(count: float) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from stepstream.checking.findings import Finding, running
+from stepstream.checking.findings import Finding, running, warning
 from stepstream.checking.resets import Ending, Leaves, self_reset_faults
 from stepstream.checking.values import bad_actions, bad_dones, bad_numbers, masked_actions
 from stepstream_proto.codec import Array
@@ -153,36 +153,39 @@ class _Evidence:
             self.note(self_reset_faults(states, frames, self._endings.values()))
         if not self.episodes:
             message = f"no episode ended in {steps} steps, so ends went unchecked; raise --steps to reach one"
-            self.note([Finding("no-end", message, is_error=False)])
+            self.note([warning("no-end", message)])
         elif self.episodes == steps * self._spec.envs and limit != 1:
-            message = "every step ended an episode; are env.step's reward and done swapped?"
-            self.note([Finding("done", message, is_error=False)])
+            self.note(
+                [warning("done", "every step ended an episode; are env.step's reward and done swapped?")]
+            )
         return list(self._found.values())
 
 
 def _key_faults(rules: LaneRules, firsts: list[LaneStep]) -> Iterator[Finding]:
     """Finds a reset or a randomiser that ignores its key. `firsts` were taken under different keys."""
     if not _first_difference(*(_leaves((step.watched.state, step.frame)) for step in firsts[:2])):
-        message = "env.reset ignores its key, so every episode starts alike; draw from it with jax.random"
-        yield Finding("reset-key", message, is_error=False)
+        yield warning(
+            "reset-key",
+            "env.reset ignores its key, so every episode starts alike; draw from it with jax.random",
+        )
     if rules.randomize is not None:
         keys = lane_keys(rules.job.seed, 0, 0, LANES, Purpose.PARAMS)
         drawn = _leaves(jax.jit(jax.vmap(rules.randomize, (0, None)))(keys, rules.env_params))
         if drawn and all((leaf == leaf[0]).all() for leaf in drawn.values()):
-            message = (
-                "env.randomize ignores its key, so every lane gets the same params; draw with jax.random"
+            yield warning(
+                "reset-key",
+                "env.randomize ignores its key, so every lane gets the same params; draw with jax.random",
             )
-            yield Finding("reset-key", message, is_error=False)
 
 
 def _seed_faults(first: Leaves, again: Leaves) -> Iterator[Finding]:
     """Finds a host environment whose first step is another under the same seed."""
     if name := _first_difference(first, again):
-        message = (
+        yield warning(
+            "host-random",
             f"the first step's {name} differs under the same seed, so runs cannot be repeated. Call "
-            "super().reset(seed=seed) and draw from self.np_random. Running statistics do this too"
+            "super().reset(seed=seed) and draw from self.np_random. Running statistics do this too",
         )
-        yield Finding("host-random", message, is_error=False)
 
 
 def _first_difference(one: Leaves, other: Leaves) -> str | None:

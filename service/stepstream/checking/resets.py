@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepstream.checking.findings import Finding
+from stepstream.checking.findings import Finding, warning
 from stepstream_proto.codec import Array
 
 Leaves = dict[str, Array]  # by path
@@ -52,11 +52,11 @@ def self_reset_faults(states: Leaves, frames: Leaves, groups: Iterable[list[Endi
                 "the final observation is lost. Return the state that the action led to; stepstream resets",
             )
         elif 1 - seen_before >= _NEARLY_ALL:
-            message = (
+            yield warning(
+                "self-reset",
                 "an episode's last observation looks like a reset's, though the one before does not. If "
-                "env.step puts the next episode's there, the final observation is lost"
+                "env.step puts the next episode's there, the final observation is lost",
             )
-            yield Finding("self-reset", message, is_error=False)
 
 
 def _shares_like(resets: Leaves, samples: list[Leaves]) -> dict[str, float]:

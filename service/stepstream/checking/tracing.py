@@ -10,13 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stepstream.checking.findings import Fatal, Finding, running
+from stepstream.checking.findings import Fatal, Finding, running, warning
 from stepstream_proto.pytrees import Action, EnvParams, EnvState
 from stepstream_proto.tree import Tree
 from stepstream_workers.envs import Environment
 from stepstream_workers.leaves import KEY, as_default_key, shape_of, zero_action
-
-_LANES = 2
 
 
 def trace_faults(env: Environment) -> list[Finding]:
@@ -43,7 +41,7 @@ def trace_faults(env: Environment) -> list[Finding]:
             "env.reset or env.step draws from numpy.random or random. That happens only while it compiles, "
             "so the value never changes and ignores the seed; draw from the key with jax.random"
         )
-        found.append(Finding("host-random", message, is_error=False))
+        found.append(warning("host-random", message))
     return found
 
 
@@ -61,9 +59,9 @@ def _traced(name: str, function: Callable[..., Tree], *lane_args: Tree, params: 
         if fatal.finding.kind == "crash" and _runs_eagerly(function, lane_args, params):
             fatal.finding = fatal.finding._replace(kind="jit", message=f"{name} cannot be jitted")
         raise
-    batched = jax.tree.map(lambda leaf: shape_of(leaf, _LANES), lane_args)
+    two_lanes = jax.tree.map(lambda leaf: shape_of(leaf, 2), lane_args)
     with running(name, under_vmap=True):
-        jax.eval_shape(jax.vmap(function, (*[0] * len(lane_args), None)), *batched, params)
+        jax.eval_shape(jax.vmap(function, (*[0] * len(lane_args), None)), *two_lanes, params)
     return result
 
 

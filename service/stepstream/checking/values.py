@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from stepstream.checking.findings import Finding
+from stepstream.checking.findings import Finding, warning
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Action, Observation
@@ -63,7 +63,7 @@ def masked_actions(actions: Action, frame: Observation, spec: Spec) -> Iterator[
         for lane, row in np.argwhere(forbidden)[:1]:
             is_agents = rows.shape[1] == spec.agents
             what = f"{actions[lane].flat[row]} for agent {row}" if is_agents else actions[lane].tolist()
-            yield Finding("action", f"the policy chose {what}, which the action_mask forbids", is_error=False)
+            yield warning("action", f"the policy chose {what}, which the action_mask forbids")
 
 
 def bad_dones(said: Array, terminated: Array, ended: Array) -> Iterator[Finding]:
@@ -75,5 +75,4 @@ def bad_dones(said: Array, terminated: Array, ended: Array) -> Iterator[Finding]
         message = "done is set, but info's terminated and truncated are not, so the episode goes on; set one"
         yield Finding("done", message)
     elif np.any((said == 0) & terminated):
-        message = "info's terminated is set, but done is not; the episode ends all the same"
-        yield Finding("done", message, is_error=False)
+        yield warning("done", "info's terminated is set, but done is not; the episode ends all the same")

@@ -87,10 +87,9 @@ def _entry(suite: str) -> _Listing:
         return {"ids": [], "problem": f"not installed; {ids.install_command(suite)}"}
     try:
         check_version(suite)
+        return {"ids": ids.suite_ids(suite), "problem": None}
     except JobError as error:
         return {"ids": [], "problem": str(error)}
-    try:
-        return {"ids": ids.suite_ids(suite), "problem": None}
     except Exception as error:  # one broken installation must not hide the others
         return {"ids": [], "problem": f"cannot be imported ({error!r}); {ids.install_command(suite)}"}
 

@@ -91,7 +91,7 @@ class Program:
 
     rules: LaneRules
     layout: Layout
-    deal: WeightAssignment | None = None
+    assignment: WeightAssignment | None = None
     """With one, `Inputs.weights` are its `stacked` ones."""
     reset_all: bool = False
     """Whether to reset every lane at every step, and select, rather than only the lanes that ended."""
@@ -128,7 +128,7 @@ class Program:
         def advance(carry: _Carry, t: Tree) -> tuple[_Carry, tuple[jax.Array, Watched]]:
             episode, agent, stack, sections, n_ends = carry
             keys = inputs.keys[t]
-            acted = vmap_lanes(rules.choose, self.deal)(
+            acted = vmap_lanes(rules.choose, self.assignment)(
                 inputs.weights,
                 spread(keys[Purpose.ACT], self._all, jnp),
                 inputs.first_lane + self._all,

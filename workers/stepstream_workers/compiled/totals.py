@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-MAX_LENGTH = 2**31 - 1
+from stepstream_proto.layout import MAX_LENGTH
+
 PLAIN_STEPS, PLAIN_RETURN = 4096, 2.0**24
 """Within both, no error is carried. Datasets chain their parts by hashes of a state that holds this sum."""
 

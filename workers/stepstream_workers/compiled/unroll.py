@@ -103,26 +103,24 @@ class Unroll(Source[Pending]):
         watch: bool = False,
     ) -> None:
         super().__init__(like.rules if like else LaneRules(job, env), worker)
-        weights = self.deal.stacked() if self.deal else self.rules.weights
+        weights = self.assignment.stacked() if self.assignment else self.rules.weights
         params_key = step_keys(job.seed, worker, 0, 1)[0, Purpose.PARAMS]
         self._weights, self._env_params, self._params_key = jax.device_put(
             (weights, self.rules.env_params, params_key)
         )
         self._env_decoder = ParamsDecoder(self.rules.env_params, "the environment's params")
-        if like and not self.deal:  # a deal's blocks are compiled in, and differ from worker to worker
+        if like and not self.assignment:  # whose blocks are compiled in, and differ from worker to worker
             self._compiled: _Executables = like._compiled
         else:
-            program = Program(self.rules, self.layout, self.deal, reset_all=job.reset == "all", watch=watch)
+            program = Program(
+                self.rules, self.layout, self.assignment, reset_all=job.reset == "all", watch=watch
+            )
             packed = not self.on_cpu if packed is None else packed
             self._compiled = _Executables(program, self._inputs(), packed=packed)
         self.transfer = self._compiled.transfer
+        self.state_bytes = self._compiled.codec.nbytes  # a very long episode adds four for each return
         self._lanes: Lanes | None = None
         self._spare: list[Sections] = []
-
-    @property
-    def state_bytes(self) -> int:
-        """The size of a resume state. During a very long episode it has four more bytes for each return."""
-        return self._compiled.codec.nbytes
 
     def compile(self) -> None:
         """Compiles the program, once: no later change of weights or parameters compiles again."""

@@ -12,7 +12,7 @@ import numpy as np
 from stepstream_proto.pytrees import EnvParams
 from stepstream_proto.tree import check_finite
 from stepstream_workers.envs.adapting import apply_wrapper, read_environment, tells_wrappers_the_limit
-from stepstream_workers.envs.hosted import HostEnv, host_of, is_host, least_size
+from stepstream_workers.envs.hosted import HostEnv, Spare, host_of, is_host, least_size
 from stepstream_workers.envs.wrappers import as_frame, make_array_obs_env
 from stepstream_workers.loading import ids
 from stepstream_workers.loading.ids import Id
@@ -136,7 +136,7 @@ def build_randomizer(env_id: Id, randomize: Id | bool | None, env: Environment) 
 def _make(id: Id, kwargs: Mapping[str, object]) -> Environment:
     made = ids.call(id, kwargs={**kwargs, **least_size(id, kwargs)})
     if is_host(made):
-        return HostEnv(id, kwargs, spare=[made]).environment()
+        return HostEnv(id, kwargs, spare=Spare([made])).environment()
     return read_environment(made, f"what {ids.describe(id)} returned")
 
 

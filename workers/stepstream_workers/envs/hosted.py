@@ -19,7 +19,7 @@ import jax
 
 from stepstream_proto.tree import Tree
 from stepstream_workers.loading import ids
-from stepstream_workers.loading.job import JobError
+from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.protocol.environment import Environment, with_true_obs_shape
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ GymEnv: TypeAlias = "gymnasium.Env | gymnasium.vector.VectorEnv"
 SIZE = "num_envs"
 """A factory that has this parameter is told how many lanes to make."""
 _LIMIT = "max_episode_steps"
+_MOST_UNASKED = 32
 
 
 class HostConfig(NamedTuple):
@@ -51,11 +52,7 @@ class HostEnv:
     max_steps: int | None = None
     info: tuple[str, ...] | None = None
     spare: list[GymEnv] = dataclasses.field(default_factory=list, repr=False)
-    """What the factory has already returned, if anything: enough for taking the sample."""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.spare, _Spare):
-            object.__setattr__(self, "spare", _Spare(self.spare))
+    """What the factory has already returned, as a Spare, if anything: enough for taking the sample."""
 
     @property
     def name(self) -> str:
@@ -64,7 +61,7 @@ class HostEnv:
     @property
     def convert(self) -> Callable[[Tree], Tree] | None:
         """`obs_to_array`, loaded."""
-        return None if self.obs_to_array is None else _function(self.obs_to_array)
+        return None if self.obs_to_array is None else ids.load(self.obs_to_array, "function")
 
     def takes(self, parameter: str) -> bool:
         """Whether the factory has that parameter, and the user has left it open."""
@@ -148,7 +145,7 @@ class HostEnv:
         return with_true_totals(env, self.max_steps)
 
 
-class _Spare(list[GymEnv]):
+class Spare(list[GymEnv]):
     """Environments that recipes share, and that are closed once none is left to take them."""
 
     def __del__(self) -> None:
@@ -167,6 +164,15 @@ def host_of(env: Environment) -> HostEnv | None:
     return env.step if isinstance(env.step, HostEnv) else None
 
 
+def check_asked_for(env: Environment, job: Job) -> None:
+    """Refuses to make as many simulators as the default has lanes of a JAX environment."""
+    if (host := host_of(env)) and job.envs_is_default and job.envs > _MOST_UNASKED and not job.is_eval:
+        raise JobError(
+            f"{host.name} is a host environment, and the default of workers.envs={job.envs} would make that "
+            "many simulators in each worker; set workers.envs, for example to 32"
+        )
+
+
 def copies_of(env: GymEnv) -> HostEnv:
     """The recipe for an object that is made already: each lane gets a deep copy."""
 
@@ -183,21 +189,13 @@ def least_size(factory: ids.Id, kwargs: Mapping[str, object]) -> dict[str, int]:
     return {SIZE: 1} if size is not None and size.default is size.empty and SIZE not in kwargs else {}
 
 
-def _function(id: ids.Id) -> ids.Function:
-    ids.check_id(id, "function")
-    return ids.load(id)
-
-
 def _parameters(factory: ids.Id) -> Mapping[str, inspect.Parameter]:
-    function = ids.load(factory)
-    try:
-        return inspect.signature(function).parameters
-    except (TypeError, ValueError):  # some compiled functions have none
-        return {}
+    signature = ids.signature_of(ids.load(factory))
+    return signature.parameters if signature else {}
 
 
 def _check_kind(wrapper: ids.Id, env: GymEnv) -> None:
-    gymnasium, kind = sys.modules["gymnasium"], _function(wrapper)
+    gymnasium, kind = sys.modules["gymnasium"], ids.load(wrapper, "function")
     is_vector = isinstance(env, gymnasium.vector.VectorEnv)
     if inspect.isclass(kind) and issubclass(kind, gymnasium.Env if is_vector else gymnasium.vector.VectorEnv):
         given, where = ("a VectorEnv", ".vector") if is_vector else ("a single Env", "")

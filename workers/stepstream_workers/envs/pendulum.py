@@ -84,12 +84,15 @@ def make(**kwargs: float) -> Environment:
     """The environment, with any fields of PendulumConfig or PendulumParams changed."""
     config, params = override("pendulum-control", PendulumConfig(), PendulumParams(), kwargs)
     return Environment(
-        config, params, _action_space, lambda _: (3,), reset, step, sample_params, render=render
+        config,
+        params,
+        lambda config: Box(-config.max_torque, config.max_torque, (1,)),
+        lambda _: (3,),
+        reset,
+        step,
+        sample_params,
+        render=render,
     )
-
-
-def _action_space(config: PendulumConfig) -> Box:
-    return Box(-config.max_torque, config.max_torque, (1,))
 
 
 def _observe(state: PendulumState) -> PendulumObs:

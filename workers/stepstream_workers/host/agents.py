@@ -1,11 +1,15 @@
-"""Agents: a policy that acts for a run of lanes, and keeps their policy states from step to step."""
+"""Agents: a policy that acts for a run of lanes, and keeps their policy states from step to step.
+
+An agent acts in two halves, so that other work can come between. `start` begins to choose the actions of the
+chunk's step `t`, and may return before they are chosen. `finish` waits for them.
+"""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,16 +47,6 @@ class Acted(NamedTuple):
     """The policy's state before it acted, if that was asked for."""
 
 
-class Agent(Protocol):
-    """A policy that acts for some lanes, in two halves so that other work can come between."""
-
-    def start(self, weights: Params, t: int, key: Array, seen: Seen) -> None:
-        """Begins to choose the actions of the chunk's step `t`. It may return before they are chosen."""
-
-    def finish(self, with_state: bool) -> Acted:
-        """Waits for the actions."""
-
-
 class JaxAgent:
     """A Policy, vmapped and jitted. Stacks and states stay on the device, so a step sends it one frame.
 
@@ -69,23 +63,23 @@ class JaxAgent:
         weights: Params,
     ) -> None:
         own = np.arange(lanes.start, lanes.stop, dtype=np.int32)
-        deal = assignment_of(rules, first_lane + lanes.start, len(own))
-        self._dealt = None if deal is None else jax.device_put(deal.stacked())
+        assignment = assignment_of(rules, first_lane + lanes.start, len(own))
+        self._stacked = None if assignment is None else jax.device_put(assignment.stacked())
         self._on_cpu = jax.default_backend() == "cpu"
         self._build_action = tree.flatten(rules.spec.act)[1].builder()
         self._lanes = jax.device_put(np.stack([own, first_lane + own]))
         self._carry = jax.device_put(_first_carry(rules, len(own)))
-        if (len(own), deal) not in programs:
+        if (len(own), assignment) not in programs:
             frames = [np.zeros((len(own), *s.shape), s.dtype) for s in tree.leaves(rules.spec.frame)]
             rewards = np.zeros((len(own), *rules.spec.reward.shape), np.float32)
-            weights, key = weights if self._dealt is None else self._dealt, np.zeros(2, np.uint32)
+            weights, key = weights if self._stacked is None else self._stacked, np.zeros(2, np.uint32)
             arguments = weights, self._carry, self._lanes, key, frames, rewards, np.ones(len(own), bool)
-            act = _acting(rules, deal)
-            programs[len(own), deal] = compiled(act, *arguments, repeatable=rules.job.repeatable)
-        self._program = programs[len(own), deal]
+            act = _acting(rules, assignment)
+            programs[len(own), assignment] = compiled(act, *arguments, repeatable=rules.job.repeatable)
+        self._program = programs[len(own), assignment]
 
     def start(self, weights: Params, t: int, key: Array, seen: Seen) -> None:
-        weights = weights if self._dealt is None else self._dealt
+        weights = weights if self._stacked is None else self._stacked
         self._carry, self._chosen, self._state = self._program(weights, self._carry, self._lanes, key, *seen)
         if not self._on_cpu:
             for leaf in (*self._chosen[0], *self._chosen[1]):
@@ -97,7 +91,7 @@ class JaxAgent:
         return Acted(self._build_action(iter(action)), action, extras, state)
 
 
-def _acting(rules: HostRules, deal: WeightAssignment | None) -> Callable[..., Tree]:
+def _acting(rules: HostRules, assignment: WeightAssignment | None) -> Callable[..., Tree]:
     """A JaxAgent's function. Trees cross into it as lists of leaves, which costs least."""
     stacker, frames = rules.stacker, tree.flatten(rules.spec.frame)[1]
     first = rules.first_state, zero_action(rules.space), np.float32(0)
@@ -127,13 +121,13 @@ def _acting(rules: HostRules, deal: WeightAssignment | None) -> Callable[..., Tr
         return _raw_leaves((stack, cast(after, state), action)), chosen, kept
 
     def act_all(weights: Params, carry: Tree, lanes: jax.Array, key: jax.Array, *seen: Tree) -> Tree:
-        return vmap_lanes(act, deal)(weights, carry, lanes[1], spread(key, lanes[0], jnp), *seen)
+        return vmap_lanes(act, assignment)(weights, carry, lanes[1], spread(key, lanes[0], jnp), *seen)
 
     return act_all
 
 
 class NumpyAgent:
-    """A HostPolicy, which acts for all of a worker's lanes, or for each block of a `deal` in turn.
+    """A HostPolicy, which acts for all of a worker's lanes, or for each block of an assignment in turn.
 
     `observe(t)` gives their stacks."""
 
@@ -142,9 +136,11 @@ class NumpyAgent:
         rules: HostRules,
         observe: Callable[[int], Tree],
         first_lane: int,
-        deal: WeightAssignment | None = None,
+        assignment: WeightAssignment | None = None,
     ) -> None:
-        self._dealt = deal and list(zip(deal.blocks, map(rules.with_static, deal.weights), strict=True))
+        self._blocks = assignment and list(
+            zip(assignment.blocks, map(rules.with_static, assignment.weights), strict=True)
+        )
         self._rules, self._observe, envs = rules, observe, rules.job.envs
         self._lanes = first_lane + np.arange(envs, dtype=np.int32)
         self._first, structure = tree.flatten((rules.first_state, zero_action(rules.space)))
@@ -169,7 +165,7 @@ class NumpyAgent:
         def act(weights: Params, obs: Tree, state: Tree, *context: Tree) -> Tree:
             return self._rules.act_on_host(weights, rng, obs, state, self._rules.context(*context))
 
-        if not self._dealt:
+        if not self._blocks:
             self._acted = act(weights, *values)
             return
         each = [
@@ -177,7 +173,7 @@ class NumpyAgent:
                 lambda leaf: as_numpy(leaf, "a result").copy(),
                 act(own, *tree.map_leaves(operator.itemgetter(lanes), values)),
             )
-            for lanes, own in self._dealt
+            for lanes, own in self._blocks
         ]
         self._acted = tree.map_leaves(lambda *leaves: np.concatenate(leaves), *each)
 
@@ -186,7 +182,10 @@ class NumpyAgent:
         actions = tree.leaves(action)
         self._carry = self._checked("state", state, self._state) + actions
         return Acted(
-            action, actions, self._checked("extras", extras, self._extras), self._before[: self._n_state]
+            action,
+            actions,
+            self._checked("extras", extras, self._extras),
+            self._before[: self._n_state],
         )
 
     def _checked(self, name: str, values: Tree, first: tuple[list[ArraySpec], Structure]) -> list[Array]:

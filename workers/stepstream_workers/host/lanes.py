@@ -12,8 +12,6 @@ from stepstream_workers.simulators.fields import Fields
 from stepstream_workers.simulators.stepping import FirstLane, Several, Simulator, Singles
 from stepstream_workers.simulators.vectors import close, made_exact, simulator_for
 
-_MOST_UNASKED = 32
-
 log = logging.getLogger("stepstream")
 
 
@@ -24,15 +22,6 @@ def check_lanes(host: HostEnv, job: Job) -> None:
         raise JobError(
             f"{key}={job.envs} is no multiple of the {size} lanes that {host.name} makes; change it, or give "
             f"the factory a parameter {SIZE}, which is then set for you"
-        )
-
-
-def check_asked_for(host: HostEnv, job: Job) -> None:
-    """Refuses to make as many simulators as the default has lanes of a JAX environment."""
-    if job.envs_is_default and job.envs > _MOST_UNASKED and not job.is_eval:
-        raise JobError(
-            f"{host.name} is a host environment, and the default of workers.envs={job.envs} would make that "
-            "many simulators in each worker; set workers.envs, for example to 32"
         )
 
 

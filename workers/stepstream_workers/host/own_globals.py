@@ -21,13 +21,7 @@ class OwnGlobals:
         self._other: list[Callable[[], object]] = []
         """What restores the state that is not in force."""
 
-    def __enter__(self) -> None:
-        self._swap()
-
-    def __exit__(self, *_: object) -> None:
-        self._swap()
-
-    def _swap(self) -> None:
+    def _swap(self, *_: object) -> None:
         now: list[Callable[[], object]] = [
             functools.partial(random.setstate, random.getstate()),
             functools.partial(np.random.set_state, np.random.get_state(legacy=False)),
@@ -41,6 +35,8 @@ class OwnGlobals:
         for restore in self._other:
             restore()
         self._other = now
+
+    __enter__ = __exit__ = _swap
 
 
 def _set_threads(count: int) -> None:

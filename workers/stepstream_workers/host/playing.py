@@ -43,9 +43,6 @@ class HostPlayer(Player):
         first, last = (tree.leaves(each)[self._image][0] for each in (step.frame, step.next_frame))
         return _in_colour(first), _in_colour(last)
 
-    def _draw(self, state: Tree) -> object:
-        return state
-
     def _with_camera(self, env: object) -> object:
         if not isinstance(env, gymnasium.Env) or env.render_mode != "rgb_array":
             return env

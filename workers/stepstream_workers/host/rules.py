@@ -141,7 +141,7 @@ def _info_specs(sample: Sample, job: Job, reward: ArraySpec) -> tuple[Tree, Tree
     if sample.has_score:
         end_info |= specs(score_entry(np.zeros(reward.shape), np.zeros(()), np.False_))
     if job.is_eval:
-        return {}, end_info
+        return {SCORE: end_info[SCORE]} if sample.has_score and job.keeps_score else {}, end_info
     info = specs(info)
     if job.resumed_spec:
         resumed = Spec.from_data(dict(job.resumed_spec))

@@ -21,8 +21,9 @@ from stepstream_proto.records import Evaluation
 from stepstream_proto.tree import Tree
 from stepstream_workers import device
 from stepstream_workers.assignment import WeightAssignment
-from stepstream_workers.host.agents import Agent, JaxAgent, NumpyAgent, Seen
-from stepstream_workers.host.lanes import check_asked_for, make_groups
+from stepstream_workers.envs.hosted import check_asked_for
+from stepstream_workers.host.agents import JaxAgent, NumpyAgent, Seen
+from stepstream_workers.host.lanes import make_groups
 from stepstream_workers.host.own_globals import OwnGlobals, seed_globals
 from stepstream_workers.host.rules import HostRules
 from stepstream_workers.keys import Purpose, episode_seeds
@@ -32,18 +33,11 @@ from stepstream_workers.protocol.environment import Environment
 from stepstream_workers.simulators.stepping import UNSEEDED, Simulator
 from stepstream_workers.source import Source
 
-_NO_STATE = np.empty(0, np.uint8)
 
-
-class LazyChunk:
+class LazyChunk(NamedTuple):
     """A chunk that is computed when it is first waited for, on the thread that waits."""
 
-    def __init__(self, compute: Callable[[], Chunk]) -> None:
-        self._compute = compute
-        self.chunk: Chunk | None = None
-
-    def wait(self) -> None:
-        self.chunk = self.chunk or self._compute()
+    wait: Callable[[], Chunk]
 
 
 class _Group(NamedTuple):
@@ -51,7 +45,7 @@ class _Group(NamedTuple):
 
     lanes: slice
     simulator: Simulator
-    agent: Agent
+    agent: JaxAgent | NumpyAgent
 
 
 class HostSource(Source[LazyChunk]):
@@ -85,16 +79,12 @@ class HostSource(Source[LazyChunk]):
         self._cut_at = -1
         """In an evaluation, the number of the step that truncates every lane."""
 
-    @property
-    def state_bytes(self) -> int:
-        return 0
-
     def compile(self) -> None:
         """Makes the environments, and compiles the policy."""
         if self._groups:
             return
         rules, start, groups = self.rules, 0, []
-        check_asked_for(rules.host, self.job)
+        check_asked_for(rules.env, self.job)
         with self._globals, contextlib.ExitStack() as opened:
             seed_globals(self.job.seed, self.worker)
             for simulator in make_groups(rules.host, rules.fields, self.job.envs, self._n_groups(), opened):
@@ -121,13 +111,14 @@ class HostSource(Source[LazyChunk]):
 
     def dispatch(self) -> LazyChunk:
         self.compile()
-        return LazyChunk(functools.partial(self._make_chunk, self._weights, *self._number_chunk()))
+        return LazyChunk(
+            functools.cache(functools.partial(self._make_chunk, self._weights, *self._number_chunk()))
+        )
 
     def fetch(self, pending: LazyChunk) -> Chunk:
-        pending.wait()
-        assert pending.chunk is not None
-        self._look_for_nan(pending.chunk)
-        return pending.chunk
+        chunk = pending.wait()
+        self._look_for_nan(chunk)
+        return chunk
 
     def evaluate(self, max_steps: int) -> Evaluation:
         """The score of each lane's first game, which is truncated at `max_steps`."""
@@ -161,10 +152,10 @@ class HostSource(Source[LazyChunk]):
         overlaps = sample.in_background or has_cores or jax.default_backend() != "cpu"
         return 2 if overlaps and not self._is_numpy else 1
 
-    def _agent(self, lanes: slice) -> Agent:
+    def _agent(self, lanes: slice) -> JaxAgent | NumpyAgent:
         if self._is_numpy:
             return NumpyAgent(
-                self.rules, lambda t: self._builder.observations(t), self._first_lane, self.deal
+                self.rules, lambda t: self._builder.observations(t), self._first_lane, self.assignment
             )
         return JaxAgent(self.rules, self._programs, lanes, self._first_lane, self._weights)
 
@@ -173,7 +164,7 @@ class HostSource(Source[LazyChunk]):
 
     def _make_chunk(self, weights: Params, seq: int, version: int, streak: int) -> Chunk:
         self._advance(weights, seq, self.spec.unroll)
-        sections, state, self._t = self._builder.finish(), _NO_STATE, 0
+        sections, state, self._t = self._builder.finish(), np.empty(0, np.uint8), 0
         if self.job.has_fixed_weights:
             self._advance(weights, seq + 1, 1)
             state = self._builder.save_first_step()

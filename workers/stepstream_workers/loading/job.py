@@ -82,7 +82,7 @@ class Job:
     weights: bytes | None = field(default=None, repr=False)
     """Encoded parameters that replace the policy's own as version 0."""
     dealt_weights: tuple[bytes, ...] = field(default=(), repr=False)
-    """Several sets of weights, among which the lanes are dealt. `weights` is then the first."""
+    """Several sets of weights, among which the lanes are divided. `weights` is then the first."""
 
     seed: int = 0
     workers: int = 1
@@ -94,6 +94,8 @@ class Job:
     state_period: int | None = None
     """The steps between stored policy states; None stores none."""
     is_eval: bool = False
+    keeps_score: bool = False
+    """Whether an evaluation stores a host environment's true score so far with each step."""
     repeatable: bool = False
     """Whether every run must give the same bits, which on a GPU costs some speed."""
     has_fixed_weights: bool = False

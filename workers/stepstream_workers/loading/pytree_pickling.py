@@ -28,11 +28,7 @@ log = logging.getLogger("stepstream")
 
 def dumps(value: object, pickler: type[pickle.Pickler]) -> bytes:
     """The value, pickled by cloudpickle's Pickler or Ray's copy of it, with its pytree classes."""
-    _with_pytree_classes(pickler)(file := io.BytesIO()).dump(value)
-    return file.getvalue()
 
-
-def _with_pytree_classes(pickler: type[pickle.Pickler]) -> type[pickle.Pickler]:
     def reducer_override(self: pickle.Pickler, value: object) -> object:
         if _forwards(value) and type(value) not in self.dispatch_table:
             # pickle would ask the empty wrapper for `__setstate__`, which it forwards for ever.
@@ -53,7 +49,9 @@ def _with_pytree_classes(pickler: type[pickle.Pickler]) -> type[pickle.Pickler]:
             )
         return make, arguments, (set_state, state, _registration(value)), None, None, _finish
 
-    return type("PytreePickler", (pickler,), {"reducer_override": reducer_override})
+    file = io.BytesIO()
+    type("PytreePickler", (pickler,), {"reducer_override": reducer_override})(file).dump(value)
+    return file.getvalue()
 
 
 def _forwards(value: object) -> bool:

@@ -12,12 +12,12 @@ import numpy as np
 
 from stepstream_proto import tree
 from stepstream_proto.last_info import SCORE
-from stepstream_proto.spaces import Space, as_space
+from stepstream_proto.spaces import Space
 from stepstream_proto.spec import MASK_NAME
 from stepstream_proto.tree import Tree
 from stepstream_workers import masks
-from stepstream_workers.loading.job import JobError, as_job_error
-from stepstream_workers.protocol.environment import unpack
+from stepstream_workers.loading.job import JobError
+from stepstream_workers.protocol.environment import read_space, unpack
 from stepstream_workers.simulators.fields import NUMERIC, numbers
 from stepstream_workers.simulators.stepping import FirstLane, runs_in_background
 from stepstream_workers.simulators.vectors import why_one_lane
@@ -80,8 +80,7 @@ def take_sample(
     for attribute in ("observation_space", "action_space"):
         if not isinstance(getattr(env, attribute, None), gymnasium.Space):
             raise JobError(f"{name} has no {attribute}; set it to one of gymnasium.spaces")
-    with as_job_error():
-        space = as_space(env.action_space)
+    space = read_space(env.action_space)
     obs, given = unpack("env.reset", env.reset(seed=0), "obs, info")
     frame = _frame(convert, env.observation_space, obs)
     (actions := copy.deepcopy(env.action_space)).seed(0)

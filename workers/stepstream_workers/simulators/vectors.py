@@ -15,7 +15,6 @@ reset whole. So does a SAME_STEP vector whose episodes the worker may cut.
 from __future__ import annotations
 
 import copy
-import functools
 import logging
 from collections.abc import Callable, Sequence
 
@@ -82,7 +81,7 @@ def made_exact(env: VectorEnv) -> VectorEnv:
         base.envs = list(map(_KeepsFinal, base.envs))
     elif type(base) is AsyncVectorEnv:
         [*_, innermost] = layers(env)
-        makers = [functools.partial(_make_keeping_final, make) for make in base.env_fns]
+        makers = [lambda make=make: _KeepsFinal(make()) for make in base.env_fns]
         innermost.env = _remade(base, makers, AutoresetMode.SAME_STEP)
     return env
 
@@ -110,10 +109,6 @@ class _KeepsFinal(gymnasium.Wrapper):  # type: ignore[misc]
     def step(self, action: Tree) -> Tree:
         stepped = self.env.step(action)
         return copy.deepcopy(stepped) if stepped[2] or stepped[3] else stepped
-
-
-def _make_keeping_final(make: Callable[[], gymnasium.Env]) -> gymnasium.Env:
-    return _KeepsFinal(make())
 
 
 def _remade(

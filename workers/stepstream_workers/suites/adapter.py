@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Self, cast
 
 import jax
@@ -16,7 +17,7 @@ from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
 from stepstream_proto.spaces import Space, map_actions
 from stepstream_proto.tree import Tree
-from stepstream_workers.leaves import is_key, raw, zero_action
+from stepstream_workers.leaves import KEY, is_key, raw, zero_action
 from stepstream_workers.loading.ids import takes
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.loading.versions import package_name, package_of
@@ -33,7 +34,7 @@ from stepstream_workers.suites.layers import Env, Layer, Proxy, put_together, ta
 
 _BOOKKEEPING = "terminated", "truncated", "discount", "final_observation"
 """Entries of a suite's info that repeat what a step already holds."""
-_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+_NUMBERS = jax.Array | np.ndarray | np.number | np.bool_ | int | float
 
 _full_precision = functools.partial(jax.default_matmul_precision, "highest")
 """By default a GPU multiplies float32 matrices in TF32, whose three digits are too few for physics."""
@@ -217,7 +218,12 @@ class Adapter(abc.ABC, Generic[Env]):
 
     def _offer(self, info: Mapping[str, Tree]) -> dict[str, Tree]:
         """The entries of the suite's info that a user may store, which are noted as optional."""
-        offered = dict(_arrays({name: value for name, value in info.items() if name not in _BOOKKEEPING}))
+        entries = flat({name: value for name, value in info.items() if name not in _BOOKKEEPING}, "/")
+        offered = {
+            name: _strong(value)
+            for name, value in entries
+            if isinstance(value, _NUMBERS) and not is_key(value)
+        }
         self.optional_info.update(offered)
         return offered
 
@@ -287,7 +293,7 @@ class Adapter(abc.ABC, Generic[Env]):
             return jnp.asarray(out.terminated)
 
         with blaming(f"the wrapper {layer.name} cannot step one {self.suite} environment", self._hint):
-            terminated = jax.eval_shape(first_step, _KEY, zero_action(self.action_space))
+            terminated = jax.eval_shape(first_step, KEY, zero_action(self.action_space))
         if terminated.size != 1:
             raise _refusal(layer, "batches the environment")
         if calls.resets:
@@ -306,16 +312,14 @@ class Adapter(abc.ABC, Generic[Env]):
         return "If it batches, leave it out: stepstream batches and resets by itself."
 
 
+@dataclass(eq=False)
 class _Calls(Proxy):
     """An environment that counts the calls made of it."""
 
+    may_jit: bool
     resets = steps = 0
     result: Tree = ()
     """What the last `step` returned."""
-
-    def __init__(self, env: object, may_jit: bool) -> None:
-        super().__init__(env)
-        self._may_jit = may_jit
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)
@@ -325,7 +329,7 @@ class _Calls(Proxy):
         def counted(*args: object, **kwargs: object) -> object:
             self.resets += "step" not in name
             self.steps += "step" in name
-            with jax.disable_jit(not self._may_jit):
+            with jax.disable_jit(not self.may_jit):
                 result = found(*args, **kwargs)
             self.result = result if name == "step" else ()
             return result
@@ -341,7 +345,7 @@ def adapter_of(env: Environment) -> Adapter[object] | None:
 
 def bare_state(state: EnvState, reset: Callable[[jax.Array], EnvState]) -> EnvState:
     """The bare environment's state inside its wrappers'. `reset(key)` gives a state of that class."""
-    return find_state(state, type(jax.eval_shape(reset, _KEY)))
+    return find_state(state, type(jax.eval_shape(reset, KEY)))
 
 
 def one_step_later(config: SuiteConfig) -> SuiteConfig:
@@ -364,15 +368,13 @@ def _refusal(layer: Layer, reason: str) -> JobError:
     )
 
 
-def _arrays(info: Mapping[str, Tree], prefix: str = "") -> Iterator[tuple[str, jax.Array]]:
-    """The numeric entries. Those of a nested dict are named `outer/inner`."""
-    for name, value in info.items():
+def flat(entries: Mapping[str, Tree], separator: str, prefix: str = "") -> Iterator[tuple[str, Tree]]:
+    """The innermost entries of nested dicts, each named by its keys with `separator` between them."""
+    for name, value in entries.items():
         if isinstance(value, Mapping):
-            yield from _arrays(value, f"{prefix}{name}/")
-        elif isinstance(value, jax.Array | np.ndarray | np.number | np.bool_ | int | float) and not is_key(
-            value
-        ):
-            yield f"{prefix}{name}", _strong(value)
+            yield from flat(value, separator, f"{prefix}{name}{separator}")
+        else:
+            yield f"{prefix}{name}", value
 
 
 def _strong(leaf: ArrayLike) -> jax.Array:

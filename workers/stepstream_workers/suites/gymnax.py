@@ -27,7 +27,6 @@ from stepstream_workers.suites.gymnax_like import GymnaxLike, GymnaxLikeAdapter
 REFUSED = {"MNISTBandit-bsuite": "it downloads MNIST"}
 
 _CLASSIC_CONTROL = "Acrobot-v1", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"
-_MINATAR_INCHES = 3.2
 
 
 def names() -> list[str]:
@@ -100,6 +99,6 @@ class GymnaxAdapter(GymnaxLikeAdapter):
             if importlib.util.find_spec("pygame") is None:
                 raise JobError(f"gymnax draws {env.name} with pygame; run: pip install pygame")
             return np.asarray(vis_gym.render_gym_frame(env.name, state, params))
-        square = figure.Figure((_MINATAR_INCHES, _MINATAR_INCHES))
+        square = figure.Figure(figsize=(3.2, 3.2))
         vis_minatar.init_minatar(square.add_axes((0, 0, 1, 1)), env, state, params)
         return figure_pixels(square)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import ClassVar, Protocol, cast
 
 import jax
@@ -38,12 +39,11 @@ class GymnaxLike(Protocol):
     is_terminal: Callable[[EnvState, EnvParams], jax.Array]
 
 
+@dataclass(eq=False)
 class _Core(Proxy):
     """A bare environment with another `step`: `(env, key, state, action, params) -> the suite's result`."""
 
-    def __init__(self, env: GymnaxLike, step: Callable[..., tuple[Tree, ...]]) -> None:
-        super().__init__(env)
-        self._own_step = step
+    _own_step: Callable[..., tuple[Tree, ...]]
 
     def reset(self, key: jax.Array, params: EnvParams = None) -> Tree:
         return self.reset_env(key, self.default_params if params is None else params)

@@ -16,8 +16,6 @@ from stepstream_proto.pytrees import EnvState
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.suites.figures import figure_pixels
 
-_SIZE_INCHES = 4.8
-
 
 def draw(game: games.MultiAgentEnv, state: EnvState) -> Array:
     """A picture, `uint8[height, width, 3]`. The visualisers import pyplot, so a worker leaves them out."""
@@ -64,4 +62,4 @@ def _kitchens() -> Any:
 def _axes() -> Any:
     from matplotlib.figure import Figure
 
-    return Figure((_SIZE_INCHES, _SIZE_INCHES)).add_subplot()
+    return Figure(figsize=(4.8, 4.8)).add_subplot()

@@ -7,6 +7,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Self
 
 import jax
@@ -123,12 +124,11 @@ class JumanjiAdapter(Adapter[jumanji.Environment]):
         return Box(np.asarray(spec.minimum), high, spec.shape, spec.dtype)
 
 
+@dataclass(eq=False)
 class _Truncating(Proxy):
     """An environment that shows its wrappers the time limit, as a last step whose discount is not 0."""
 
-    def __init__(self, env: jumanji.Environment, max_steps: int) -> None:
-        super().__init__(env)
-        self._max_steps = max_steps
+    _max_steps: int
 
     def step(self, state: EnvState, action: Action) -> tuple[EnvState, TimeStep]:
         state, timestep = self._target.step(state, action)

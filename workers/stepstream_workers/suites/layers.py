@@ -7,6 +7,7 @@ wrapper still runs, and the user's own objects are left as they were.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
 Env = TypeVar("Env")
@@ -31,7 +32,6 @@ _WRAPPER_CLASSES = {
     "mujoco_playground._src.wrapper.Wrapper",
     "xminigrid.wrappers.Wrapper",
 }
-_USUAL_SLOTS = "_env", "env"
 
 
 class Layer(NamedTuple):
@@ -51,11 +51,11 @@ class Layer(NamedTuple):
         return cast(Env, _instance_of(self.cls, self.attributes | {self.slot: inner}))
 
 
+@dataclass(eq=False)
 class Proxy:
     """An object that is another in all that a subclass does not define."""
 
-    def __init__(self, target: object) -> None:
-        self._target: Any = target
+    _target: Any
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)
@@ -107,7 +107,7 @@ def _suite_of_bare(env: object) -> str | None:
 def _slot(wrapper: object, seen: Sequence[object]) -> str | None:
     """The attribute in which a wrapper holds an environment, if it has one."""
     attributes = getattr(wrapper, "__dict__", {})
-    for name in (*_USUAL_SLOTS, *attributes):
+    for name in ("_env", "env", *attributes):  # the usual names first
         value = attributes.get(name)
         begins = hasattr(value, "reset") or hasattr(value, "init")  # pgx's name for it
         if begins and hasattr(value, "step") and not any(value is other for other in seen):

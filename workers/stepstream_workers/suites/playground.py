@@ -7,7 +7,7 @@ import functools
 import inspect
 import io
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -26,7 +26,7 @@ from stepstream_workers.loading.ids import check_kwargs
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.protocol.environment import Environment, find_state
 from stepstream_workers.suites import playground_physics
-from stepstream_workers.suites.adapter import SuiteConfig, own_copy
+from stepstream_workers.suites.adapter import SuiteConfig, flat, own_copy
 from stepstream_workers.suites.arguments import blaming_kwargs, check_name, pop_limit
 from stepstream_workers.suites.layers import copy_with
 from stepstream_workers.suites.mujoco_pictures import FREE_CAMERA, draw
@@ -64,8 +64,8 @@ def make(name: str, /, **kwargs: object) -> Environment:
     if "max_steps" in kwargs and "episode_length" in kwargs:
         raise JobError(f"{id}: max_steps and episode_length both set the time limit; give one")
     limit, config = pop_limit(id, kwargs), playground.registry.get_default_config(name)
-    overrides = dict(_flat(kwargs))
-    check_kwargs(id, overrides, ["max_steps", *dict(_flat(config.to_dict()))])
+    overrides = dict(flat(kwargs, "."))
+    check_kwargs(id, overrides, ["max_steps", *dict(flat(config.to_dict(), "."))])
     if overrides.get("vision") or overrides.get("impl", "jax") != "jax":
         raise JobError(f"{id} runs only with impl='jax', and so without vision: {_NO_WARP}")
     with blaming_kwargs(id, overrides):
@@ -163,11 +163,3 @@ def _with_model(bare: playground.MjxEnv, model: mjx.Model) -> playground.MjxEnv:
 
 def _robot_tasks() -> tuple[str, ...]:
     return (*playground.locomotion.ALL_ENVS, *playground.manipulation.ALL_ENVS)
-
-
-def _flat(entries: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for name, value in entries.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

@@ -41,7 +41,7 @@ def shared_store(destination: Destination, worker: int) -> Store:
 
 def _series(destination: Destination, source: Source[Any], device: str) -> Series:
     store = shared_store(destination, source.worker)
-    policies = source.deal.policies if source.deal else None
+    policies = source.assignment.policies if source.assignment else None
     return Series(store, source.layout, source.worker, source.job.workers, device, policies)
 
 
