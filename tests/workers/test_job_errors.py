@@ -1,13 +1,12 @@
 """A worker reports a broken rule in one line, and any other error with its traceback."""
 
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from stepstream import ConfigError, Policy, ServiceError
-from stepstream.control.worker.worker import Worker
+from stepstream.control.producer import explain
 from stepstream_proto.params import encode_params
 from stepstream_workers.compiled.unroll import Unroll
 from stepstream_workers.envs import make_env
@@ -17,7 +16,7 @@ from stepstream_workers.loading.job import Job
 def reported(**job):
     with pytest.raises(ValueError) as raised:
         Unroll(Job(**job))
-    return Worker._explain(SimpleNamespace(_setup=SimpleNamespace(number=3)), raised.value).error
+    return explain(raised.value, 3)
 
 
 def acting(act):

@@ -18,7 +18,6 @@ import selectors
 import socket
 import threading
 from collections.abc import Callable
-from typing import Self
 
 from stepstream.rpc.sockets import CREDENTIALS, bind, is_same_user
 
@@ -76,7 +75,7 @@ class Inbox:
                     self.handlers[type(message)](message)
 
 
-class Outbox:
+class Outbox(contextlib.AbstractContextManager["Outbox"]):
     """The sending end of an Inbox, or of a `Doorbell`. It never waits."""
 
     def __init__(self, address: bytes | None) -> None:
@@ -102,9 +101,6 @@ class Outbox:
         if self._socket is not None:
             self._socket.close()
         self._socket = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from stepstream.support.logs import log
+
 T = TypeVar("T")
 SLICE_S = 0.5
 """The longest that an actor holds a call open. Ray cannot cancel one whose caller has given up or died."""
@@ -29,7 +31,7 @@ class _LastResort(logging.Handler):
     """Prints to standard error where logging has not been set up, as Python does for warnings."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger("stepstream").hasHandlers():
+        if not log.hasHandlers():
             print(self.format(record), file=sys.stderr, flush=True)
 
 
@@ -37,7 +39,7 @@ progress = logging.getLogger("stepstream.progress")
 """The log of what a long wait is for. Its `info` is shown, unless its level or `stepstream`'s is raised."""
 progress.setLevel(progress.level or logging.INFO)
 progress.addHandler(_LastResort())
-progress.addFilter(lambda record: record.levelno >= logging.getLogger("stepstream").level)
+progress.addFilter(lambda record: record.levelno >= log.level)
 
 
 class Expired(TimeoutError):
@@ -78,6 +80,15 @@ def check_timeout(timeout: float | None) -> None:
         raise ValueError(
             f"timeout={reprlib.repr(timeout)} must be at least 0 seconds, or None for no limit{hint}"
         )
+
+
+def polling(timeout: float | None, pause_s: float) -> Iterator[None]:
+    """The turns of a loop that looks for something: one at once, and one after each pause until `timeout`."""
+    deadline = Deadline(timeout, "")
+    yield
+    while deadline.left > 0:
+        time.sleep(deadline.slice(pause_s))
+        yield
 
 
 def retry(

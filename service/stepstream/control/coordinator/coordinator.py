@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
-import logging
 import math
 import os
 import secrets
@@ -20,7 +19,7 @@ from typing import TypeVar, cast
 import numpy as np
 
 from stepstream.control.coordinator.requests import Request, RequestServer, ScoreRequest, StatsRequest
-from stepstream.control.coordinator.scores import Scores, Versions
+from stepstream.control.coordinator.scores import Scores
 from stepstream.control.coordinator.weight_server import INLINE_BYTES, WeightClient, WeightServer
 from stepstream.control.coordinator.weights import WeightStore
 from stepstream.control.messages import (
@@ -40,6 +39,7 @@ from stepstream.control.plan import Plan
 from stepstream.errors import ServiceStopped
 from stepstream.rpc.calls import Remote, Unavailable
 from stepstream.stats import Stats
+from stepstream.support.logs import log
 from stepstream.support.waiting import SLICE_S, Changes
 from stepstream_proto.codec import Array
 from stepstream_proto.records import Evaluation
@@ -47,9 +47,6 @@ from stepstream_proto.records import Evaluation
 Q = TypeVar("Q", bound=Request[object])
 _GRACE_S = 8.0
 """After a restart, how long to wait for workers that may hold newer weights."""
-_METRICS_S = 2.0
-
-log = logging.getLogger("stepstream")
 
 
 class Coordinator(WeightServer, RequestServer):
@@ -166,7 +163,7 @@ class Coordinator(WeightServer, RequestServer):
         if isinstance(request, ScoreRequest):
             if request.weights is not None:
                 store.check(POLICY, request.weights, "the weights to evaluate")
-            elif score := self._scores.find(Versions(store.version(POLICY), store.version(ENV))):
+            elif score := self._scores.find(store.version(POLICY), store.version(ENV)):
                 return score
             await self.offer(ASKS, Blob(store.version(ASKS) + 1, np.zeros(0, np.uint8)))
         return await super().ask(request)
@@ -178,7 +175,7 @@ class Coordinator(WeightServer, RequestServer):
     async def export_metrics(self, export: Callable[[Mapping[str, float]], None]) -> None:
         """Gives `export` fresh statistics every few seconds, for ever."""
         while True:
-            await asyncio.sleep(_METRICS_S)
+            await asyncio.sleep(2.0)
             if self._plan.shards and not self._status.not_ready:
                 with contextlib.suppress(Unavailable):
                     if isinstance(stats := await self.ask(StatsRequest()), Stats):

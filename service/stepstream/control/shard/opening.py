@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -12,11 +11,10 @@ from stepstream.replay.delivery.buffer import BufferShard
 from stepstream.replay.delivery.ledger import Shape
 from stepstream.replay.delivery.shard import Shard
 from stepstream.replay.delivery.snapshot import restore
+from stepstream.support.logs import log
 from stepstream_proto.codec import DecodeError
 
 S = TypeVar("S", bound=Shard)
-
-log = logging.getLogger("stepstream")
 
 
 def restored(plan: Plan, empty: Callable[[], S]) -> S:

@@ -39,7 +39,7 @@ def census(
         workers=tuple(worker for worker in workers if worker.index < plan.workers),
         shards=tuple(shards),
         eval_workers=tuple(worker for worker in workers if worker.index >= plan.workers),
-        worker_restarts=pool.restarts_of_replay_workers(),
+        worker_restarts=pool.restarts,
         newest_step_age_s=now - max(shard.stored_at for shard in watched),
         checkpoint_age_s=now - checkpointer.saved_at if checkpointer else math.nan,
     )

@@ -7,7 +7,6 @@ can, so a step that fails is simply due again.
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
@@ -17,8 +16,7 @@ from stepstream.control.supervisor.watchdog import Actor, Watchdog
 from stepstream.control.supervisor.watched_shard import WatchedShard
 from stepstream.control.supervisor.worker_pool import WorkerPool
 from stepstream.rpc.calls import NO_ANSWER
-
-log = logging.getLogger("stepstream")
+from stepstream.support.logs import log
 
 
 class Workforce(Protocol):

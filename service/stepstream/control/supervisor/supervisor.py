@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import logging
 import operator
 import os
 import threading
@@ -35,6 +34,7 @@ from stepstream.control.supervisor.worker_pool import WorkerPool
 from stepstream.errors import ClusterError, ConfigError, ServiceError, ServiceStopped
 from stepstream.rpc.calls import NO_ANSWER, Peer
 from stepstream.stats import Stats
+from stepstream.support.logs import log
 from stepstream.support.units import counted
 from stepstream.support.waiting import LONG_S, RETRY_S, SLICE_S, Deadline, progress, spawn
 from stepstream_proto.codec import Array
@@ -56,8 +56,6 @@ _SERVER_SILENCE_S = 60.0
 _SAVE_S, _LAST_SAVE_S = 3600.0, 600.0
 _LINGER_S = 0.3
 """Lets other learners hear why the service ended, before its actors go."""
-
-log = logging.getLogger("stepstream")
 
 
 class Deployment(Workforce, Protocol):
@@ -155,16 +153,15 @@ class Supervisor:
         """Whether a stop was asked for. It has not ended until its last checkpoint is saved."""
         return self._status.is_stopping
 
-    def wait(self, condition: Callable[[], object], timeout: float) -> bool:
-        """Waits on reports from the actors until `condition` holds, and returns whether it does."""
+    def _wait(self, condition: Callable[[], object], timeout: float) -> None:
+        """Waits on reports from the actors until `condition` holds, or for `timeout`."""
         with self._changed:
             self._changed.wait_for(lambda: self.error or condition(), timeout)
             self.check()
-            return bool(condition())
 
     def wait_for_reports(self, seen: list[WorkerReport | None]) -> None:
         """Waits a moment for the workers' reports to be other than `seen`."""
-        self.wait(lambda: any(map(operator.is_not, self.pool.reports, seen)), SLICE_S)
+        self._wait(lambda: any(map(operator.is_not, self.pool.reports, seen)), SLICE_S)
 
     def order(self, orders: Mapping[str, Assignment]) -> None:
         """Sets what each process of a collection's workers is to write, by the id in its reports."""
@@ -225,7 +222,7 @@ class Supervisor:
             progress.info("%s (%.0f s so far)", self.pool.start_stage(), waited_s)
 
     def _watch_nodes(self) -> None:
-        self.wait(lambda: False, _NODES_S)
+        self._wait(lambda: False, _NODES_S)
         self._draining = self._actors.draining_nodes()
 
     def _scale(self) -> None:
@@ -312,7 +309,7 @@ class Supervisor:
                 shard.report and shard.report.ledger.epoch == epoch and shard.report.ledger.serial >= serial
             )
 
-        self.wait(lambda: all(is_fresh(*entry) for entry in due), 2)
+        self._wait(lambda: all(is_fresh(*entry) for entry in due), 2)
         with self._changed:
             wanted = len(self.scaler.wanted)
             return census(self._config, self.plan, self._shards, self.pool, wanted, self._checkpointer)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Protocol
+
+from stepstream.support.logs import log
 
 SILENT_S = 5.0
 """An actor that has not answered for this long is shown, and warned of, as silent."""
@@ -11,8 +12,6 @@ _PING_S = 1.5
 _RESTART_S = 15.0
 """The least time that a new process gets to answer. It doubles with each one that does not."""
 _LONGEST_S = 3600.0
-
-log = logging.getLogger("stepstream")
 
 
 class Actor(Protocol):

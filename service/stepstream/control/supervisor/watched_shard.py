@@ -21,9 +21,6 @@ from stepstream.replay.delivery.messages import NOTHING_KEPT, Kept, Position, Sh
 from stepstream.support.waiting import SLICE_S, Deadline
 from stepstream_proto.codec import Array
 
-_PARK_S = 2.0
-_HAND_OVER_S = 600.0
-
 
 class WatchedShard:
     """One shard's ledger, the positions of its parked workers, and its contents while it moves.
@@ -71,7 +68,7 @@ class WatchedShard:
 
     def park(self, worker: int) -> None:
         """Takes the worker's position. Its process may then be ended, and no later fault loses more."""
-        self._parked[worker] = self.client.once(Deadline(_PARK_S, "a shard")).park(worker)
+        self._parked[worker] = self.client.once(Deadline(2.0, "a shard")).park(worker)
 
     def forget_resumed(self) -> None:
         """Lets go of the positions of workers that have a process again."""
@@ -79,7 +76,7 @@ class WatchedShard:
 
     def move(self) -> None:
         """Takes its contents, and has it restarted. Park the workers on its node first."""
-        epoch, contents = self.client.once(Deadline(_HAND_OVER_S, "a shard")).hand_over()
+        epoch, contents = self.client.once(Deadline(600.0, "a shard")).hand_over()
         self._contents, self._handed_epoch = contents, epoch
         self.watchdog.restart("is on a node that Ray is draining")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,16 +14,14 @@ from stepstream.control.supervisor.watchdog import Watchdog
 from stepstream.control.totals import time_shares
 from stepstream.errors import ServiceError
 from stepstream.stats import WorkerStats
+from stepstream.support.logs import log
 from stepstream.support.units import counted
 from stepstream_workers.loop import Phase
 
 _WINDOW_S = 5.0
 """Time shares are over this long."""
-_DEAD_KEPT = 16
 _LATE_REPORTS = 20
 """More than this many in a row, from a process that is thought dead, show that it lives."""
-
-log = logging.getLogger("stepstream")
 
 
 @dataclass
@@ -42,9 +39,7 @@ class _WatchedWorker:
     """Its latest error, unless it has made progress since."""
     stall: str | None = None
     """How long and where it last stalled, unless it has made progress since."""
-    dead_processes: collections.deque[str] = field(
-        default_factory=lambda: collections.deque(maxlen=_DEAD_KEPT)
-    )
+    dead_processes: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=16))
     late_reports: int = 0
     clocks: collections.deque[tuple[float, dict[Phase, float]]] = field(default_factory=collections.deque)
 
@@ -78,7 +73,8 @@ class WorkerPool:
 
     @property
     def restarts(self) -> int:
-        return sum(worker.restarts for worker in self._workers)
+        """The restarts of the workers that make steps, retired ones included."""
+        return sum(worker.restarts for worker in self._workers[: self._plan.workers])
 
     @property
     def watchdogs(self) -> dict[int, Watchdog]:
@@ -187,10 +183,6 @@ class WorkerPool:
             where = report.pid, report.node.address, report.device
             found.append(WorkerStats(index, *where, worker.restarts, report.policy_version, state))
         return found
-
-    def restarts_of_replay_workers(self) -> int:
-        """The restarts of the workers that make steps, retired ones included."""
-        return sum(worker.restarts for worker in self._workers[: self._plan.workers])
 
     def time_shares(self) -> dict[str, float]:
         """What the workers' last few seconds went on, by cause."""

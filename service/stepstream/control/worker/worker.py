@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import logging
 import os
 import secrets
 import sys
@@ -35,6 +34,7 @@ from stepstream.replay.delivery.writer import ReplayWriter
 from stepstream.replay.settings import ShardSettings
 from stepstream.rpc.calls import NO_ANSWER, Peer, Unavailable
 from stepstream.rpc.inbox import Inbox
+from stepstream.support.logs import log
 from stepstream.support.waiting import SLICE_S, Deadline, retry, spawn
 from stepstream_proto.codec import Array
 from stepstream_proto.records import Evaluation
@@ -57,8 +57,6 @@ _FETCH_EVERY_S = 0.05
 """While the last weights are still unused, newer ones are fetched no more often than this."""
 _LONG_S, _CALLS = 2.0, 12
 """After this long in one phase, a report names this many calls, in case the worker is restarted for it."""
-
-log = logging.getLogger("stepstream")
 
 
 class WorkerSetup(NamedTuple):
@@ -314,9 +312,6 @@ class Worker:
 
     # Errors
 
-    def _explain(self, error: BaseException) -> Failure:
-        return Failure(explain(error, self._setup.number))
-
     def _write_failure(self, error: BaseException) -> Failure | None:
         """What to report, if the error is that its dataset cannot be written."""
         if destination := self._setup.record.destination if self._setup.record else self._setup.dataset:
@@ -350,7 +345,7 @@ class Worker:
         if isinstance(error, Superseded):
             time.sleep(_RETIRE_S)  # Ray would log an exit as a death
             os._exit(1)
-        self._failure = self._write_failure(error) or self._explain(error)
+        self._failure = self._write_failure(error) or Failure(explain(error, self._setup.number))
         with contextlib.suppress(ServiceStopped):
             while True:
                 self._coordinator.sync(self._channels.versions(), self._report(), None, 0)

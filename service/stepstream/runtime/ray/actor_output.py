@@ -11,7 +11,6 @@ from pathlib import Path
 
 from stepstream.support.waiting import spawn
 
-_POLL_S = 0.25
 _RAYS_MARKER = re.compile(r":(job_id|actor_name|task_name):")
 
 
@@ -32,7 +31,7 @@ class ActorOutput:
     def _follow(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._closed.wait(_POLL_S)
+            is_last = self._closed.wait(timeout=0.25)
             with contextlib.suppress(OSError, ValueError):  # The folder has gone, or the stream is closed.
                 for path in self._folder.glob("worker-*.???"):
                     self._show(path, is_last)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import logging
 import os
 from collections.abc import Coroutine, Mapping, Sequence
 
@@ -21,6 +20,7 @@ from stepstream.rpc import sockets
 from stepstream.rpc.calls import Args, Kwargs
 from stepstream.runtime.ray.peer import RayPeer
 from stepstream.stats import AGENT_PREFIX, INFO_PREFIX
+from stepstream.support.logs import log
 
 PINGS = "pings"
 """A concurrency group, and so a thread of its own: a server that is busy for long still answers."""
@@ -101,7 +101,7 @@ async def _or_exit(task: Coroutine[None, None, None]) -> None:
     try:
         await task
     except Exception:
-        logging.getLogger("stepstream").exception("a background task failed, so this actor restarts")
+        log.exception("a background task failed, so this actor restarts")
         os._exit(1)
 
 

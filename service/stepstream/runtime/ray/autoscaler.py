@@ -11,7 +11,6 @@ from stepstream.runtime.ray import connection
 from stepstream.runtime.ray.driver import load, running_flags
 
 _HEAD = "node:__internal_head__"  # The resource that Ray gives its head node.
-_ANSWER_S = 60
 
 
 def gpu_limit() -> float | None:
@@ -25,7 +24,7 @@ def gpu_limit() -> float | None:
         return _limit_on_head(cluster.address)
     task = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_limit_on_head)
     try:
-        return cast(float | None, ray.get(task.remote(cluster.address), timeout=_ANSWER_S))
+        return cast(float | None, ray.get(task.remote(cluster.address), timeout=60))
     except ray.exceptions.RayError:  # The head may lack stepstream.
         return None
 

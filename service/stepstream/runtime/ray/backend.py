@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import secrets
 import threading
 import time
@@ -32,6 +31,7 @@ from stepstream.control.shard.shard_server import QueueClient
 from stepstream.errors import ServiceError
 from stepstream.rpc.calls import Peer, Unavailable
 from stepstream.stats import Stats
+from stepstream.support.logs import log
 from stepstream.support.units import counted
 from stepstream.support.waiting import Deadline, retry
 from stepstream_proto.chunk import Chunk
@@ -48,9 +48,6 @@ if TYPE_CHECKING:
 _BUILD_AHEAD_BYTES = 256 << 10
 """A smaller rollout takes less time to build than a thread takes to ask for it."""
 _REPORT_S = 0.25
-_SCALE_POLL_S = 0.2
-
-log = logging.getLogger("stepstream")
 
 
 class RayBackend:
@@ -170,7 +167,7 @@ class RayBackend:
             why = absences(stats) or "others have yet to be retired"
             deadline.what = f"{counted(workers, 'worker')}, which the service still aims for: {why}"
             deadline.check()
-            time.sleep(_SCALE_POLL_S)
+            time.sleep(0.2)
         raise ServiceError(
             f"the service has been scaled to {counted(stats.workers_wanted, 'worker')} instead"
         )

@@ -7,7 +7,6 @@ import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
 
 import psutil
 
@@ -35,7 +34,7 @@ _lock = threading.RLock()
 _connection: _Connection | None = None
 
 
-class Cluster:
+class Cluster(contextlib.AbstractContextManager["Cluster"]):
     """A handle on this process's connection. Closing the last ends it, unless the user called `ray.init`."""
 
     def __init__(self, connection: _Connection) -> None:
@@ -83,9 +82,6 @@ class Cluster:
                 connection.handles.remove(self)
                 if not connection.handles:
                     _end(connection)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()

@@ -2,18 +2,17 @@
 
 import os
 import signal
-import time
 
 from stepstream.errors import ClusterError
 from stepstream.runtime.ray import connection, registry
 from stepstream.runtime.ray.connection import Cluster
 from stepstream.runtime.ray.peer import running_services
+from stepstream.support.waiting import polling
 
 NAME_VARIABLE, ADDRESS_VARIABLE = "STEPSTREAM_NAME", "STEPSTREAM_ADDRESS"
 """What `serve` and `submit` tell the learner that they run."""
 STOPPED_CODE = 128 + signal.SIGTERM
 """That learner's exit code if the service's stop ends it, whether by ServiceStopped or by SIGTERM."""
-_POLL_S = 0.1
 
 
 def find_cluster(name: str, address: str | None = None, timeout: float | None = 60) -> Cluster:
@@ -26,8 +25,6 @@ def find_cluster(name: str, address: str | None = None, timeout: float | None = 
         TimeoutError: naming the services that were found instead.
         ClusterError: if the cluster cannot be reached or used.
     """
-    if timeout is not None and not timeout >= 0:
-        raise ValueError(f"timeout={timeout!r} must be at least 0 seconds, or None")
     if address and address != "local":
         record = registry.find(name)
         if record and record.address == address:
@@ -73,8 +70,7 @@ def _given_or_local(address: str | None) -> str | None:
 
 
 def _wait_on_this_machine(name: str, timeout: float | None) -> Cluster:
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    while True:
+    for _ in polling(timeout, pause_s=0.1):
         if record := registry.find(name):
             try:
                 return connection.attach(record.address, record.token)
@@ -83,11 +79,9 @@ def _wait_on_this_machine(name: str, timeout: float | None) -> Cluster:
                     raise
         elif addresses := connection.local_addresses():
             return connection.attach(addresses[0])
-        if time.monotonic() >= deadline:
-            running = ", ".join(map(repr, registry.names()))
-            raise TimeoutError(
-                f"waited {timeout:g} s for a service named {name!r} on this machine; "
-                + (f"those running are {running}" if running else "none is running")
-                + ". Start it with `stepstream serve`, or give its cluster's address"
-            )
-        time.sleep(_POLL_S)
+    running = ", ".join(map(repr, registry.names()))
+    raise TimeoutError(
+        f"waited {timeout:g} s for a service named {name!r} on this machine; "
+        + (f"those running are {running}" if running else "none is running")
+        + ". Start it with `stepstream serve`, or give its cluster's address"
+    )

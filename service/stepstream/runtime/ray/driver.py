@@ -21,9 +21,7 @@ from stepstream.support.waiting import spawn
 
 T = TypeVar("T")
 NAMESPACE = "stepstream"
-_CONNECT_S = 4
 _JOIN_S = 60
-_LEAVE_S = 2
 # Ray reads some of these when it is imported, and the others when it connects.
 _SETTINGS = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # It would take SIGTERM.
@@ -88,7 +86,7 @@ def leave(address: str, then: Callable[[], object] = lambda: None) -> None:
             shut_down()
         else:
             _unfinished = in_background(shut_down)
-            wait([_unfinished], _LEAVE_S)
+            wait([_unfinished], timeout=2)
 
 
 def current_job() -> tuple[str, str] | None:
@@ -114,7 +112,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 def is_listening(address: str) -> bool:
     try:
-        socket.create_connection(split_address(address), _CONNECT_S).close()
+        socket.create_connection(split_address(address), timeout=4).close()
     except (OSError, UnicodeError):
         return False
     return True

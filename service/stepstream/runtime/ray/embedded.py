@@ -34,8 +34,6 @@ from stepstream.runtime.ray.actor_output import ActorOutput
 FOLDER_PREFIX = "stepstream-ray-"
 _SESSION = "session_0"  # Short, as a socket's path is limited to 103 bytes.
 _START_TIMEOUT_S = 120
-_STOP_TIMEOUT_S = 30
-_POLL_S = 0.25
 _PR_SET_CHILD_SUBREAPER = 36
 _USUAL_ACTORS = 4
 """The coordinator, a shard and two workers. Their processes start with Ray's own, before any is asked for."""
@@ -152,7 +150,7 @@ class EmbeddedRay:
             self._output.close()
             self._process.terminate()
             try:
-                self._process.wait(_STOP_TIMEOUT_S)
+                self._process.wait(timeout=30)
             except subprocess.TimeoutExpired:
                 self._process.kill()  # Ray's processes share its fate.
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -182,7 +180,7 @@ def run_head(folder: str, owner: str) -> None:
         node = _start_node(folder, agent)
         print(node.gcs_address, file=reply)
         while os.getppid() == int(owner) and not node.dead_processes():
-            agent.start_if_called(_POLL_S)
+            agent.start_if_called(wait_s=0.25)
             _reap_orphans()
     except Exception:
         traceback.print_exc()

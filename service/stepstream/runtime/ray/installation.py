@@ -11,8 +11,6 @@ from stepstream.runtime.ray.driver import load
 from stepstream.runtime.ray.placement import near
 from stepstream.support.units import counted
 
-_ANSWER_S = 30
-
 
 def require_stepstream(node_ids: Collection[str] | None = None) -> None:
     """Raises ClusterError if one of those nodes, or of all, says that it lacks stepstream."""
@@ -32,7 +30,7 @@ def require_stepstream(node_ids: Collection[str] | None = None) -> None:
         if node["Alive"] and (node_ids is None or node["NodeID"] in node_ids)
     }
     lacking = []
-    for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_ANSWER_S)[0] if asked else []:
+    for answer in ray.wait(list(asked), num_returns=len(asked), timeout=30)[0] if asked else []:
         with contextlib.suppress(ray.exceptions.RayError):
             if python := ray.get(answer):
                 lacking.append((asked[answer], python))

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
-import time
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
@@ -25,19 +23,14 @@ from stepstream.runtime.ray.gpus import wait_for_gpus
 from stepstream.runtime.ray.peer import RayPeer, find_actor, refuse_failed_start, this_node_id
 from stepstream.runtime.ray.placement import GpuGrant, emptiest, near, node_room, place
 from stepstream.runtime.ray.runtime_envs import upload_runtime_env
-from stepstream.support.waiting import ANSWER_S
+from stepstream.support.logs import log
+from stepstream.support.waiting import ANSWER_S, polling
 from stepstream_proto.codec import Array
 from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.loading.shipping import pack_job
 
 if TYPE_CHECKING:
     from stepstream.datasets.write.assignments import Destination, RecordingSetup
-
-_MAX_CALLS = 1_000_000
-_END_S = 5.0
-_ANSWER_S = 5
-
-log = logging.getLogger("stepstream")
 
 
 def launch(
@@ -106,7 +99,7 @@ class RayDeployment:
         from stepstream.runtime.ray.actors import PINGS, CoordinatorActor
 
         self._ray, self._cluster, self._plan = load(), cluster, plan
-        self._server = {"max_concurrency": _MAX_CALLS, "concurrency_groups": {PINGS: 1}}
+        self._server = {"max_concurrency": 1_000_000, "concurrency_groups": {PINGS: 1}}
         self.shards: list[RayActor] = []
         self.workers: dict[int, RayActor] = {}
         self._lock, self._has_ended = threading.Lock(), False
@@ -207,7 +200,7 @@ class RayDeployment:
         if not self._sees_drains:
             return set()
         try:  # What `ray status` calls. No public API tells of a drain.
-            status = load("ray.autoscaler.v2.sdk").get_cluster_status(self._cluster.address, _ANSWER_S)
+            status = load("ray.autoscaler.v2.sdk").get_cluster_status(self._cluster.address, timeout=5)
             return {node.node_id for node in status.active_nodes if node.node_status == "DRAINING"}
         except self._ray.exceptions.RayError:  # the head is busy or gone, which others notice
             pass
@@ -228,9 +221,9 @@ class RayDeployment:
             self._ray.kill(actor.handle, no_restart=True)
         if self._gpus.cards:
             self._gpus.cards.release()
-        give_up = time.monotonic() + _END_S
-        while find_actor(self._plan.name) == self.coordinator.handle and time.monotonic() < give_up:
-            time.sleep(0.01)
+        for _ in polling(timeout=5, pause_s=0.01):
+            if find_actor(self._plan.name) != self.coordinator.handle:
+                return
 
 
 def _pickle(job: Job) -> Array:

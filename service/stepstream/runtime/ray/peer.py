@@ -17,7 +17,6 @@ from stepstream.runtime.ray.installation import require_stepstream
 from stepstream.support.waiting import ANSWER_S, Deadline, Expired
 
 _CHECK_S, _UNWATCHED_S = 0.1, 5.0
-_LOOKUP_S = 120
 _ONLY_THROUGH_RAY = (WeightServer.fetch.__name__,)
 """Methods whose answers hold references into Ray's store."""
 
@@ -25,7 +24,7 @@ _ONLY_THROUGH_RAY = (WeightServer.fetch.__name__,)
 def find_actor(name: str, check: Callable[[], None] = lambda: None) -> Any:
     """The actor's handle, or None. `check` raises to give up: Ray waits for ever on a head that has gone."""
     lookup = in_background(lambda: load().get_actor(name, namespace=NAMESPACE))
-    deadline = Deadline(_LOOKUP_S, "Ray's head to answer")
+    deadline = Deadline(120, "Ray's head to answer")
     while not wait([lookup], _CHECK_S).done:
         check()
         deadline.check()

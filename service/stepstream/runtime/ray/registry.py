@@ -80,14 +80,11 @@ def _read(path: Path) -> ServiceRecord | None:
 
 
 def _text_if_live(path: Path) -> str | None:
-    try:
-        with path.open(encoding="ascii") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return file.read()
-    except FileNotFoundError:
-        pass
+    with contextlib.suppress(FileNotFoundError), path.open(encoding="ascii") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read()
     return None
 
 

@@ -22,7 +22,7 @@ from stepstream.runtime.ray.connection import Cluster, open_cluster
 from stepstream.runtime.ray.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE, find_cluster
 from stepstream.runtime.ray.launch import launch
 from stepstream.runtime.ray.peer import RayPeer, find_actor, running_services, this_node_id
-from stepstream.support.waiting import Deadline, check_timeout
+from stepstream.support.waiting import Deadline
 from stepstream_workers.loading.job import Job
 from stepstream_workers.tracebacks import user_traceback
 
@@ -116,7 +116,6 @@ def _attach(
     """A session with the service `name`, which may still be starting."""
     if not isinstance(name, str) or not name or SEPARATOR in name:
         raise ValueError(f"name={name!r} is not a service's name; give the `name` in its config")
-    check_timeout(timeout)
     deadline = Deadline(timeout, "")
     cluster = opened.enter_context(find_cluster(name, address, timeout))
     may_move = not address and not cluster.embedded

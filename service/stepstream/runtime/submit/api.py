@@ -17,6 +17,7 @@ import requests
 
 from stepstream.errors import ClusterError, ConfigError
 from stepstream.runtime.ray import driver
+from stepstream.support.waiting import polling
 
 if TYPE_CHECKING:
     from ray.job_submission import JobDetails as JobDetails
@@ -97,12 +98,7 @@ class JobsClient:
 
     def wait(self, job: str, timeout_s: float) -> bool:
         """Waits for the job to end, and returns whether it has."""
-        deadline = time.monotonic() + timeout_s
-        while not self.info(job).status.is_terminal():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(_POLL_S)
-        return True
+        return any(self.info(job).status.is_terminal() for _ in polling(timeout_s, _POLL_S))
 
     def run(
         self, job: str, command: str, runtime_env: Mapping[str, object], timeout_s: float, fix: str

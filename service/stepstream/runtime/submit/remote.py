@@ -5,7 +5,6 @@ own runtime environment, so nothing is uploaded or installed, and both run the s
 """
 
 import shutil
-import time
 from collections.abc import Callable, Sequence
 from subprocess import CompletedProcess
 
@@ -16,9 +15,8 @@ from stepstream.runtime.submit.api import JobsClient
 from stepstream.runtime.submit.inventory import MARK
 from stepstream.runtime.submit.job import JobEnvironment, Report, prepare_environment
 from stepstream.runtime.submit.listing import GPUS_KEY, PYTHON_KEY, ListedService, list_services
-from stepstream.support.waiting import Deadline
+from stepstream.support.waiting import polling
 
-_POLL_S = 0.5
 _COMMAND_S = 1500
 """Longer than a job may take to start and any command may then wait."""
 _LEARNER_END_S = 60
@@ -34,15 +32,11 @@ def find_service(
     jobs: JobsClient, name: str, timeout: float, accept: Callable[[ListedService], bool]
 ) -> ListedService:
     """The newest with that name or job id, once it is accepted. Raises TimeoutError, saying what is there."""
-    deadline = Deadline(timeout, "")
-    while True:
+    for _ in polling(timeout, pause_s=0.5):
         listed = list_services(jobs)
         found = next((each for each in listed if name in (each.name, each.job_id)), None)
         if found is not None and accept(found):
             return found
-        if deadline.left <= 0:
-            break
-        time.sleep(deadline.slice(_POLL_S))
     if found is None:
         running = ", ".join(repr(each.name) for each in listed if not each.has_ended) or "none"
         why = f"the cluster at {jobs.url} runs {running}"
