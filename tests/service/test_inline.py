@@ -237,6 +237,35 @@ def test_a_long_fill_is_progress_and_only_a_learner_that_is_stuck_is_warned(monk
     assert warning.startswith("still waiting") and "publish version 1" in warning
 
 
+@pytest.mark.parametrize("lag", [0, 1])
+def test_weights_on_the_device_outlive_their_donation_and_reach_all_who_ask(lag, tmp_path):
+    update = jax.jit(lambda weights: {"version": weights["version"] + 1}, donate_argnums=0)
+    kept = {"checkpoint": tmp_path, "eval": {"workers": 1, "every": 0}, "workers.max_policy_lag": lag}
+    with stepstream.start(inline(), LOCK_STEP | kept) as run:
+        oracle, weights = probe.Oracle.of(run.config), update(jax.device_put(run.params()))
+        for seq, rollout in zip(range(6), run.rollouts(), strict=False):
+            oracle.check(rollout)  # whose actions are their version
+            assert (rollout.transitions.policy_version == max(0, seq - lag)).all()
+            assert run.publish(weights) == run.stats().policy_version == seq + 1
+            weights = update(weights)
+            if seq == 2:
+                assert run.params() == probe.weights(3)
+            if seq == 3:
+                assert (run.evaluate().info["action"] == 4).all()
+        with pytest.raises(ValueError, match="version: got float32"):
+            run.publish({"version": jax.numpy.float32(1)})
+        assert run.publish(weights) == 7
+    assert stepstream.load_params(tmp_path) == probe.weights(7)
+
+
+def test_a_nan_in_weights_on_the_device_is_warned_of(caplog):
+    with stepstream.start({"backend": "inline", "policy": mlp_policy, "workers": {"envs": 2}}) as run:
+        weights = jax.device_put(run.params())
+        run.publish(weights | {"second": weights["second"] * np.nan})
+        run.publish(weights)
+    assert "have a NaN at second, in version 1" in caplog.text
+
+
 def test_every_version_that_is_due_is_scored():
     with stepstream.start(inline(eval={"workers": 1, "envs": 4, "every": 2})) as run:
         for version in range(1, 6):

@@ -95,7 +95,7 @@ class Producer:
             self.source.set_env_params(blobs[ENV].data)
         if blobs[POLICY].version > self.applied[POLICY]:
             self.source.set_weights(blobs[POLICY].data, blobs[POLICY].version)
-        self.applied = {ENV: blobs[ENV].version, POLICY: blobs[POLICY].version}
+        self.applied = {channel: max(own, blobs[channel].version) for channel, own in self.applied.items()}
 
     def score(self, max_steps: int, unpublished: Array | None = None) -> Evaluation:
         """The score of the source's weights, or of `unpublished` ones, which the next `refresh` replaces."""

@@ -13,6 +13,7 @@ import numpy as np
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.codec import Buffer
+from stepstream_proto.pytrees import Params
 from stepstream_proto.spec import ArraySpec
 from stepstream_workers import compiler
 from stepstream_workers.compiled.lane import LaneRules
@@ -108,6 +109,7 @@ class Unroll(Source[Pending]):
         self._weights, self._env_params, self._params_key = jax.device_put(
             (weights, self.rules.env_params, params_key)
         )
+        self._weights_form = _form(*jax.tree.flatten(self._weights))
         self._env_decoder = ParamsDecoder(self.rules.env_params, "the environment's params")
         if like and not self.assignment:  # whose blocks are compiled in, and differ from worker to worker
             self._compiled: _Executables = like._compiled
@@ -161,6 +163,24 @@ class Unroll(Source[Pending]):
         weights = self._weights_decoder.decode(encoded)
         self._weights, self.policy_version = weights if self.on_cpu else jax.device_put(weights), version
 
+    def copy_weights(self, weights: Params) -> Params | None:
+        """A copy for `use_weights`, which waits for no computation and outlives the original's donation.
+
+        None unless they are JAX arrays on its device, in just the form that the program takes.
+        """
+        leaves, structure = jax.tree.flatten(weights)
+        if not all(isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return None
+        return self._copy(weights) if _form(leaves, structure) == self._weights_form else None
+
+    def use_weights(self, weights: Params, version: int) -> None:
+        """Like `set_weights`, for what `copy_weights` gave. `dispatch` does not wait for their values."""
+        self._weights, self.policy_version = weights, version
+
+    @functools.cached_property
+    def _copy(self) -> Callable[[Params], Params]:
+        return compiler.compiled(lambda weights: jax.tree.map(jnp.copy, weights), self._weights)
+
     def set_env_params(self, encoded: Buffer) -> None:
         self._env_params = jax.device_put(self._env_decoder.decode(encoded))
 
@@ -206,3 +226,8 @@ class Unroll(Source[Pending]):
         keys = self._keys.get(self.worker, self.seq * self.job.unroll, self.job.unroll + 1)
         firsts = np.array([self._first_lane, self.layout.first_start(self.seq)], np.int32)
         return Inputs(self._weights, self._env_params, keys, self._params_key, firsts[0, ...], firsts[1, ...])
+
+
+def _form(leaves: list[jax.Array], structure: object) -> object:
+    """All that a compiled program fixes of an argument."""
+    return structure, [(leaf.shape, leaf.dtype, leaf.weak_type, leaf.sharding) for leaf in leaves]

@@ -8,15 +8,13 @@ import dataclasses
 import logging
 import math
 import os
-import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from stepstream.client.encoder import Encoder
 from stepstream.client.timeouts import TimeoutExplainer
 from stepstream.config import Config
-from stepstream.control.messages import POLICY, SPEC
+from stepstream.control.messages import POLICY
 from stepstream.control.plan import Plan
 from stepstream.control.service_file import LearnerState
 from stepstream.control.shard.buffer_server import BufferClient
@@ -61,7 +59,6 @@ class InlineBackend:
         with held:
             self._service = service = InlineService(self._paced, plan, job, record, held)
             self._opened = held.pop_all()
-        self._encoder = Encoder(service.weights.blobs[SPEC].data)
         self.layout = service.workers[0].producer.source.layout
         is_limited = config.replay.samples_per_insert is not None
         self.shards: Sequence[Peer] = [
@@ -73,7 +70,7 @@ class InlineBackend:
 
     @property
     def moved_env_params(self) -> list[str]:
-        return self._encoder.moved_env_params
+        return self._service.weights.encoder.moved_env_params
 
     def check(self) -> None:
         self._service.check()
@@ -106,30 +103,27 @@ class InlineBackend:
 
     def publish(self, channel: str, params: Tree, deadline: Deadline) -> int:
         service = self._service
-
-        def send(data: Array) -> int:
-            with service.changed:
-                self.check()
-                service.catch_up()
-                version = service.weights.publish(channel, data, secrets.token_hex(8), 0)
-                service.changed.notify_all()
-                service.save_if_due()
-            return version
-
-        return self._encoder.publish(channel, params, lambda: self.fetch(channel, deadline), send)
+        with service.changed:
+            self.check()
+            service.catch_up()
+            version = service.weights.publish(channel, params)
+            service.changed.notify_all()
+            service.save_if_due()
+        return version
 
     def fetch(self, channel: str, deadline: Deadline) -> Array:
-        self.check()
-        data: Array = self._service.weights.blobs[channel].data.copy()
+        with self._service.changed:
+            self.check()
+            data: Array = self._service.weights.encoded().blobs[channel].data.copy()
         return data
 
     def evaluate(self, params: Tree, deadline: Deadline) -> Evaluation:
-        data, what = None, "the weights to evaluate"
-        if params is not None:
-            data = self._encoder.encode(POLICY, params, what, lambda: self.fetch(POLICY, deadline))
-            self._service.weights.check(POLICY, data, what)
+        data, what, weights = None, "the weights to evaluate", self._service.weights
         with self._service.changed:
             self.check()
+            if params is not None:
+                data = weights.encoder.encode(POLICY, params, what, lambda: self.fetch(POLICY, deadline))
+                weights.encoded().check(POLICY, data, what)
             return self._service.score(data)
 
     def evaluations(self, deadline: Deadline) -> list[Evaluation]:
@@ -149,7 +143,7 @@ class InlineBackend:
         self._report()
         with service.changed:
             self.check()
-            ledgers, version = [shard.ledger() for shard in service.shards], service.weights.version(POLICY)
+            ledgers, version = [shard.ledger() for shard in service.shards], service.weights.version
             now, readings = time.monotonic(), self._readings
             while len(readings) > 1 and readings[1][0] < now - _WINDOW_S:
                 readings.popleft()

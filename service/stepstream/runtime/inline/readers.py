@@ -126,6 +126,9 @@ class InlineQueue:
                 self._shard_of(worker).stored(worker) or self._service.step(self._service.workers[worker])
             ):
                 return []
+        for worker in workers:
+            if len(self._shard_of(worker).stored(worker)) == 1:
+                self._service.look_ahead(self._service.workers[worker])
         return [*map(self._oldest, workers)]
 
     def _oldest(self, worker: int) -> Chunk:

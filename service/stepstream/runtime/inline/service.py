@@ -27,6 +27,7 @@ from stepstream.replay.delivery.queue import QueueShard
 from stepstream.replay.delivery.shard import Shard
 from stepstream.replay.delivery.snapshot import snapshot
 from stepstream.replay.settings import ShardSettings
+from stepstream.runtime.inline.weights import InlineWeights
 from stepstream.runtime.inline.workers import InlineWorker, device_kind, failure, warn_of_nan
 from stepstream.support.waiting import Deadline, Expired
 from stepstream_proto.codec import Array
@@ -61,8 +62,8 @@ class InlineService:
         self.error: Exception | None = None
         """What the service has ended with."""
         self.device, self.clock, self._has_met_nan = device_kind(config), Clock(), False
-        self.weights = WeightStore()
-        self.weights.keep(resumed_channels(plan))
+        store = WeightStore()
+        store.keep(resumed_channels(plan))
         self.newest_checkpoint = plan.resumed.number
         self.stored_at = self.saved_at = self._tried_at = time.monotonic()
         self.scores: collections.deque[Evaluation] = collections.deque(maxlen=_KEPT_SCORES)
@@ -77,7 +78,7 @@ class InlineService:
             self.shards.append(restored(plan, functools.partial(kind, settings, None, plan.shards)))
 
         def build(job: Job, number: int, like: Producer | None = None) -> Producer:
-            producer = Producer(job, number, self.weights, like)
+            producer = Producer(job, number, store, like)
             opened.callback(producer.source.close)
             return producer
 
@@ -88,6 +89,7 @@ class InlineService:
                 shard = self.shard_of(number)
                 self.workers.append(InlineWorker(producer, shard, record, self.device, self.clock, opened))
         self.workers[0].producer.describe()
+        self.weights = InlineWeights(store, [worker.producer for worker in self.workers])
         if plan.evaluators:
             with self._running(plan.workers):
                 self._evaluator = build(self._eval.job(job), plan.workers)
@@ -111,9 +113,7 @@ class InlineService:
     def step(self, worker: InlineWorker) -> bool:
         """Has the worker make a chunk, and returns whether the policy lag let it."""
         self.save_if_due()
-        if (
-            len(self.shards) > 1
-        ):  # as of now, and not of the learner's last call, which may have been by the clock
+        if len(self.shards) > 1:  # as of now: the learner's last call may have been made by the clock
             selectors = {shard: shard.table.selector for shard in self.shards if shard.table}
             selectors[worker.shard].highest_elsewhere = max(each.extremes[1] for each in selectors.values())
         with self._running(worker.number):
@@ -122,6 +122,12 @@ class InlineService:
         if has_stepped:
             self.stored_at = time.monotonic()
         return has_stepped
+
+    def look_ahead(self, worker: InlineWorker) -> None:
+        """Under a policy lag, has the device begin the worker's next chunk ahead of the learner's update."""
+        if self._config.workers.max_policy_lag and worker.producer.source.state_bytes:  # not on a host
+            with self._running(worker.number):
+                worker.begin()
 
     def step_one(self, workers: Sequence[InlineWorker]) -> bool:
         """Has the next in turn of these workers, that may, make a chunk. Returns whether one did."""
@@ -138,7 +144,7 @@ class InlineService:
                 if not (isinstance(worker.shard, QueueShard) and worker.shard.stored(worker.number)):
                     self.step(worker)
         last = self._scored[1].policy_version if self._scored else -1
-        if self._plan.evaluators and self._eval.is_due(self.weights.version(POLICY), last):
+        if self._plan.evaluators and self._eval.is_due(self.weights.version, last):
             self.score()
 
     def wait_for_learner(self, deadline: Deadline) -> None:
@@ -151,6 +157,7 @@ class InlineService:
     def score(self, unpublished: Array | None = None) -> Evaluation:
         """The score of the current weights, which is taken once, or of `unpublished` ones."""
         evaluator = self._evaluator
+        self.weights.encoded()
         with self._running(self._plan.workers):
             evaluator.refresh()
             if unpublished is not None:
@@ -163,13 +170,13 @@ class InlineService:
     def save(self, state: LearnerState | None = None) -> str:
         """Saves a checkpoint, and returns its folder. Raises only ServiceError."""
         store, plan = Checkpoints(self._plan.checkpoint_dir or ""), self._plan
-        self._tried_at = time.monotonic()
+        self._tried_at, blobs = time.monotonic(), self.weights.encoded().blobs
         try:
             number = max([self.newest_checkpoint, *store.numbers()]) + 1
             try:
                 for index, shard in enumerate(self.shards):
                     write_file(store.shard_file(number, index), snapshot(shard))
-                finish_checkpoint(plan, number, {c: self.weights.blobs[c] for c in (POLICY, ENV)}, state)
+                finish_checkpoint(plan, number, {c: blobs[c] for c in (POLICY, ENV)}, state)
             finally:
                 store.prune(self._config.checkpoint.keep, plan.resumed.passed_over)
         except OSError as error:

@@ -19,7 +19,7 @@ from stepstream.errors import ConfigError, ServiceError
 from stepstream.replay.delivery.ledger import Shape
 from stepstream.replay.delivery.shard import Shard
 from stepstream_proto.chunk import Chunk
-from stepstream_proto.roles import ChunkSink, Start
+from stepstream_proto.roles import ChunkSink, PendingChunk, Start
 from stepstream_workers.loop import Clock
 
 if TYPE_CHECKING:
@@ -134,13 +134,17 @@ class InlineWorker:
             self._sink = opened.enter_context(recording_sink(replay, record, source, device, clock))
         self._starts = self._sink.starts()
         self._is_in_step = False
-        """Whether the source stands where the last stored chunk stopped."""
+        """False once an interrupt has left the source anywhere but after the stored and pending chunks."""
+        self._pending: PendingChunk | None = None
 
-    def step(self) -> bool:
-        """Makes and stores the next chunk, unless the policy lag forbids it. It may be interrupted."""
+    def begin(self) -> bool:
+        """Starts the next chunk if none is pending, and returns whether the policy lag allows one."""
+        if self._pending is not None and self._is_in_step:
+            return True
         source, lag = self.producer.source, self.shard.settings.max_policy_lag
         self.producer.refresh()
         if not self._is_in_step:
+            self._pending = None
             with Uninterrupted():
                 start = next(self._starts)
             if start.state is None:
@@ -153,10 +157,21 @@ class InlineWorker:
         self._sink.may_start(source.seq, source.policy_version)  # a recording commits what has grown old
         self._is_in_step = False
         self._clock.enter("compute")
-        chunk = source.fetch(source.dispatch())
+        self._pending = source.dispatch()
+        self._clock.enter("held")
+        self._is_in_step = True
+        return True
+
+    def step(self) -> bool:
+        """Makes and stores the next chunk, unless the policy lag forbids it. It may be interrupted."""
+        if not self.begin():
+            return False
+        self._is_in_step = False
+        self._clock.enter("compute")
+        chunk = self.producer.source.fetch(self._pending)
         with Uninterrupted():
             self._clock.enter("send")
             self._sink.send(chunk)
             self._clock.enter("held")
-            self._is_in_step = True
+            self._pending, self._is_in_step = None, True
         return True
