@@ -200,6 +200,8 @@ class InlineBackend:
                 if acknowledge:
                     self._queue.acknowledge()
                 try:
+                    if is_sound:
+                        service.weights.encoded()  # which warns of a NaN in the last ones
                     if is_sound and self.plan.checkpoint_dir:
                         service.save()
                 except ServiceError as error:

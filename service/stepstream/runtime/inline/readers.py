@@ -121,14 +121,16 @@ class InlineQueue:
         return [self._oldest(min(held)[1])]
 
     def _of_each(self, workers: Sequence[int]) -> list[Chunk]:
-        for worker in workers:
-            if not (
-                self._shard_of(worker).stored(worker) or self._service.step(self._service.workers[worker])
-            ):
-                return []
-        for worker in workers:
-            if len(self._shard_of(worker).stored(worker)) == 1:
-                self._service.look_ahead(self._service.workers[worker])
+        """Under a policy lag, the chunks after them are put on the device ahead of the learner's update."""
+        service = self._service
+        due = [service.workers[worker] for worker in workers if not self._shard_of(worker).stored(worker)]
+        for each in due:
+            service.begin(each)
+        if not all(map(service.step, due)):
+            return []
+        if self._shards[0].settings.max_policy_lag:
+            for each in due:
+                service.begin(each)
         return [*map(self._oldest, workers)]
 
     def _oldest(self, worker: int) -> Chunk:

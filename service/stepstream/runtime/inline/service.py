@@ -123,9 +123,9 @@ class InlineService:
             self.stored_at = time.monotonic()
         return has_stepped
 
-    def look_ahead(self, worker: InlineWorker) -> None:
-        """Under a policy lag, has the device begin the worker's next chunk ahead of the learner's update."""
-        if self._config.workers.max_policy_lag and worker.producer.source.state_bytes:  # not on a host
+    def begin(self, worker: InlineWorker) -> None:
+        """Has the device start the worker's next chunk, if it may, for a later `step`. A host cannot."""
+        if worker.producer.source.state_bytes:
             with self._running(worker.number):
                 worker.begin()
 

@@ -2,7 +2,7 @@
 
 A learner publishes right after it has called its update, which JAX is then still computing. To encode those
 weights would wait for it, and leave the device idle while Python prepares the next chunk. So weights that the
-workers' program can take as they are stay on the device, and are encoded one publish later, or when asked for.
+workers' program can take as they are stay on the device, and are encoded at the next publish, or on demand.
 """
 
 from __future__ import annotations
