@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,7 @@ from stepstream.envs import (
     make_env,
     make_frame_stack_env,
 )
+from stepstream_workers.envs.build import build_env
 
 KEY = jax.random.PRNGKey(0)
 
@@ -229,3 +231,9 @@ def test_an_environment_can_be_a_static_argument_whatever_it_offers():
     env = make_env()._replace(optional_info={"score"}, optional_params=np.zeros(2))
     reset = jax.jit(lambda env, key: env.reset(key, env.params, env.config)[1], static_argnums=0)
     assert reset(env, jax.random.key(0)).t == 0
+
+
+def test_a_built_environment_can_be_sent_to_a_worker():
+    env = build_env("cartpole-control", wrappers=[(lambda env: env, {})], max_episode_steps=30)
+    sent = cloudpickle.loads(cloudpickle.dumps(env))
+    assert sent.get_action_space(sent.config).n == 2

@@ -10,7 +10,7 @@ import numpy as np
 
 from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Action, EnvParams, EnvState, Observation
-from stepstream_proto.spaces import as_space
+from stepstream_proto.spaces import Space, as_space
 from stepstream_proto.tree import Tree
 from stepstream_workers.loading.ids import SUITES
 from stepstream_workers.loading.job import JobError, as_job_error
@@ -75,8 +75,11 @@ class Environment(NamedTuple):
 
 _REQUIRED = Environment._fields[:6]
 
-read_space = as_job_error()(as_space)
-"""`as_space`, for a space that the user's code returned."""
+
+def read_space(space: object) -> Space:
+    """`as_space`, for a space that the user's code returned."""
+    with as_job_error():
+        return as_space(space)
 
 
 def as_environment(env: object, origin: str = "the argument") -> Environment:
