@@ -1,6 +1,6 @@
 """Steps/s stored through Ray, against each suite's usual in-process scan.
 
-    .ci/suites install
+    .ci/suites install all
     .venv-suites/bin/python -m benchmarks.suites
     .venv-suites-myriad/bin/python -m benchmarks.suites --only myriad
 

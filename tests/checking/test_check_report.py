@@ -146,12 +146,16 @@ def test_the_installed_command_tunes_without_ray(config_file):
     assert (workers.envs, workers.unroll) in [(trial["envs"], trial["unroll"]) for trial in tuning["trials"]]
 
 
-def test_envs_lists_what_is_installed_and_how_to_get_the_rest(command, monkeypatch):
-    monkeypatch.setattr(ids, "SUITES", {"absent_suite": "absent_suite:make", "json": "json:make"})
+def test_envs_lists_what_is_installed_and_how_to_get_the_rest(command, monkeypatch, tmp_path):
+    (tmp_path / "broken_suite.py").write_text("raise ImportError('half of it is missing')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(
+        ids, "SUITES", {"absent_suite": "absent_suite:make", "broken_suite": "broken_suite:make"}
+    )
     lines = command("envs").stdout.splitlines()
     assert lines[1].split()[:3] == ["cartpole-control", "pendulum-control", "catch-pixels"]
     assert lines[-2] == 'absent_suite: not installed; pip install ".[absent_suite]"'
-    assert lines[-1].startswith("json: cannot be imported")
+    assert lines[-1].startswith("broken_suite: cannot be imported")
     assert list(json.loads(command("envs", "built-in", "--json").stdout)) == ["built-in"]
     with pytest.raises(ValueError, match="did you mean 'built-in'"):
         command("envs", "builtin")

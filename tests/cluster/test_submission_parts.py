@@ -104,12 +104,16 @@ def inventory(version=(3, 12, 1), gpu_nodes=(), **changes):
     )
 
 
+JAX = "jax!=0.10.2,!=0.11.0,>=0.7.2"
+
+
 def test_only_what_the_cluster_lacks_is_installed():
     def missing(settings, **cluster):
         return requirements.missing_packages(load_config(settings, suites=False), inventory(**cluster))
 
     assert missing({}, stepstream=None, pytest=None, gpu_nodes=[["jax-cuda12-plugin"]]) == []
-    assert missing({}, numpy="1.26.4", jax=None) == ["jax>=0.7.2", "numpy>=2"]
+    assert missing({}, numpy="1.26.4", jax=None) == [JAX, "numpy>=2"]
+    assert [line[:6] for line in missing({}, jaxlib="0.10.2")] == ["jaxlib"]  # whose sums are wrong
     assert "jax[cuda12]" in missing({}, jax=None, gpu_nodes=[[]])
     assert "jax[cuda12]" not in missing({"workers": {"gpus": 0}}, jax=None, gpu_nodes=[[]])
     assert [line[:5] for line in missing({"env": "navix/Navix-Empty-5x5-v0"}, navix=None)] == ["navix"]
@@ -123,7 +127,7 @@ def test_only_what_the_cluster_lacks_is_installed():
         ("auto", {"gpu_nodes": [["jax", "jaxlib"]]}, ["jax[cuda12]"]),
         ("auto", {"gpu_nodes": [["jax_cuda13_plugin"], ["jax"]]}, ["jax[cuda13]"]),
         ("auto", {"gpu_nodes": [["jax-cuda13-plugin"]]}, []),  # The head needs none.
-        ("auto", {"gpu_nodes": [["jax-cuda12-plugin"]], "jax": "0.4.1"}, ["jax>=0.7.2", "jax[cuda12]"]),
+        ("auto", {"gpu_nodes": [["jax-cuda12-plugin"]], "jax": "0.4.1"}, [JAX, "jax[cuda12]"]),
         ("auto", {}, []),
         (1, {}, ["jax[cuda12]"]),  # For the nodes that an autoscaler is to add.
         (1, {"jax-cuda12-plugin": "0.7.2"}, []),

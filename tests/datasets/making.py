@@ -1,7 +1,6 @@
 """Makes datasets in this process, with the real unroll, writer and planner but no Ray."""
 
 import contextlib
-import copy
 import hashlib
 import threading
 from pathlib import Path
@@ -43,13 +42,9 @@ def unroll_of(job, worker):
     """Compiled once for each job. The worker's number is an argument of the compiled program."""
     from stepstream_workers.compiled.unroll import Unroll
 
-    if job.dealt_weights:  # then it is not
-        return Unroll(job, worker)
-    if repr(job) not in _unrolls:
-        _unrolls[repr(job)] = Unroll(job)
-        _unrolls[repr(job)].compile()
-    unroll = copy.copy(_unrolls[repr(job)])
-    unroll.worker, unroll._spare = worker, []
+    unroll = _unrolls[repr(job)] = Unroll(
+        job, worker, like=None if job.dealt_weights else _unrolls.get(repr(job))
+    )
     return unroll
 
 

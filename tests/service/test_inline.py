@@ -70,6 +70,7 @@ def learn(backend, rounds, folder):
     return taken
 
 
+@pytest.mark.slow
 def test_lock_step_gives_rays_steps_and_either_resumes_the_others_checkpoint(cluster, tmp_path):
     undisturbed = learn("inline", 9, tmp_path / "alone")
     mixed = [
@@ -286,6 +287,7 @@ def test_checkpoints_are_saved_by_the_clock_and_a_resume_may_have_other_workers(
         assert set(oracle.locate(batch.key)[0]) == {0, 1}
 
 
+@pytest.mark.slow
 def test_collect_writes_the_same_parts_on_both_backends(cluster, tmp_path):
     def parts(backend):
         settings = config(backend=backend, dataset={"part_steps": 96})
