@@ -259,6 +259,19 @@ def test_weights_on_the_device_outlive_their_donation_and_reach_all_who_ask(lag,
     assert stepstream.load_params(tmp_path) == probe.weights(7)
 
 
+def test_weights_on_the_device_may_hold_a_typed_key():
+    def make_policy(env, key):
+        def act(params, key, obs, state, ctx):
+            return jax.random.key_data(params["key"])[1].astype(np.int32), state, {}
+
+        return stepstream.Policy(act, {"key": jax.random.key(0)})
+
+    with stepstream.start(inline(policy={"id": make_policy})) as run:
+        run.publish({"key": jax.random.key(7)})
+        assert run._backend._service.weights._on_device and (run.sample(8).act == 7).all()
+        assert run.params()["key"].tolist() == [0, 7]
+
+
 def test_a_nan_in_weights_on_the_device_is_warned_of(caplog):
     with stepstream.start({"backend": "inline", "policy": mlp_policy, "workers": {"envs": 2}}) as run:
         weights = jax.device_put(run.params())

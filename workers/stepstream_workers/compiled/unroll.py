@@ -231,4 +231,4 @@ class Unroll(Source[Pending]):
 
 def _form(leaves: list[jax.Array], structure: object) -> object:
     """All that a compiled program fixes of an argument."""
-    return structure, [(leaf.shape, leaf.dtype, leaf.weak_type, leaf.sharding) for leaf in leaves]
+    return structure, [(jax.typeof(leaf), leaf.sharding) for leaf in leaves]
