@@ -379,7 +379,8 @@ class Run:
     ) -> Iterator[T]:
         check_timeout(timeout)
         waiting = functools.partial(self._explainer.waiting, timeout, what)
-        return Stream(lambda deadline: iter((get(deadline),)), waiting, on_close)
+        recall = self._backend.queue().recall if self.config.replay.mode == "queue" else lambda _: None
+        return Stream(lambda deadline: iter((get(deadline),)), waiting, on_close, recall)
 
 
 def _workers_of(shard: tuple[int, int] | None, count: int) -> range:

@@ -9,10 +9,11 @@ import traceback
 import jax
 import numpy as np
 import pytest
-from service_rig import config, output_of, python, wait_until
+from service_rig import config, output_of, python, slow_on_ray, wait_until
 
 import probe
 import stepstream
+from stepstream.client.prefetch import Stream
 from stepstream.replay.store.episodes import EpisodeLog
 
 ALONE = """
@@ -196,7 +197,7 @@ def test_a_learner_that_owes_a_publish_is_told_at_once_unless_another_thread_cou
         rollouts = run.rollouts(timeout=None)
         next(rollouts)
         with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="publish version 1"):
-            patch.setattr(threading, "active_count", lambda: 1)
+            patch.setattr(threading, "enumerate", lambda: [threading.main_thread()])
             next(rollouts)
         threading.Timer(0.1, run.publish, [probe.weights(1)]).start()
         assert (next(rollouts).transitions.policy_version == 1).all()
@@ -278,6 +279,79 @@ def test_a_nan_in_weights_on_the_device_is_warned_of(caplog):
         run.publish(weights | {"second": weights["second"] * np.nan})
         run.publish(weights)
     assert "have a NaN at second, in version 1" in caplog.text
+
+
+@slow_on_ray
+def test_workers_have_their_own_kwargs_and_leave_the_learners_model_alone(backend):
+    import gymnasium
+
+    class Drawing(gymnasium.Env):
+        observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
+
+        def __init__(self, generator):
+            self.generator = generator
+
+        def reset(self, seed=None, options=None):
+            return self.generator.random(1, np.float32), {}
+
+        def step(self, action):
+            return self.generator.random(1, np.float32), 0.0, False, False, {}
+
+    def make_policy(env, key):
+        def act(params, rng, obs, state, ctx):
+            model[:] = params["weight"]  # as load_state_dict does
+            return np.zeros(len(obs), np.int64), state, {}
+
+        return stepstream.HostPolicy(act, {"weight": np.zeros(1)})
+
+    model, generator = np.ones(1), np.random.default_rng(0)
+    env = {"id": Drawing, "kwargs": {"generator": generator}}
+    settings = {"backend": backend, "env": env, "policy": make_policy, "workers": {"envs": 1, "unroll": 4}}
+    with stepstream.start(settings, LOCK_STEP) as run:
+        obs = next(run.rollouts()).transitions.obs
+    assert (obs[:, 0] == obs[:, 1]).all()
+    assert (model[0], generator.random()) == (1, np.random.default_rng(0).random())
+
+
+@slow_on_ray
+def test_a_chunk_that_an_interrupt_keeps_from_the_learner_comes_again(backend, monkeypatch):
+    def interrupted(stream, deadline):
+        in_turn(stream, deadline)
+        raise KeyboardInterrupt
+
+    in_turn = Stream._in_turn
+    with stepstream.start(config(backend=backend, workers={"count": 1}, replay={"mode": "queue"})) as run:
+        steps = run.steps()
+        assert next(steps).seq == 0
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Stream, "_in_turn", interrupted)
+            next(steps)
+        assert [next(steps).seq, next(steps).seq] == [1, 2]
+
+
+def test_a_workers_error_still_leaves_a_checkpoint(tmp_path, monkeypatch):
+    with pytest.raises(stepstream.ServiceError, match="ZeroDivision"):  # noqa: SIM117
+        with stepstream.start(inline(), {"checkpoint": tmp_path}) as run:
+            run.sample(64)
+            monkeypatch.setattr(
+                type(run._backend._service.workers[0].producer.source), "fetch", lambda *_: 1 / 0
+            )
+            run.sample(64)
+    monkeypatch.undo()
+    with stepstream.start(inline(), {"checkpoint": tmp_path}, resume=True) as run:
+        assert run.stats().steps_stored == 64
+        probe.Oracle.of(run.config).check(run.sample(500))
+
+
+def test_by_default_only_the_weights_that_are_asked_about_are_scored():
+    with stepstream.start(inline(eval={"workers": 1, "envs": 4})) as run:
+        for version in range(1, 4):
+            run.publish(probe.weights(version))
+        assert [score.policy_version for score in run.evaluations()] == [3]
+        cyclic = {}
+        cyclic["version"] = cyclic
+        with pytest.raises(ValueError, match="contains itself"):
+            run.publish(cyclic)
 
 
 def test_every_version_that_is_due_is_scored():

@@ -13,7 +13,7 @@ import pytest
 
 from stepstream_proto.spaces import Discrete
 from stepstream_workers import compiler
-from stepstream_workers.building import source_of
+from stepstream_workers.building import guest_source_of, source_of
 from stepstream_workers.envs import Environment
 from stepstream_workers.loading.job import Job
 from stepstream_workers.policy import Policy
@@ -86,7 +86,7 @@ def test_a_processs_workers_share_one_trace_and_keep_their_own_steps(compiles):
     first = source_of(JOB)
     first.compile()
     traces = len(STEPS_CALLED)
-    second = source_of(JOB, 1, like=first)
+    second = guest_source_of(JOB, 1, first)
     shared = chunk_bytes(second), chunk_bytes(first)
     assert len(STEPS_CALLED) == traces == 2 and len(compiles) == 2
     assert shared == (chunk_bytes(source_of(JOB, 1)), chunk_bytes(source_of(JOB)))

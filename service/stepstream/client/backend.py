@@ -35,6 +35,9 @@ class Queue(Protocol):
     ) -> T:
         """`build` gets a chunk of each of `workers`, or one of any. If it raises, none is lost."""
 
+    def recall(self, deadline: Deadline) -> None:
+        """Takes back what the call with that deadline handed out, since it never reached the learner."""
+
 
 class RolloutReader(Protocol):
     """One iterator's rollouts."""

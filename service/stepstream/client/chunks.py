@@ -112,8 +112,9 @@ class QueueReader:
         self._name, self._serials = secrets.token_hex(8), itertools.count()
         self._holdings = [_Holdings() for _ in shards]
         self._order = list(range(len(shards)))
-        self._lock, self._reading = threading.Lock(), threading.Lock()
+        self._lock, self._reading = threading.Lock(), threading.RLock()
         self._acked_version = 0
+        self._handed_for: Deadline | None = None
 
     def next(
         self, build: Callable[[list[Chunk]], T], deadline: Deadline, *, workers: Sequence[int] | None = None
@@ -130,6 +131,7 @@ class QueueReader:
                     built = build(chunks)
                     if all(map(_is_whole, chunks)):
                         with self._lock:
+                            self._handed_for = deadline
                             for held in self._holdings:
                                 held.handed = [(chunk.worker, chunk.seq) for chunk in held.waiting]
                         return built
@@ -139,6 +141,11 @@ class QueueReader:
                 finally:
                     for held in self._holdings:
                         held.waiting = []
+
+    def recall(self, deadline: Deadline) -> None:
+        with self._lock:
+            for held in self._holdings if deadline is self._handed_for else ():
+                held.handed = []
 
     def peek(self, workers: Sequence[int], deadline: Deadline) -> list[Chunk]:
         """The chunks that `next` would get, unless another learner takes them first; [] if they are late."""

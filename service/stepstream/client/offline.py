@@ -52,7 +52,7 @@ class OfflineShare:
         self._member, self._spec = open_offline(config, spec), dataclasses.replace(spec, end_info=None)
         self._pools: dict[tuple[int | None, float | None], _Pool] = {}
         """A pool for each kind of row: by the length of a sequence, and the gamma of goals."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.stale_updates = 0
         self._owed = 0.0
         """The part of a row that batches too small for one have not had yet."""
@@ -135,7 +135,7 @@ class _Priorities:
         self.drawn_from, ids = load.places, load.buffer.keys[load.places].view(np.int64)[:, 0]
         order = np.argsort(ids)
         self._ids, self._places, self._tree = ids[order], load.places[order], SumTree(len(ids))
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._tree.leaves[: len(ids)] = last._tree.highest if last else 1
         self._tree.refresh_range(0, len(ids))
 

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Generic, TypeVar
 
 from stepstream.errors import ServiceStopped
@@ -109,7 +109,8 @@ class Fetcher(Generic[T]):
 class Stream(Generic[T]):
     """An endless iterator that threads may share. Unlike a generator, it survives a timeout or an interrupt.
 
-    `refill` gives its next items, and `waiting` the deadline for each wait.
+    `refill` gives its next items, and `waiting` the deadline for each wait. `recall` is given that
+    deadline if an interrupt, or anything else, keeps what `refill` gave from the learner.
     """
 
     def __init__(
@@ -117,9 +118,11 @@ class Stream(Generic[T]):
         refill: Callable[[Deadline], Iterator[T]],
         waiting: Callable[[], AbstractContextManager[Deadline]],
         on_close: Callable[[], None] = lambda: None,
+        recall: Callable[[Deadline], None] = lambda _: None,
     ) -> None:
-        self._refill, self._waiting = refill, waiting
-        self._line: collections.deque[Deadline] = collections.deque()
+        self._refill, self._waiting, self._recall = refill, waiting, recall
+        self._line: collections.deque[int] = collections.deque()
+        """The ids of the threads that wait. One that an interrupt left here takes up its place again."""
         self._line_moved = threading.Condition()
         self._items: Iterator[T] = iter(())
         self._finalizer = weakref.finalize(self, on_close)
@@ -130,31 +133,39 @@ class Stream(Generic[T]):
     def __next__(self) -> T:
         for item in self._items:
             return item
-        if self._finalizer.alive:
-            with self._waiting() as deadline, self._turn(deadline):
-                for item in self._items:  # another thread has refilled it meanwhile
-                    return item
-                items = self._refill(deadline)
-                first, self._items = next(items), items
-                return first
-        raise StopIteration
+        if not self._finalizer.alive:
+            raise StopIteration
+        deadline = None
+        try:
+            with self._waiting() as deadline:
+                return self._in_turn(deadline)
+        except BaseException:
+            if deadline is not None:
+                self._recall(deadline)
+            raise
 
     def close(self) -> None:
         """Stops drawing ahead, and ends the iteration. Dropping the iterator does as much."""
         self._items = iter(())
         self._finalizer()
 
-    @contextmanager
-    def _turn(self, deadline: Deadline) -> Iterator[None]:
+    def _in_turn(self, deadline: Deadline) -> T:
         """Lets threads in one by one, in the order they came. With a lock, a quick one keeps others out."""
-        self._line.append(deadline)
+        thread = threading.get_ident()
         try:
-            while self._line[0] is not deadline:
+            if thread not in list(self._line):
+                self._line.append(thread)
+            while self._line[0] != thread:
                 deadline.check()
                 with self._line_moved:
-                    self._line_moved.wait_for(lambda: self._line[0] is deadline, RETRY_S)
-            yield
+                    self._line_moved.wait_for(lambda: self._line[0] == thread, RETRY_S)
+            for item in self._items:  # another thread has refilled it meanwhile
+                return item
+            items = self._refill(deadline)
+            first, self._items = next(items), items
+            return first
         finally:
-            self._line.remove(deadline)
+            with suppress(ValueError):
+                self._line.remove(thread)
             with self._line_moved:
                 self._line_moved.notify_all()

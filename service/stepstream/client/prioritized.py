@@ -35,7 +35,8 @@ class PrioritizedSampler(Sampler):
         rings: Sequence[Ring] = (),
     ) -> None:
         super().__init__(config, layout, shards, node, rings)
-        self._asking = threading.Lock()  # calls take turns, so that updates keep their order
+        self._asking = threading.RLock()  # calls take turns, so that updates keep their order
+        self._is_asking = False
 
     def update(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         ids, priorities = _checked(keys, priorities)
@@ -53,7 +54,11 @@ class PrioritizedSampler(Sampler):
         self, requests: Mapping[RemoteBuffer, Request | None], deadline: Deadline
     ) -> dict[RemoteBuffer, Drawn | None]:
         with holding(self._asking, deadline, ANSWER_S):
-            answers = super()._ask(requests, deadline)
+            try:
+                self._is_asking = True
+                answers = super()._ask(requests, deadline)
+            finally:
+                self._is_asking = False
         highest = {shard: status.highest for shard in self._shards if (status := shard.status) is not None}
         for shard in self._shards:
             shard.highest_elsewhere = max(
@@ -69,7 +74,7 @@ class PrioritizedSampler(Sampler):
 
     def _is_out_of_date(self) -> bool:
         """Whether the shards' masses are old, or leave out priority updates that are not yet applied."""
-        has_updates = any(shard.n_updates for shard in self._shards) or self._asking.locked()
+        has_updates = any(shard.n_updates for shard in self._shards) or self._is_asking
         return has_updates or super()._is_out_of_date()
 
     def _weigh(self, block: Block, places: Array) -> None:

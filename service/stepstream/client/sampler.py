@@ -58,7 +58,7 @@ class Sampler:
             kind: BlockType(layout.spec, settings.length_of(kind)) for kind in settings.row_kinds
         }
         self._learner: tuple[int, int] | None = None
-        self._enrolling = threading.Lock()
+        self._enrolling = threading.RLock()
         self._silent: RemoteBuffer | None = None
         self.offline: OfflineShare | None = None
         if config.replay.offline.data is not None:
@@ -77,8 +77,9 @@ class Sampler:
 
     def randoms(self, stream: int, first: int, n: int, deadline: Deadline) -> Array:
         """f64[n, 2], for a stream's rows from the `first` on. They do not depend on how it is cut up."""
-        with holding(self._enrolling, deadline, ANSWER_S):
-            self._learner = self._learner or self._first_shard.until(deadline).enrol()
+        if self._learner is None:
+            with holding(self._enrolling, deadline, ANSWER_S):
+                self._learner = self._learner or self._first_shard.until(deadline).enrol()
         bits = np.random.PCG64(np.random.SeedSequence(self._seed, spawn_key=(*self._learner, stream)))
         return np.random.Generator(bits.advance(2 * first)).random((n, 2))
 

@@ -49,16 +49,13 @@ class EvalSettings(NamedTuple):
 
 
 class Producer:
-    """The source of worker `number`. Making it puts the code's own version 0 on `channels` that lack one.
+    """A worker's source. Making it puts the code's own version 0 on `channels` that lack one.
 
-    A checkpoint's version 0 wins over what the code makes today. `like` is another of the same job in this
-    process, whose compiled program it shares.
+    A checkpoint's version 0 wins over what the code makes today.
     """
 
-    def __init__(self, job: Job, number: int, channels: Channels, like: Producer | None = None) -> None:
-        from stepstream_workers.building import source_of  # loads JAX
-
-        self.source: Source[Any] = source_of(job, number, like=like.source if like else None)
+    def __init__(self, source: Source[Any], channels: Channels) -> None:
+        self.source = source
         self._channels = channels
         self.applied: dict[str, int] = {}
         """The version of each channel that the source has."""
@@ -69,7 +66,7 @@ class Producer:
             self.applied[channel] = 0 if np.array_equal(channels.blobs[channel].data, own) else UNPUBLISHED
         if self.applied[POLICY] == 0:
             encode_params(rules.weights, on_nan=self._nans.append)
-        if number == 0 and self.applied[ENV] < 0 and channels.version(ENV) == 0:
+        if source.worker == 0 and self.applied[ENV] < 0 and channels.version(ENV) == 0:
             log.warning(
                 "the checkpoint's environment params win over the code's; publish_env_params changes them"
             )

@@ -124,8 +124,11 @@ def spawn(work: Callable[[], object], name: str) -> threading.Thread:
 
 
 @contextlib.contextmanager
-def holding(lock: threading.Lock, deadline: Deadline, grace_s: float = 0) -> Iterator[None]:
-    """Holds the lock for the block. It waits no longer for it than the deadline allows."""
+def holding(lock: threading.RLock, deadline: Deadline, grace_s: float = 0) -> Iterator[None]:
+    """Holds the lock for the block. It waits no longer for it than the deadline allows.
+
+    An interrupt can leave the lock held. It is re-entrant so that its own thread can still go on.
+    """
     while not lock.acquire(timeout=RETRY_S):
         deadline.check(grace_s)
     try:

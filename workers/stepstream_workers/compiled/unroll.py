@@ -110,7 +110,8 @@ class Unroll(Source[Pending]):
         self._weights, self._env_params, self._params_key = jax.device_put(
             (weights, self.rules.env_params, params_key)
         )
-        self._weights_form = _form(*jax.tree.flatten(self._weights))
+        leaves, self._weights_structure = jax.tree.flatten(self._weights)
+        self._weights_forms = _forms(leaves)
         self._env_decoder = ParamsDecoder(self.rules.env_params, "the environment's params")
         if like and not self.assignment:  # whose blocks are compiled in, and differ from worker to worker
             self._compiled: _Executables = like._compiled
@@ -169,10 +170,13 @@ class Unroll(Source[Pending]):
 
         None unless they are JAX arrays on its device, in just the form that the program takes.
         """
-        leaves, structure = jax.tree.flatten(weights)
+        try:
+            leaves = self._weights_structure.flatten_up_to(weights)  # type: ignore[attr-defined]
+        except ValueError:
+            return None
         if not all(isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return None
-        return self._copy(weights) if _form(leaves, structure) == self._weights_form else None
+        return self._copy(weights) if _forms(leaves) == self._weights_forms else None
 
     def use_weights(self, weights: Params, version: int) -> None:
         """Like `set_weights`, for what `copy_weights` gave. `dispatch` does not wait for their values."""
@@ -229,6 +233,6 @@ class Unroll(Source[Pending]):
         return Inputs(self._weights, self._env_params, keys, self._params_key, firsts[0, ...], firsts[1, ...])
 
 
-def _form(leaves: list[jax.Array], structure: object) -> object:
-    """All that a compiled program fixes of an argument."""
-    return structure, [(jax.typeof(leaf), leaf.sharding) for leaf in leaves]
+def _forms(leaves: list[jax.Array]) -> list[object]:
+    """All that a compiled program fixes of its arguments."""
+    return [(jax.typeof(leaf), leaf.sharding) for leaf in leaves]

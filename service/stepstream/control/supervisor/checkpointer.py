@@ -53,7 +53,7 @@ class Checkpointer:
     ) -> None:
         self._plan, self._coordinator, self._shards = plan, coordinator, shards
         self._keep, self._channels, self._silent = keep, channels, silent
-        self._store, self._saving = Checkpoints(plan.checkpoint_dir or ""), threading.Lock()
+        self._store, self._saving = Checkpoints(plan.checkpoint_dir or ""), threading.RLock()
         self.newest = self._last_tried = plan.resumed.number
         self.saved_at = time.monotonic()
         """When the newest was saved, or else when the service started."""

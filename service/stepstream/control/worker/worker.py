@@ -143,12 +143,12 @@ class Worker:
 
             shared_store(setup.dataset, setup.number)  # so that a wrong folder is refused before any work
         self._device = device.prepare(setup.gpus, device.cpu_threads(setup.threads_among))
-        import stepstream_workers.building  # noqa: F401 (loads JAX while the job is on its way)
+        from stepstream_workers.building import source_of  # loads JAX while the job is on its way
 
         self._has_job.wait()
         job = unpack_job(self._channels.blobs[JOB].data.data)
         job = setup.evaluation.job(job) if setup.evaluation else job
-        self._producer = producer = Producer(job, setup.number, self._channels)
+        self._producer = producer = Producer(source_of(job, setup.number), self._channels)
         if setup.evaluation:
             self._evaluate(producer, setup.evaluation)
         with self._open_sink(producer) as sink:

@@ -129,7 +129,7 @@ class InlineBackend:
     def evaluations(self, deadline: Deadline) -> list[Evaluation]:
         with self._service.changed:
             self.check()
-            self._service.catch_up()
+            self._service.score_if_due()
             found = list(self._service.scores)
             self._service.scores.clear()
         return found
@@ -194,15 +194,13 @@ class InlineBackend:
                 ):  # what the service has ended with
                     self._batches.close()
             with service.changed:
-                is_sound = service.error is None
                 service.error = service.error or ServiceStopped("this Run is closed")
                 service.changed.notify_all()
                 if acknowledge:
                     self._queue.acknowledge()
-                try:
-                    if is_sound:
-                        service.weights.encoded()  # which warns of a NaN in the last ones
-                    if is_sound and self.plan.checkpoint_dir:
+                try:  # also after a worker's error, which leaves the shards whole
+                    service.weights.encoded()  # which warns of a NaN in the last ones
+                    if self.plan.checkpoint_dir:
                         service.save()
                 except ServiceError as error:
                     log.warning("no last checkpoint was saved: %s", error)

@@ -18,6 +18,7 @@ from stepstream.datasets.write.provenance import built_by
 from stepstream.datasets.write.resuming import check_built
 from stepstream.datasets.write.worker_side import collecting_sink
 from stepstream.runtime.inline.workers import device_kind, failure, warn_of_nan
+from stepstream_workers.building import guest_source_of
 from stepstream_workers.loading.job import Job
 from stepstream_workers.loop import Clock, Loop
 
@@ -47,10 +48,10 @@ class InlineCrew:
 
     def _build(self, worker: int) -> Producer:
         if self._producer is None or self._producer.source.worker != worker:
-            last = self._producer
+            last = self._producer.source if self._producer else None
             self.close()
             try:
-                self._producer = Producer(self._job, worker, Channels(), last)
+                self._producer = Producer(guest_source_of(self._job, worker, last), Channels())
                 self._producer.source.compile()
             except Exception as error:
                 raise failure(error, worker) from None

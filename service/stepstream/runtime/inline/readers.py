@@ -93,6 +93,7 @@ class InlineQueue:
         self._service = service
         self._shards = cast(list[QueueShard], service.shards)
         self._handed: list[Chunk] = []
+        self._handed_for: Deadline | None = None
 
     def next(
         self, build: Callable[[list[Chunk]], T], deadline: Deadline, *, workers: Sequence[int] | None = None
@@ -105,8 +106,12 @@ class InlineQueue:
                 deadline.check()
                 self.acknowledge()  # what another thread took meanwhile
             built = build(chunks)
-            self._handed = chunks
+            self._handed_for, self._handed = deadline, chunks
             return built
+
+    def recall(self, deadline: Deadline) -> None:
+        if deadline is self._handed_for:
+            self._handed = []
 
     def acknowledge(self) -> None:
         for chunk in self._handed:

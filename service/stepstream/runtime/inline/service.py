@@ -32,6 +32,7 @@ from stepstream.runtime.inline.workers import InlineWorker, device_kind, failure
 from stepstream.support.waiting import Deadline, Expired
 from stepstream_proto.codec import Array
 from stepstream_proto.records import Evaluation
+from stepstream_workers.building import guest_source_of
 from stepstream_workers.loading.job import Job
 from stepstream_workers.loop import Clock
 
@@ -78,7 +79,7 @@ class InlineService:
             self.shards.append(restored(plan, functools.partial(kind, settings, None, plan.shards)))
 
         def build(job: Job, number: int, like: Producer | None = None) -> Producer:
-            producer = Producer(job, number, store, like)
+            producer = Producer(guest_source_of(job, number, like.source if like else None), store)
             opened.callback(producer.source.close)
             return producer
 
@@ -143,13 +144,17 @@ class InlineService:
             for worker in self.workers:
                 if not (isinstance(worker.shard, QueueShard) and worker.shard.stored(worker.number)):
                     self.step(worker)
+        if "every" in self._config.eval.model_fields_set:  # the default would cost a score at each publish
+            self.score_if_due()
+
+    def score_if_due(self) -> None:
         last = self._scored[1].policy_version if self._scored else -1
         if self._plan.evaluators and self._eval.is_due(self.weights.version, last):
             self.score()
 
     def wait_for_learner(self, deadline: Deadline) -> None:
         """Waits a moment, since no worker may step until the learner does something on another thread."""
-        if threading.active_count() == 1:
+        if sum(not each.name.startswith("stepstream") for each in threading.enumerate()) == 1:
             raise Expired(f"nothing can bring {deadline.what}")
         self.changed.wait(deadline.slice())
         self.check()

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from stepstream.support.waiting import spawn
 
-_RAYS_MARKER = re.compile(r":(job_id|actor_name|task_name):")
+_NOISE = re.compile(r":(job_id|actor_name|task_name):|.*Target machine feature \+prefer-no-")
+"""Ray's own markers, and XLA's false alarm as it loads a program on a CPU with AVX-512."""
 
 
 class ActorOutput:
@@ -44,7 +45,7 @@ class ActorOutput:
             file.seek(start if start < size else 0)  # Ray rotates a long log.
             while (line := file.readline()) and (is_last or line.endswith(b"\n")):
                 self._shown[path] = file.tell()
-                if not _RAYS_MARKER.match(text := line.decode(errors="replace").rstrip("\n")):
+                if not _NOISE.match(text := line.decode(errors="replace").rstrip("\n")):
                     stream = sys.stderr if path.suffix == ".err" else sys.stdout
                     print(f"(pid={path.stem.rpartition('-')[2]}) {text}", file=stream, flush=True)
                 if file.tell() >= size:  # Or an actor that never stops printing would hold up the others.
