@@ -98,12 +98,27 @@ def test_a_factory_cannot_reseed_the_learners_generator():
     np.testing.assert_equal(np.random.get_state(), before)
 
 
-def test_one_changed_element_of_a_large_constant_is_another_program(compiles):
-    for value in (1, 2):
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize(
+    "within",
+    [
+        lambda f: f,
+        jax.jit,
+        lambda f: lambda i: jax.lax.cond(i > 0, jax.jit(f), abs, i),
+        lambda f: lambda i: jax.lax.fori_loop(0, i // i, lambda _, i: jax.jit(f)(i), i),
+    ],
+    ids=["plain", "jit", "cond", "while"],
+)
+def test_one_changed_element_of_a_large_constant_is_another_program(compiles, kind, within):
+    def look_up(value):
         table = np.arange(100_000, dtype=np.int32)
         table[54_321] = value
-        look_up = compiler.compiled(lambda i, table=table: jnp.asarray(table)[i], np.int32(0))
-        assert look_up(np.int32(54_321)) == value
+        table = kind(table)
+        return compiler.compiled(within(lambda i: jnp.asarray(table)[i]), np.int32(0))(np.int32(54_321))
+
+    assert [look_up(1), look_up(2)] == [1, 2]
+    compiles.clear()
+    assert look_up(1) == 1 and not compiles
 
 
 def test_a_program_calls_its_own_callback(compiles):

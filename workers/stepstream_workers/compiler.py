@@ -1,8 +1,8 @@
 """Compiles a worker's programs: XLA's options for a GPU, and a cache that spares a second start the compile.
 
-An entry's name is a hash of the lowered program, so a changed function, closure or global never finds an old
-one. Where JAX's own cache is on, as in a worker's process, that does the same and covers more. But it can be
-turned on only for a whole process, which is not ours to do in a learner's.
+An entry's name is a hash of the lowered program and its constants, so a changed function, closure or global
+never finds an old one. Where JAX's own cache is on, as in a worker's process, that does the same and covers
+more. But it can be turned on only for a whole process, which is not ours to do in a learner's.
 """
 
 from __future__ import annotations
@@ -23,10 +23,12 @@ import jax
 import jaxlib.version
 import numpy as np
 from jax.experimental import serialize_executable
+from jax.extend.core import Literal
 
 from stepstream_proto.files import write_atomically
 from stepstream_proto.tree import Tree
 from stepstream_workers import device
+from stepstream_workers.leaves import is_key
 from stepstream_workers.loading.job import JAX_SETTINGS
 
 Options = dict[str, str | bool]
@@ -58,9 +60,9 @@ def compiled(
 
     @functools.cache
     def executable() -> Callable[..., Result]:
-        lowered = jax.jit(function, donate_argnums=donate, keep_unused=True).lower(*arguments)
+        traced = jax.jit(function, donate_argnums=donate, keep_unused=True).trace(*arguments)
         on_cpu = jax.default_backend() == "cpu"
-        return _load_or_compile(lowered, {} if on_cpu else gpu_options(repeatable=repeatable))
+        return _load_or_compile(traced, {} if on_cpu else gpu_options(repeatable=repeatable))
 
     def call(*values: Tree) -> Result:
         return function(*jax.device_put(values)) if _setting("jax_disable_jit") else executable()(*values)
@@ -80,8 +82,9 @@ def gpu_options(*, repeatable: bool) -> Options:
     return {name: value for name, value in options.items() if name not in chosen}
 
 
-def _load_or_compile(lowered: jax.stages.Lowered, options: Options) -> jax.stages.Compiled:
-    if (entry := _cache_entry(lowered, options)) is None:
+def _load_or_compile(traced: jax.stages.Traced, options: Options) -> jax.stages.Compiled:
+    lowered: jax.stages.Lowered = traced.lower()
+    if (entry := _cache_entry(lowered, traced.jaxpr, options)) is None:
         return lowered.compile(options)
     with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError, jax.errors.JaxRuntimeError):
         stored, target = entry.read_bytes(), _device()
@@ -98,7 +101,7 @@ def _load_or_compile(lowered: jax.stages.Lowered, options: Options) -> jax.stage
     return executable
 
 
-def _cache_entry(lowered: jax.stages.Lowered, options: Options) -> Path | None:
+def _cache_entry(lowered: jax.stages.Lowered, jaxpr: object, options: Options) -> Path | None:
     """The program's file, or None if it is not to be kept in one."""
     if _setting("jax_compilation_cache_dir") or not _setting("jax_enable_compilation_cache"):
         return None
@@ -108,7 +111,21 @@ def _cache_entry(lowered: jax.stages.Lowered, options: Options) -> Path | None:
     software = jax.__version__, jaxlib.version.__version__, target.client.platform_version
     hardware = target.id, target.device_kind, np.show_config(mode="dicts").get("SIMD Extensions")
     settings = options, os.environ.get("XLA_FLAGS"), [_setting(name) for name in JAX_SETTINGS]
-    return folder / f"{hashlib.sha256(f'{software}{hardware}{settings}{text}'.encode()).hexdigest()}-cache"
+    name = hashlib.sha256(f"{software}{hardware}{settings}{text}".encode())
+    if "jax.const" in text:  # a newer JAX keeps large constants out of the text, but in the stored program
+        for constant in _constants(jaxpr):
+            name.update(np.asarray(jax.random.key_data(constant) if is_key(constant) else constant).tobytes())
+    return folder / f"{name.hexdigest()}-cache"
+
+
+def _constants(part: object) -> Iterator[jax.Array]:
+    """The arrays that a jaxpr closes over or has as literals, and those of the jaxprs within it."""
+    yield from getattr(part, "consts", ())
+    for equation in getattr(part, "eqns", ()):
+        yield from (value.val for value in equation.invars if isinstance(value, Literal))
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple | list) else [value]:
+                yield from _constants(inner)
 
 
 @contextlib.contextmanager
