@@ -19,6 +19,7 @@ def quick_run(module, folder, *arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_quick_run_saves_the_rows_that_were_picked(tmp_path):
     picked = ["alone.S", "stored.S.of-alone", "bytes.S", "sampled.S.prioritized", "weights.delay"]
     report, printed = quick_run("benchmarks", tmp_path, "--only", *picked)
@@ -35,6 +36,7 @@ def test_a_quick_run_saves_the_rows_that_were_picked(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_quick_run_of_the_sampling_benchmark_measures_each_kind_of_row(tmp_path):
     picked = ["catch.ray.1-of-socket", "prioritized.collecting-of-idle", "wide.memory"]
     rows = quick_run("benchmarks.sampling", tmp_path, "--only", *picked)[0]["rows"]
@@ -42,6 +44,7 @@ def test_a_quick_run_of_the_sampling_benchmark_measures_each_kind_of_row(tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_quick_run_of_the_data_benchmark_reads_and_draws_goals(tmp_path):
     picked = ["first", "goals.dataset.short"]
     rows = quick_run("benchmarks.data", tmp_path, "--only", *picked)[0]["rows"]

@@ -235,6 +235,7 @@ def test_a_scrape_has_every_statistic_and_all_that_the_grafana_board_draws(nodes
     assert values["agent_return/0"] != values["agent_return/1"]
 
 
+@pytest.mark.long
 def test_a_second_service_shares_the_cluster_but_not_the_name(nodes, job, learner):
     other = plain_job(nodes, "-m", "stepstream", "serve", "run.json", "--set=name=other", *SMALL)
     code, output = finish(submit(nodes, "--no-wait"))
@@ -258,6 +259,7 @@ def test_a_refusal_on_the_head_reaches_the_laptop(nodes, learner):
     assert f"runs {NAME!r}" in operate(nodes, "status", "--timeout=0", "absent", code=1)
 
 
+@pytest.mark.long
 def test_a_job_that_waits_for_gpus_holds_its_name_until_it_is_stopped(nodes, learner):
     def waiting(gpus):
         options = "--no-wait", "--set=name=waits", f"--learner-gpus={gpus}"
@@ -279,6 +281,7 @@ def test_a_job_that_waits_for_gpus_holds_its_name_until_it_is_stopped(nodes, lea
     finish(hog)
 
 
+@pytest.mark.long
 def test_either_stop_frees_the_name_and_every_gpu(nodes, job, learner):
     assert len(live_actors(nodes)) >= 6
     assert finish(ray_job(nodes, "stop", job))[0] == 0

@@ -25,6 +25,7 @@ def test_a_host_policy_acts_with_what_pytorch_learns(tmp_path):
     assert "UserWarning" not in done.stderr
 
 
+@pytest.mark.long
 def test_atari_takes_its_updates_and_scores_whole_games(tmp_path):
     curve, _ = learn(tmp_path, [EXAMPLES / "atari.py"], "--updates", "25", "--score-every", "25", status=1)
     assert [row["updates"] for row in curve] == [0, 25]

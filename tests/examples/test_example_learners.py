@@ -39,6 +39,7 @@ def learn(folder, script, *args, status=0, complaint="Traceback"):
     ("name", "untrained", "target"),
     [("apex", 0.5, 0.95), ("recurrent", 200, 300)],
 )
+@pytest.mark.long
 def test_learns_from_a_buffer(tmp_path, name, untrained, target):
     curve, _ = learn(tmp_path, [EXAMPLES / f"{name}.py"])
     assert curve[0]["return"] < untrained
@@ -51,6 +52,7 @@ def test_dqn_learns_and_an_offline_learner_then_does_from_its_recording(tmp_path
         assert curve[0]["return"] < 200 < 475 <= curve[-1]["return"]
 
 
+@pytest.mark.long
 def test_her_reaches_goals_that_the_same_learner_misses_without_it(tmp_path):
     curve, _ = learn(tmp_path, [EXAMPLES / "her.py"])
     assert curve[0]["return"] == 0 and curve[-1]["return"] >= 0.95
@@ -68,6 +70,7 @@ def test_sac_learns_within_twenty_thousand_steps(tmp_path):
     assert curve[-1]["steps"] <= 20_000
 
 
+@pytest.mark.long
 def test_apex_falls_short_with_one_frame(tmp_path):
     curve, _ = learn(tmp_path, [EXAMPLES / "apex.py"], "--n-frames", "1", "--updates", "500", status=1)
     assert curve[-1]["updates"] >= 500
@@ -111,6 +114,7 @@ def kill_after(folder, command, n_scores):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("gymnax"), reason="needs the gymnax extra")
+@pytest.mark.long
 def test_breakout_killed_and_resumed_ends_as_if_left_alone(tmp_path):
     script = [EXAMPLES / "breakout.py", "--steps", "200000"]
     curve, alone = learn(tmp_path, script, status=1)

@@ -21,6 +21,7 @@ def printed(cell):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_notebooks_pilot_learns_to_land(tmp_path):
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     *_, landing = (cell for cell in notebook.cells if cell.cell_type == "code")

@@ -94,6 +94,7 @@ def test_a_frozen_shard_is_replaced_and_a_uniform_learner_is_told_meanwhile(clus
 
 
 @pytest.mark.parametrize("replay", [QUEUE, BUFFER], ids=["queue", "buffer"])
+@pytest.mark.long
 def test_close_does_not_wait_for_a_frozen_shard(cluster, replay, tmp_path, caplog):
     saved = {"dir": str(tmp_path)} if replay is BUFFER else {}
     with stepstream.start(config(workers=ONE, replay=replay, checkpoint=saved)) as run:
@@ -194,6 +195,7 @@ with stepstream.start(config(workers={"count": 1, "gpus": 1}, replay=QUEUE), add
 
 
 @pytest.mark.skipif(not can_make_nodes(), reason="needs the right to make network namespaces, and iproute2")
+@pytest.mark.long
 def test_a_node_lost_for_good_is_counted_though_its_worker_cannot_return():
     with chaos.nodes_with_stepstream(gpus=[1]) as nodes:
         node, path = nodes.nodes[0], f"{chaos.ROOT}/tests:{chaos.ROOT}/tests/service"

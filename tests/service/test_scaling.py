@@ -111,7 +111,8 @@ def test_a_buffer_follows_its_workers_and_records_them_all(cluster, tmp_path):
         run.scale(workers=3)
         wait_until(lambda: workers_in(run, next(batches)) == {0, 1, 2})
         run.scale(workers=2)
-        wait_until(lambda: workers_in(run, next(batches)) and run.stats().size == 8 * CHUNK)
+        # Replay may be full while the retired worker's chunks still stand in for another's.
+        wait_until(lambda: workers_in(run, run.sample(1024)) == {0, 1} and run.stats().size == 8 * CHUNK)
         assert workers_in(run, run.sample(256)) == {0, 1}
         stats = run.stats()
         assert (stats.capacity, stats.steps_lost, stats.workers_wanted) == (8 * CHUNK, 0, 2)
