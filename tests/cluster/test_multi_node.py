@@ -281,7 +281,6 @@ def test_a_job_that_waits_for_gpus_holds_its_name_until_it_is_stopped(nodes, lea
     finish(hog)
 
 
-@pytest.mark.long
 def test_either_stop_frees_the_name_and_every_gpu(nodes, job, learner):
     assert len(live_actors(nodes)) >= 6
     assert finish(ray_job(nodes, "stop", job))[0] == 0
@@ -295,6 +294,7 @@ def test_either_stop_frees_the_name_and_every_gpu(nodes, job, learner):
     wait_until(lambda: not live_actors(nodes), "the actors to end")
 
 
+@pytest.mark.long
 def test_a_job_with_its_learner_is_operated_from_the_laptop_and_resumes(nodes):
     def found(line):
         return json.loads(line.partition("train: ")[2])

@@ -8,6 +8,7 @@ from test_example_learners import EXAMPLES, learn
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_the_dqn_script_learns_acrobot_from_a_config(tmp_path):
     script = [EXAMPLES / "dqn.py", "--config", EXAMPLES / "acrobot.yaml"]
     curve, _ = learn(tmp_path, script, "--target", "-200", "--updates", "15000", "--score-every", "5000")

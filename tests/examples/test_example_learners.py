@@ -62,6 +62,7 @@ def test_her_reaches_goals_that_the_same_learner_misses_without_it(tmp_path):
     assert max(row["return"] for row in without) < 0.05
 
 
+@pytest.mark.long
 def test_sac_learns_within_twenty_thousand_steps(tmp_path):
     curve, _ = learn(tmp_path, [EXAMPLES / "sac.py"])
     assert curve[0]["return"] < -800
@@ -131,6 +132,7 @@ def test_breakout_killed_and_resumed_ends_as_if_left_alone(tmp_path):
     assert checksums[0] == checksums[1]
 
 
+@pytest.mark.long
 def test_two_ranks_teach_one_model_from_lanes_of_their_own(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "600")  # for a busy machine
     # Ray Train prints tracebacks of its own, for a missing dashboard and for calls that it tries again.

@@ -27,7 +27,7 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", ["publish-first", "save-first"])
+@pytest.mark.parametrize("order", ["publish-first", pytest.param("save-first", marks=pytest.mark.long)])
 def test_ppo_that_is_killed_and_interrupted_at_random_ends_with_the_same_weights(
     undisturbed, tmp_path, order
 ):
