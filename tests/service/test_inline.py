@@ -120,6 +120,19 @@ def test_workers_step_only_for_a_learner_and_keep_to_the_ratio(ratio, stored):
         assert run.config.replay.samples_per_insert == ratio
 
 
+@pytest.mark.parametrize(("publishes", "versions"), [(1, [0, 1, 1, 2, 3]), (2, [0, 2, 4, 6, 8])])
+def test_a_buffers_worker_runs_ahead_only_by_one_version(publishes, versions):
+    with stepstream.start(inline(workers={"count": 1})) as run:
+        for _ in versions:
+            run.sample(32)
+            for _ in range(publishes):
+                run.publish(probe.weights(run.stats().policy_version + 1))
+        chunks = list(itertools.islice(run.steps(), 5))
+    for chunk in chunks:
+        probe.Oracle.of(run.config).check(chunk)
+    assert [chunk.policy_version for chunk in chunks] == versions
+
+
 def test_a_second_start_compiles_nothing_and_a_changed_policy_is_not_stale(tmp_path, monkeypatch, caplog):
     def first_action(action):
         policy = {

@@ -10,7 +10,7 @@ from stepstream.replay.delivery.buffer import BufferShard
 from stepstream.replay.delivery.queue import QueueShard
 from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
 from stepstream.replay.store.episodes import EpisodeCursor
-from stepstream.runtime.inline.service import InlineService
+from stepstream.runtime.inline.service import InlineService, in_turn
 from stepstream.runtime.inline.workers import InlineWorker, Uninterrupted
 from stepstream.support.waiting import Deadline
 from stepstream_proto.chunk import Chunk
@@ -31,6 +31,8 @@ class ShardPeer:
         self._shard = cast(BufferShard, service.shards[index])  # a queue's is asked only for its episodes
         self._workers = service.workers[index :: len(service.shards)]
         self._deadline = Deadline(None, "")
+        self._stepped_at = service.weights.version
+        """The weights' version when a draw last made a worker step."""
 
     def send(
         self, method: str, args: Sequence[object], kwargs: Mapping[str, object], deadline: Deadline | None
@@ -56,12 +58,22 @@ class ShardPeer:
             self._service.wait_for_learner(self._deadline)
 
     def charge(self, steps: int, wait_s: float) -> tuple[bool, ShardStatus]:
-        """Workers that the policy lag holds back hold up no sampling, as on Ray."""
-        if self._shard.settings.max_policy_lag == 0:
-            self._service.catch_up()
-        deadline = self._deadline
-        while not self._shard.charge(steps) and self._service.step_one(self._workers):
+        """Workers that the policy lag holds back hold up no sampling, as on Ray.
+
+        A learner that needs a chunk for each version has the next put on the device ahead of its update. Its
+        next draw then overlaps that update, and its steps are one version older.
+        """
+        service, deadline, has_stepped = self._service, self._deadline, False
+        is_lock_step = self._shard.settings.max_policy_lag == 0
+        if is_lock_step:
+            service.catch_up()
+        while not self._shard.charge(steps) and service.step_one(self._workers):
+            has_stepped = True
             deadline.check()
+        if has_stepped:
+            if service.weights.version == self._stepped_at + 1 and not is_lock_step:
+                service.begin(in_turn(self._workers)[0])
+            self._stepped_at = service.weights.version
         return True, self._shard.status()
 
     def draw(self, request: Request | None, feedback: Feedback) -> Drawn:

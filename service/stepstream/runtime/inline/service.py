@@ -44,6 +44,12 @@ _KEPT_SCORES = 4096
 log = logging.getLogger("stepstream")
 
 
+def in_turn(workers: Sequence[InlineWorker]) -> list[InlineWorker]:
+    """The workers, from the one whose turn it is. That depends only on how far they have come."""
+    turn = sum(worker.shard.next_seqs[worker.number] for worker in workers) % len(workers)
+    return [*workers[turn:], *workers[:turn]]
+
+
 class InlineService:
     """All that a service holds. Hold `changed` to use it; `opened` closes it.
 
@@ -132,8 +138,7 @@ class InlineService:
 
     def step_one(self, workers: Sequence[InlineWorker]) -> bool:
         """Has the next in turn of these workers, that may, make a chunk. Returns whether one did."""
-        turn = sum(worker.shard.next_seqs[worker.number] for worker in workers) % len(workers)
-        return any(map(self.step, [*workers[turn:], *workers[:turn]]))
+        return any(map(self.step, in_turn(workers)))
 
     def catch_up(self) -> None:
         """Does what workers on Ray would have done by now, under weights that are about to be replaced.
