@@ -63,7 +63,8 @@ def last_info_specs(spec: Spec) -> Tree:
 
 def concatenate(infos: Sequence[Tree], counts: Sequence[int]) -> Tree:
     """Several `info`s as one. Each has that count of rows; where it lacks an entry, they are `blank`."""
-    first = next((info for info in infos if info is not None), None)
+    given = [(not count, info) for info, count in zip(infos, counts, strict=True) if info is not None]
+    first = min(given, key=lambda each: each[0], default=(True, None))[1]  # one with rows decides the shape
     if isinstance(first, dict):
         dicts = [info if isinstance(info, dict) else {} for info in infos]
         names = dict.fromkeys(name for info in dicts for name in info)

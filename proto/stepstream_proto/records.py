@@ -205,8 +205,9 @@ class Rollout(NamedTuple):
 class Episodes(NamedTuple):
     """Finished episodes, one entry each.
 
-    They have the environment's own score. Where the learner gets an Atari game life by life, or rewards that
-    `reward_clipping`, `ClipReward` or `NormalizeReward` has changed, an entry is the whole game, unchanged.
+    A host environment is scored at its innermost `RecordEpisodeStatistics`, `Monitor`, `ClipReward` or
+    `NormalizeReward`: an entry is a whole game as that wrapper gets it, whatever the learner gets. Without
+    one, wrappers are part of the task. An `ale/` game's entry is always whole and unclipped.
 
     Example:
         ```python
@@ -228,7 +229,8 @@ class Episodes(NamedTuple):
     info: Tree = None
     """Leaves `[episodes, ...]`: the environment's `info` at each one's last step.
 
-    A host environment may give an entry in only some episodes. In the others it is NaN, or False for a bool.
+    A host environment may give an entry in only some episodes. In the others it is NaN; or False for a bool,
+    and 0 for a NumPy integer.
     """
 
 
@@ -236,7 +238,8 @@ class Episodes(NamedTuple):
 class Evaluation(NamedTuple):
     """One episode from each evaluation lane, all under one version of the weights.
 
-    The returns, lengths and `info` have the same meaning as in `Episodes`.
+    The returns, lengths and `info` have the same meaning as in `Episodes`. An episode that reaches
+    `eval.max_steps` is cut there, with a warning, and has its return so far.
     """
 
     policy_version: int

@@ -1,4 +1,4 @@
-"""A recording holds each chunk that replay was sent, through deaths, losses and resumes. No Ray is used."""
+"""A recording holds each chunk that replay was sent, through deaths, losses and resumes."""
 
 import contextlib
 import itertools
@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from making import PLAIN, counting_episodes, files, joined, keys
+from making import PLAIN, counting_episodes, files, flip_byte, joined, keys
 
+import probe
 from goals import check_goals
 from probe import assert_same
 from probe_chunks import Chunks
@@ -76,8 +77,11 @@ class Service:
             recording.join(Store(self.folder), setup, Built(self.chunks.spec.to_data(), "", "", {}, "cpu"), 1)
             yield self
 
-    def work(self, seq, n, *, fresh=False, unsent=0, clock=None):
-        """A process that makes `n` chunks and dies. Replay does not get the last `unsent`."""
+    def work(self, seq, n, *, fresh=False, unsent=0, clock=None, versions=None):
+        """A process that makes `n` chunks and dies. Replay does not get the last `unsent`.
+
+        `versions` gives each chunk's weights, in place of the process's own.
+        """
         version, state = (
             next(self.versions),
             None if fresh or not seq else self.chunks.make(0, seq - 1).resume,
@@ -90,7 +94,7 @@ class Service:
         with contextlib.closing(sink):
             next(sink.starts())
             for each in range(seq, seq + n):
-                sink.send(self.chunks.make(0, each, version))
+                sink.send(self.chunks.make(0, each, versions[each - seq] if versions else version))
         return seq + n - unsent
 
     def journals(self):
@@ -233,6 +237,78 @@ def test_a_service_that_goes_back_to_a_checkpoint_adds_to_what_was_recorded(tmp_
     assert len(set(keys(sequences))) == 4 * (18 + 15)
     table = pq.read_table(tmp_path).to_pandas()
     assert not set(table.episode[table.t < 56]) & set(table.episode[table.t >= 56])
+
+
+@pytest.mark.parametrize("group_bytes", [1, 1 << 20], ids=["groups within a chunk", "chunks within a group"])
+def test_chunks_that_are_made_again_alike_are_passed_over(tmp_path, monkeypatch, group_bytes):
+    monkeypatch.setattr("stepstream.datasets.format.parts.GROUP_BYTES", group_bytes)
+    service = Service(tmp_path)
+    for seq, n in (0, 7), (2, 3), (4, 3), (1, 8):
+        with service.running(resume=True):
+            service.work(seq, n, versions=[0] * n)
+    data = open_dataset(tmp_path)
+    data.verify()
+    assert not any(part.gap for part in data.manifest.parts)
+    check_readers(data, service.chunks.oracle, [range(9)])
+
+
+def test_a_resume_is_compared_with_what_each_earlier_one_recorded(tmp_path, caplog):
+    service = Service(tmp_path)
+    lives = [
+        (0, [0] * 8, [0] * 8),
+        (2, [0, 1, 1], [1, 1]),
+        (2, [0, 1, 1, 1], [1]),  # as the second, and further
+        (2, [0, 0, 0, 0, 0], []),  # as the first
+        (7, [0, 2], [2]),  # beyond the recording's last stretch
+        (3, [1, 3], [3]),
+    ]
+    expected = []
+    for seq, versions, new in lives:
+        with service.running(resume=True):
+            service.work(seq, len(versions), versions=versions)
+        expected += enumerate(new, seq + len(versions) - len(new))
+    data = open_dataset(tmp_path)
+    data.verify()
+    for batch, (seq, version) in zip(data.steps(), expected, strict=True):
+        service.chunks.oracle.check(batch._replace(seq=seq))
+        assert batch.policy_version == version
+    assert [part.gap.lost for part in data.manifest.parts if part.gap] == [0, 0, 0]
+    assert "lacks" not in caplog.text
+
+
+def test_chunks_whose_part_is_damaged_are_recorded_again(tmp_path):
+    with Service(tmp_path).running() as service:
+        service.work(0, 3)
+    flip_byte(tmp_path / "part-00000-0000000000.parquet", 4)
+    with service.running(resume=True):
+        service.work(1, 2, versions=[0, 0])
+    assert [part.chunks for part in open_dataset(tmp_path).manifest.parts] == [3, 2]
+
+
+@pytest.mark.parametrize("mode", ["queue", "buffer"])
+def test_a_service_that_goes_back_to_a_checkpoint_records_as_an_undisturbed_one(tmp_path, backend, mode):
+    def life(chunks, saves_at=None):
+        own = {"backend": backend, "record": tmp_path / "data", "checkpoint": tmp_path / "checkpoints"}
+        lag = {"workers.max_policy_lag": 0} if mode == "queue" else {"replay.samples_per_insert": 1}
+        with start(probe.config(**own), {"workers.count": 1, "replay.mode": mode, **lag}, resume=True) as run:
+            done = (run.restored(like={"done": 0}) or {"done": 0})["done"]
+            batches = run.steps() if mode == "queue" else run.batches(32, prefetch=0)
+            for count in range(done + 1, chunks + 1):
+                next(batches)
+                if mode == "queue":
+                    run.publish(probe.weights(count))
+                if count == saves_at:
+                    run.checkpoint(extra={"done": count})
+            return probe.Oracle.of(run.config)
+
+    life(8, saves_at=3)
+    first = len(open_dataset(tmp_path / "data"))
+    oracle = life(30)
+    data = open_dataset(tmp_path / "data")
+    assert len(data) > first and not any(part.gap for part in data.manifest.parts)
+    for seq, batch in enumerate(data.steps()):
+        assert (batch.seq, batch.policy_version) == (seq, seq if mode == "queue" else 0)
+        oracle.check(batch)
 
 
 def test_a_reader_gets_the_journals_steps_and_neither_writes_nor_locks(tmp_path, command, monkeypatch):

@@ -107,12 +107,20 @@ class Module:
         ({"env": changed(spaces.Box(0, 9, (4,), np.uint8))}, "correct the observation_space"),
         ({"env": changed(spaces.Text(9))}, "Text space.*env.obs_to_array"),
         (
-            {"env": changed(step=lambda r: (*r[:4], {"x": 0.5 if r[2] else np.int8(0)})), "unroll": 99},
+            {
+                "env": changed(step=lambda r: (*r[:4], {"x": 0.5 if r[2] else np.int8(0)})),
+                "unroll": 99,
+                "info": ("x",),
+            },
             r"info\['x'\] is 0.5",
         ),
         (at_the_end(obs=np.ones(1, np.float32)), r"obs is array\(\[1.\].*at first it was float32\[4\]"),
         (
-            {"env": changed(step=lambda r: (*r[:4], {"x": 2**53 + 1 if r[2] else 0})), "unroll": 99},
+            {
+                "env": changed(step=lambda r: (*r[:4], {"x": 2**53 + 1 if r[2] else 0})),
+                "unroll": 99,
+                "info": ("x",),
+            },
             r"info\['x'\] is 9007199254740993",
         ),
         (
@@ -138,7 +146,11 @@ class Module:
             "the reward is 1.0",
         ),
         (
-            {"env": changed(step=lambda r: (*r[:4], {"x": np.ones(1 if r[2] else 3)})), "unroll": 99},
+            {
+                "env": changed(step=lambda r: (*r[:4], {"x": np.ones(1 if r[2] else 3)})),
+                "unroll": 99,
+                "info": ("x",),
+            },
             r"info\['x'\] is array",
         ),
         ({"env": lambda: Undeclared([Walk] * 4), "unroll": 9}, "does not say so"),

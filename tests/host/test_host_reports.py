@@ -14,6 +14,7 @@ from gymnasium.wrappers import (
     NormalizeObservation,
     NormalizeReward,
     RecordEpisodeStatistics,
+    TransformReward,
     vector,
 )
 
@@ -52,6 +53,10 @@ def giving(info, mode=None):
         "env": lambda: VectorWrapper(SyncVectorEnv([lambda: Counter(info)], autoreset_mode=mode)),
         "envs": 1,
     }
+
+
+def lanes(make, mode=AutoresetMode.NEXT_STEP, kind=SyncVectorEnv):
+    return kind([make] * 2, autoreset_mode=mode)
 
 
 EVERY_KIND = pytest.mark.parametrize("mode", [None, *AutoresetMode])
@@ -96,6 +101,56 @@ def test_an_entry_that_env_info_leaves_out_may_change_its_type_in_training_and_e
     assert log.info_totals() == {"x": (last, 1)}
 
 
+@pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize(
+    ("first", "later", "stored", "last"),
+    [
+        (False, 0.5, False, 0.5),
+        (False, 2, False, 2),
+        (np.int32(0), 0.5, 0, 0.5),
+        (np.zeros(2, int), np.full(2, 0.5), [0, 0], [0.5, 0.5]),
+        (0, "crashed", np.nan, np.nan),
+        (np.zeros(2), np.ones(3), [np.nan] * 2, [1, 1, 1]),
+    ],
+)
+def test_an_entry_that_nobody_named_may_change_its_form(mode, first, later, stored, last, caplog):
+    job = giving(lambda t, _: {"x": first if t < 3 else later}, mode)
+    assert_same(chunks(1, **job)[0].step.info["x"][2, 0], np.array(stored))
+    assert caplog.text.count("info['x'] is") == 1
+    assert_same(finished(2, **job)[0].info["x"], np.array([last] * 2))
+    with pytest.raises(JobError, match=r"leave it out of env\.info"):
+        chunks(1, **job, info=("x",))
+
+
+def test_an_entry_may_have_another_length_at_every_end():
+    episodes, _ = finished(4, **giving(lambda t, episode: {"x": np.ones(t + episode)}))
+    assert len(episodes.info["x"]) == 5 and episodes.info["x"][0].tolist() == [1] * 4
+
+
+def test_one_lanes_misfit_leaves_the_other_lanes_values():
+    makers = [
+        lambda: Counter(lambda t, _: {"x": 1.0 if t == 1 else "?"}),
+        lambda: Counter(lambda *_: {"x": 2.0}),
+    ]
+    [batch] = chunks(1, env=lambda: VectorWrapper(SyncVectorEnv(makers)), envs=2)
+    assert_same(batch.step.info["x"][1], np.array([np.nan, 2]))
+
+
+@EVERY_KIND
+@pytest.mark.parametrize("last", [{}, {"x": None}])
+def test_an_entry_that_an_episodes_end_lacks_is_nan(mode, last):
+    episodes, log = finished(1, **giving(lambda t, _: {"x": 7.0} if t < 4 else last, mode))
+    assert np.isnan(episodes.info["x"]).tolist() == [True] and log.info_totals() == {"x": (0, 0)}
+
+
+def test_an_info_that_contains_itself_is_read_once():
+    info = {"x": 1.0, "more": {"y": 2.0}}
+    info["all"] = info["more"]["all"] = info
+    assert_same(
+        finished(1, **giving(lambda *_: info))[0].info, {"x": np.ones(1), "more": {"y": np.full(1, 2)}}
+    )
+
+
 @EVERY_KIND
 def test_entries_that_only_some_ends_have_are_reported(mode):
     def info(t, episode):
@@ -138,7 +193,7 @@ class Lives(gym.Wrapper):
 @pytest.mark.parametrize("named", [None, ("episode",)])
 def test_statistics_from_below_a_wrapper_of_lives_are_reported_where_a_game_ends(named):
     episodes, _ = finished(1, env=lambda: Lives(RecordEpisodeStatistics(Counter())), envs=1, info=named)
-    assert_same(episodes.info["episode"]["r"], np.array([np.nan, np.nan, np.nan, 12, np.nan]))
+    assert episodes.info["episode"]["r"].tolist() == episodes.returns.tolist() == [12]
 
 
 def test_entries_that_find_no_room_are_named_and_the_rest_are_kept(caplog):
@@ -161,6 +216,11 @@ def test_made_up_names_are_bounded():
         {"env": Counter, "wrappers": ((RecordEpisodeStatistics, {}),)},
         {"env": lambda: RecordEpisodeStatistics(Counter())},
         {"env": lambda: SyncVectorEnv([lambda: RecordEpisodeStatistics(Counter())])},
+        {"env": lambda: AsyncVectorEnv([lambda: RecordEpisodeStatistics(Counter())] * 4)},
+        *(
+            {"env": lambda mode=mode: vector.RecordEpisodeStatistics(lanes(Counter, mode))}
+            for mode in AutoresetMode
+        ),
     ],
 )
 @pytest.mark.parametrize("named", [None, ("episode",)])
@@ -188,6 +248,93 @@ def test_scores_are_the_environments_own_under_wrappers_that_scale_the_learners_
     assert [score.returns.tolist() for score in scores(3, times=2, **job)] == [[9] * 4] * 2
 
 
+class Sign(gym.RewardWrapper):
+    def reward(self, reward):
+        return np.sign(reward)
+
+
+def clipped():
+    return ClipReward(Counter(), 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "score"),
+    [
+        (lambda: Sign(RecordEpisodeStatistics(Counter())), 12),
+        (lambda: RecordEpisodeStatistics(clipped()), 12),
+        (lambda: Sign(Counter()), 4),
+        (lambda: NormalizeReward(TransformReward(Counter(), lambda reward: -reward)), -12),
+        (lambda: lanes(clipped, kind=AsyncVectorEnv), 12),
+        (lambda: vector.NormalizeReward(lanes(clipped, AutoresetMode.SAME_STEP, AsyncVectorEnv)), 12),
+        (lambda: vector.TransformReward(lanes(lambda: RecordEpisodeStatistics(Counter())), np.sign), 12),
+        (lambda: vector.TransformReward(vector.RecordEpisodeStatistics(lanes(Counter)), np.sign), 12),
+        (lambda: vector.NormalizeReward(lanes(Counter)), 12),
+        (lambda: vector.ClipReward(vector.DictInfoToList(lanes(Counter)), 0, 1), 12),
+        (lambda: vector.ClipReward(vector.TransformReward(lanes(Counter), np.negative), 0, 1), -12),
+        *((lambda mode=mode: vector.ClipReward(lanes(Counter, mode), 0, 1), 12) for mode in AutoresetMode),
+    ],
+)
+def test_the_score_is_taken_at_the_innermost_wrapper_that_keeps_totals_or_scales(make, score):
+    episodes, _ = finished(2, env=make, envs=2)
+    assert episodes.returns.tolist() == [score] * 4 and episodes.lengths.tolist() == [4] * 4
+    assert [each.returns.tolist() for each in scores(3, times=2, env=make, envs=2)] == [
+        [score * 0.75] * 2
+    ] * 2
+
+
+def test_a_vectors_lanes_are_scored_apart():
+    def make():
+        makers = [Counter, lambda: gym.wrappers.TimeLimit(Counter(), 3)]
+        return vector.ClipReward(SyncVectorEnv(makers), 0, 1)
+
+    assert finished(2, env=make, envs=2)[0].returns.tolist() == [9, 12, 9, 12, 9]
+
+
+def test_a_game_of_several_lives_is_scored_whole_and_each_evaluation_starts_a_new_one():
+    job = {"env": lambda: Sign(Lives(RecordEpisodeStatistics(Counter()))), "envs": 1}
+    [batch], (episodes, _) = chunks(1, **job), finished(2, **job)
+    assert batch.step.is_terminated.all() and (batch.step.reward == 1).all()
+    assert episodes.returns.tolist() == [12, 12] and episodes.lengths.tolist() == [4, 4]
+    assert [each.returns.item() for each in scores(9, times=2, **job)] == [12, 12]
+    assert [each.returns.item() for each in scores(2, times=2, **job)] == [6, 6]
+
+
+def test_a_wrapper_that_ends_a_game_early_gives_its_score_so_far():
+    class Falls(gym.Wrapper):
+        def step(self, action):
+            obs, reward, _, truncated, info = self.env.step(action)
+            return obs, reward, obs[0] == 2, truncated, info
+
+    episodes, _ = finished(1, env=lambda: Falls(clipped()), envs=1)
+    assert episodes.returns.tolist() == [6, 6] and episodes.lengths.tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("kind", [None, AsyncVectorEnv])
+def test_a_wrapper_that_restarts_the_game_at_each_lost_life_is_refused(kind):
+    def make(restarts=True):
+        env = gym.Wrapper(Counter())
+        env.terminal_on_life_loss = restarts
+        return ClipReward(env, 0, 1)
+
+    assert chunks(1, env=lambda: make(False))
+    with pytest.raises(JobError, match=r"terminal_on_life_loss=True.*episodic_life"):
+        chunks(1, env=lambda: kind([make]) if kind else make())
+
+
+@pytest.mark.parametrize(("env", "whole"), [(Counter, 5), ("cartpole-control", 500)])
+def test_an_evaluation_that_is_cut_says_so_once(env, whole, caplog):
+    scores(whole, env=env)
+    assert "eval.max_steps" not in caplog.text
+    scores(2, times=2, env=env)
+    assert caplog.text.count("4 of an evaluation's 4 episodes reached eval.max_steps=2") == 1
+
+
+class OwnNormalizer(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.return_rms = None
+
+
 @pytest.mark.parametrize(
     ("make", "name"),
     [
@@ -195,7 +342,7 @@ def test_scores_are_the_environments_own_under_wrappers_that_scale_the_learners_
         (lambda: vector.NormalizeObservation(SyncVectorEnv([Counter])), "NormalizeObservation"),
         (lambda: SyncVectorEnv([lambda: NormalizeObservation(Counter())]), "NormalizeObservation"),
         (lambda: AsyncVectorEnv([lambda: NormalizeObservation(Counter())]), "NormalizeObservation"),
-        (lambda: vector.NormalizeReward(SyncVectorEnv([Counter])), "NormalizeReward"),
+        (lambda: OwnNormalizer(Counter()), "NormalizeReward"),
     ],
 )
 def test_running_statistics_are_refused_in_an_evaluation(make, name):

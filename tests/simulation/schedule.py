@@ -23,7 +23,7 @@ from stepstream.control.plan import Node
 from stepstream.control.shard.servers import SERVERS
 from stepstream.control.shard.shard_server import QueueClient, ShardClient
 from stepstream.datasets.format.journal import Committer
-from stepstream.datasets.format.manifest import PART_NAME
+from stepstream.datasets.format.manifest import PART_NAME, Built, Manifest
 from stepstream.datasets.format.parts import Series
 from stepstream.datasets.format.sidecar import read_sidecar
 from stepstream.datasets.format.store import Store
@@ -90,8 +90,11 @@ class Schedule:
     def __init__(self, seed, trace, folder):
         current.schedule = self
         self.rng = rng = random.Random(seed)
-        self._store, self._recorders, self._part_chunks = folder and Store(folder), [], 1 + seed % 3
         self.history, self.now, self.files, self.checkpoints = History(), 0.0, {}, []
+        self._store, self._recorders, self._part_chunks = folder and Store(folder), [], 1 + seed % 3
+        if self._store:
+            built = Built(LAYOUT.spec.to_data(), "", "", {}, "cpu")
+            Manifest.new("record", {}, {}, built, len(WORKERS), 1).write(self._store)
         self.seen = collections.Counter()
         """How often each thing of note came about."""
         self._trace, self._depth, self._is_calm = trace, 0, True

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import logging
+import weakref
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from stepstream_proto import tree
+from stepstream_proto.codec import Array
 from stepstream_proto.layout import ENDED
 from stepstream_proto.records import Evaluation
 from stepstream_proto.roles import ChunkSource, Pending
+
+log = logging.getLogger("stepstream")
+_warned: weakref.WeakSet[object] = weakref.WeakSet()
+"""The sources whose episodes have been cut."""
 
 
 @runtime_checkable
@@ -25,7 +32,22 @@ def evaluate(source: ChunkSource[Pending], max_steps: int) -> Evaluation:
     Every version meets the same random keys, so differences between versions are not luck of the draw.
     """
     if isinstance(source, ScoresItself):
-        return source.evaluate(max_steps)
+        score = source.evaluate(max_steps)
+        is_cut = score.lengths >= max_steps
+    else:
+        score, is_cut = _sum_steps(source, max_steps)
+    if is_cut.any() and source not in _warned:
+        _warned.add(source)
+        log.warning(
+            "%d of an evaluation's %d episodes reached eval.max_steps=%d, where they are cut and give their "
+            "return so far; raise it to score whole episodes",
+            *(is_cut.sum(), len(is_cut), max_steps),
+        )
+    return score
+
+
+def _sum_steps(source: ChunkSource[Pending], max_steps: int) -> tuple[Evaluation, Array]:
+    """The score, and which lanes' episodes had not ended."""
     spec, columns = source.layout.spec, source.layout.steps.columns
     returns, lengths = np.zeros((spec.envs, *spec.reward.shape)), np.zeros(spec.envs, np.int32)
     info = tree.map_leaves(lambda leaf: np.zeros((spec.envs, *leaf.shape), leaf.dtype), spec.info)
@@ -46,4 +68,4 @@ def evaluate(source: ChunkSource[Pending], max_steps: int) -> Evaluation:
         running &= ~ended.any(axis=1)
         if not running.any():
             break
-    return Evaluation(source.policy_version, returns.astype(np.float32), lengths, info)
+    return Evaluation(source.policy_version, returns.astype(np.float32), lengths, info), running

@@ -66,7 +66,7 @@ class HostRules(Rules):
             end_info=end_info,
             reward=reward,
         )
-        self.fields = Fields(self.spec, host.convert)
+        self.fields = Fields(self.spec, host.convert, is_named=job.info is not None)
         if isinstance(self.policy, HostPolicy):
             self.first_state, extras = self._try_out()
         else:
@@ -135,9 +135,8 @@ class HostRules(Rules):
 
 def _info_specs(sample: Sample, job: Job, reward: ArraySpec) -> tuple[Tree, Tree]:
     """What is kept of `info` with each step, and with each episode's end. An evaluation needs only ends."""
-    info, rest = split_info(sample.info, dataclasses.replace(job, is_eval=False))
-    at_ends = sample.info if job.is_eval else (rest or {}) | {n: sample.info[n] for n in sample.occasional}
-    end_info = specs(small_entries(at_ends)) | {LATE: ArraySpec((LATE_BYTES,), np.dtype(np.uint8))}
+    info, _ = split_info(sample.info, dataclasses.replace(job, is_eval=False))
+    end_info = specs(small_entries(sample.info)) | {LATE: ArraySpec((LATE_BYTES,), np.dtype(np.uint8))}
     if sample.has_score:
         end_info |= specs(score_entry(np.zeros(reward.shape), np.zeros(()), np.False_))
     if job.is_eval:

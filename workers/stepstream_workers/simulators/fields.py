@@ -35,16 +35,20 @@ log = logging.getLogger("stepstream")
 
 
 class Fields:
-    """The values that are kept of an environment's step. `convert` is applied to each observation first."""
+    """The values that are kept of an environment's step. `convert` is applied to each observation first.
 
-    def __init__(self, spec: Spec, convert: Callable[[Tree], Tree] | None) -> None:
+    `is_named`: the user chose the entries of `info`, so one that no longer fits its column is an error.
+    """
+
+    def __init__(self, spec: Spec, convert: Callable[[Tree], Tree] | None, *, is_named: bool) -> None:
         self._frame, self._info = list(keyed(spec.frame)), list(keyed(spec.info))
         self._end_info, self._reward, self._convert = list(keyed(spec.end_info)), spec.reward, convert
         self.plain = spec.frame if convert is None and isinstance(spec.frame, ArraySpec) else None
         """An observation's spec, if it is one array that is stored as it comes."""
         self.has_agents = bool(spec.agents)
         self.has_info = bool(self._info)
-        self._step_keys = {keys for keys, _ in self._info}
+        self._step_keys = {keys for keys, _ in self._info} - {keys for keys, _ in self._end_info}
+        self._is_named, self._misfits = is_named, set[Keys]()
         self._late_paths: set[Keys] = set()
         """Of all that it has put in LATE, which is bounded since an environment may make up names."""
         self._has_warned = False
@@ -53,12 +57,13 @@ class Fields:
         """Room for one frame of each lane."""
         return [np.empty((lanes, *spec.shape), spec.dtype) for _, spec in self._frame]
 
-    def results(self, lanes: int) -> Results:
+    def end_info(self, lanes: int) -> Leaves:
+        """Room for each lane's last `info`. One serves every step, since an end overwrites its whole row."""
+        return [np.zeros((lanes, *spec.shape), spec.dtype) for _, spec in self._end_info]
+
+    def results(self, lanes: int, end_info: Leaves) -> Results:
         """Room for one step. An entry of `info` that the step lacks stays 0."""
-        info, end_info = (
-            [np.zeros((lanes, *spec.shape), spec.dtype) for _, spec in each]
-            for each in (self._info, self._end_info)
-        )
+        info = [np.zeros((lanes, *spec.shape), spec.dtype) for _, spec in self._info]
         reward, flags = np.empty((lanes, *self._reward.shape)), np.zeros((2, lanes), bool)
         return Results(self.frames(lanes), reward, flags[0], flags[1], info, end_info)
 
@@ -91,7 +96,22 @@ class Fields:
         """Takes one lane's `info`, or a VectorEnv's for all lanes."""
         for leaf, (keys, spec) in zip(results.info, self._info, strict=True):
             if (value := _lookup(info, keys)) is not None and not _store(leaf, at, value, spec):
-                raise _changed("info", keys, value, spec, ", or leave it out of env.info")
+                self._put_misfit(leaf, at, keys, value, spec)
+
+    def _put_misfit(self, leaf: Array, at: int | slice, keys: Keys, value: Tree, spec: ArraySpec) -> None:
+        """Takes a value that its column cannot hold as it is: a blank stands for it, after one warning."""
+        if isinstance(at, slice) and getattr(value, "shape", ())[:1] == (len(leaf),):
+            for lane, own in enumerate(value):
+                if not _store(leaf, lane, np.zeros(spec.shape, spec.dtype) if own is None else own, spec):
+                    self._put_misfit(leaf, lane, keys, own, spec)
+            return
+        if self._is_named:
+            raise _changed("info", keys, value, spec, ", or leave it out of env.info")
+        leaf[at] = blank(spec.dtype)
+        if keys not in self._misfits:
+            self._misfits.add(keys)
+            error = _changed("info", keys, value, spec, ", or list only the others in env.info")
+            log.warning("%s. Until then, such steps store %s for it", error, blank(spec.dtype))
 
     def put_infos(self, results: Results, infos: Tree) -> None:
         """Takes a VectorEnv's `info`, in which each entry has a row for each lane; or a list, by lane."""
@@ -105,12 +125,13 @@ class Fields:
         for leaf, (keys, spec) in zip(results.end_info, self._end_info, strict=True):
             if keys == (LATE,):
                 late = leaf[lane]
+                late[:] = 0
             elif (value := _lookup(info, keys)) is not None and _store(leaf, lane, value, spec):
                 stored = stored | {keys}
             else:
                 leaf[lane] = blank(spec.dtype)
         if rest := {name: value for name, value in info.items() if (name,) not in stored and name != SCORE}:
-            self._put_late(late, small_entries(numbers(rest)), stored)
+            self._put_late(late, small_entries(numbers(rest, within=(id(info),))), stored)
 
     def _put_late(self, room: Array, entries: dict[str, Tree], stored: set[Keys]) -> None:
         text = b""
@@ -131,17 +152,21 @@ class Fields:
         room[: len(text)] = np.frombuffer(text, np.uint8)
 
 
-def numbers(info: Mapping[Tree, Tree], named: Container[str] = ()) -> dict[str, Tree]:
+def numbers(
+    info: Mapping[Tree, Tree], named: Container[str] = (), within: tuple[int, ...] = ()
+) -> dict[str, Tree]:
     """The entries that are numbers, as arrays. A list often changes its length, so it must be `named`.
 
-    A plain integer becomes a float64, since a sum that starts as 0 may go on to 0.5.
+    A plain integer becomes a float64, since a sum that starts as 0 may go on to 0.5. A dict that
+    contains itself is read once: `within` has the ids of those around this one.
     """
     found: dict[str, Tree] = {}
+    within += (id(info),)
     for name, value in info.items():
-        if not isinstance(name, str):
+        if not isinstance(name, str) or id(value) in within:
             continue
         if isinstance(value, Mapping):
-            found |= {name: inner} if (inner := numbers(value)) else {}
+            found |= {name: inner} if (inner := numbers(value, within=within)) else {}
         elif isinstance(value, int | float | np.generic | np.ndarray) or (
             name in named and isinstance(value, list | tuple)
         ):

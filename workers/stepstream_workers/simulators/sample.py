@@ -21,7 +21,7 @@ from stepstream_workers.protocol.environment import read_space, unpack
 from stepstream_workers.simulators.fields import NUMERIC, numbers
 from stepstream_workers.simulators.stepping import FirstLane, runs_in_background
 from stepstream_workers.simulators.vectors import why_one_lane
-from stepstream_workers.simulators.wrappers import has_attribute, running_statistics
+from stepstream_workers.simulators.wrappers import has_attribute, restarts_at_lost_life, running_statistics
 
 _SEARCH_STEPS, _SEARCH_EPISODES = 10_000, 20
 """How long it plays to find an entry of `info` that `env.info` names. A game may be several episodes."""
@@ -37,8 +37,6 @@ class Sample(NamedTuple):
     reward_shape: tuple[int, ...]
     info: dict[str, Tree]
     """The entries that are numbers, as arrays."""
-    occasional: frozenset[str]
-    """Those that the first step lacked."""
     has_score: bool
     """Whether its `info` gives a true score, apart from the rewards."""
     drifting: str | None
@@ -80,18 +78,23 @@ def take_sample(
     for attribute in ("observation_space", "action_space"):
         if not isinstance(getattr(env, attribute, None), gymnasium.Space):
             raise JobError(f"{name} has no {attribute}; set it to one of gymnasium.spaces")
+    if restarts_at_lost_life(made):
+        raise JobError(
+            f"{name} has terminal_on_life_loss=True, under which AtariPreprocessing starts a new game at "
+            "each lost life, so no game's score is ever known. Set it to False; or, to give the learner "
+            "lives, use ale/GAME with episodic_life"
+        )
     space = read_space(env.action_space)
     obs, given = unpack("env.reset", env.reset(seed=0), "obs, info")
     frame = _frame(convert, env.observation_space, obs)
     (actions := copy.deepcopy(env.action_space)).seed(0)
-    first, info, episodes = None, dict[str, Tree](), 0
+    info, episodes = dict[str, Tree](), 0
     for _ in range(_SEARCH_STEPS):
         action = _legal_action(actions, space, obs, given)
         stepped = unpack("env.step", env.step(action), "obs, reward, terminated, truncated, info")
         obs, reward, terminated, truncated, given = stepped
         _check_step(frame, _frame(convert, env.observation_space, obs), reward, terminated, truncated)
         info = copy.deepcopy(numbers(given if isinstance(given, Mapping) else {}, wanted)) | info
-        first = frozenset(info) if first is None else first
         episodes += bool(terminated or truncated)
         if episodes == _SEARCH_EPISODES or all(each in info or fnmatch.filter(info, each) for each in wanted):
             break
@@ -109,7 +112,6 @@ def take_sample(
         frame=frame,
         reward_shape=np.shape(reward),
         info=info,
-        occasional=frozenset(info.keys() - (first or ())),
         has_score=has_score,
         drifting=drifting,
         loads_to_seed=has_attribute(made, "load_game"),

@@ -25,7 +25,9 @@ from stepstream_workers.simulators.fields import Fields, lane_info, own_actions
 
 UNSEEDED = -1
 """In place of a seed: the episode goes on with its environment's own random numbers."""
-_NUMBERS = float, int, np.floating, np.integer
+NUMBERS = float, int, np.floating, np.integer
+CUT = "@cut"
+"""In a SAME_STEP vector's `info`, marks the lanes that were truncated from outside it, and so not reset."""
 
 
 class Simulator(abc.ABC):
@@ -58,7 +60,7 @@ class Singles(Simulator):
     def __init__(self, envs: Sequence[gymnasium.Env], fields: Fields) -> None:
         self.lanes, self._envs, self._fields = len(envs), envs, fields
         self._steps, self._space = [env.step for env in envs], envs[0].action_space
-        self._batched = batch_space(self._space, self.lanes)
+        self._batched, self._end_info = batch_space(self._space, self.lanes), fields.end_info(self.lanes)
 
     def begin(self, ended: Array, seeds: Array) -> Leaves:
         frame = self._fields.frames(len(ended))
@@ -70,9 +72,9 @@ class Singles(Simulator):
         self._actions = iterate(self._batched, own_actions(self._space, actions))
 
     def receive(self, at_limit: Array | None) -> Results:
-        fields, results = self._fields, self._fields.results(self.lanes)
+        fields, results = self._fields, self._fields.results(self.lanes, self._end_info)
         frame, reward, terminated, truncated, *_ = results
-        plain, has_info, numbers = frame[0], fields.has_info, () if fields.has_agents else _NUMBERS
+        plain, has_info, numbers = frame[0], fields.has_info, () if fields.has_agents else NUMBERS
         form = fields.plain and (fields.plain.shape, fields.plain.dtype)
         limits = [False] * self.lanes if at_limit is None else at_limit.tolist()
         for lane, (step, action) in enumerate(zip(self._steps, self._actions, strict=True)):
@@ -96,7 +98,7 @@ class Masked(Simulator):
     def __init__(self, env: VectorEnv, fields: Fields) -> None:
         self.lanes, self._env, self._fields = env.num_envs, env, fields
         names = ("step_async", "step_wait") if isinstance(env, AsyncVectorEnv) else ("send", "recv")
-        self.in_background = runs_in_background(env)
+        self.in_background, self._end_info = runs_in_background(env), fields.end_info(self.lanes)
         self._halves = [getattr(env, name) for name in names] if self.in_background else []
 
     def reset(self, seeds: Array) -> Leaves:
@@ -114,7 +116,7 @@ class Masked(Simulator):
             self._halves[0](self._actions)
 
     def receive(self, at_limit: Array | None) -> Results:
-        fields, results = self._fields, self._fields.results(self.lanes)
+        fields, results = self._fields, self._fields.results(self.lanes, self._end_info)
         stepped = self._halves[1]() if self.in_background else self._env.step(self._actions)
         obs, rewards, results.terminated[:], results.truncated[:], infos = stepped
         results.reward[...] = fields.rewards(rewards, (self.lanes,))
@@ -205,7 +207,8 @@ class FirstLane:
         actions = concatenate(space, [action] * env.num_envs, create_empty_array(space, env.num_envs))
         obs, reward, terminated, truncated, infos = env.step(actions)
         obs, info, ended = self._first(obs), lane_info(infos, 0), np.logical_or(terminated, truncated)
-        if ended[0] and self._mode is AutoresetMode.SAME_STEP:
+        is_cut = info.pop(CUT, False)
+        if ended[0] and self._mode is AutoresetMode.SAME_STEP and not is_cut:
             obs, info = final_values(infos, 0)
         elif not ended[0] and ended.any() and self._mode is AutoresetMode.DISABLED:
             env.reset(options={"reset_mask": ended})

@@ -15,8 +15,6 @@ reset whole. So does a SAME_STEP vector whose episodes the worker may cut.
 from __future__ import annotations
 
 import copy
-import logging
-from collections.abc import Callable, Sequence
 
 import gymnasium
 from gymnasium.vector import (
@@ -40,13 +38,11 @@ from stepstream_workers.simulators.stepping import (
     has_sub_envs,
     is_atari,
 )
-from stepstream_workers.simulators.wrappers import layers
+from stepstream_workers.simulators.wrappers import VectorTally, layers, remade
 
-_STATELESS_RESETS = VectorWrapper.reset, VectorObservationWrapper.reset
+_STATELESS_RESETS = VectorWrapper.reset, VectorObservationWrapper.reset, VectorTally.reset
 _STEP_WAIT_S = 5
 """How long closing waits for a step that has begun."""
-
-log = logging.getLogger("stepstream")
 
 
 def why_one_lane(env: VectorEnv, has_limit: bool) -> str | None:
@@ -74,15 +70,13 @@ def made_exact(env: VectorEnv) -> VectorEnv:
     base, mode = env.unwrapped, autoreset_mode(env)
     if type(env) is AsyncVectorEnv:
         is_ready = mode is AutoresetMode.DISABLED or (mode is AutoresetMode.NEXT_STEP and env.shared_memory)
-        return env if is_ready else _remade(env, env.env_fns, AutoresetMode.DISABLED)
+        return env if is_ready else remade(env, lambda each: each, AutoresetMode.DISABLED)
     if mode is not AutoresetMode.SAME_STEP or type(env) is SyncVectorEnv:
         return env
     if isinstance(base, SyncVectorEnv):
         base.envs = list(map(_KeepsFinal, base.envs))
     elif type(base) is AsyncVectorEnv:
-        [*_, innermost] = layers(env)
-        makers = [lambda make=make: _KeepsFinal(make()) for make in base.env_fns]
-        innermost.env = _remade(base, makers, AutoresetMode.SAME_STEP)
+        return remade(env, _KeepsFinal, mode)
     return env
 
 
@@ -109,16 +103,3 @@ class _KeepsFinal(gymnasium.Wrapper):  # type: ignore[misc]
     def step(self, action: Tree) -> Tree:
         stepped = self.env.step(action)
         return copy.deepcopy(stepped) if stepped[2] or stepped[3] else stepped
-
-
-def _remade(
-    env: AsyncVectorEnv, makers: Sequence[Callable[[], gymnasium.Env]], mode: AutoresetMode
-) -> AsyncVectorEnv:
-    log.warning(
-        "an AsyncVectorEnv in %s mode is made again from its env_fns, so what set_attr or call has changed "
-        "since is lost; in DISABLED mode it is used as it is",
-        autoreset_mode(env).name,
-    )
-    env.close()
-    names = "shared_memory", "copy", "context", "daemon", "worker", "observation_mode"
-    return AsyncVectorEnv(makers, autoreset_mode=mode, **{name: getattr(env, name) for name in names})

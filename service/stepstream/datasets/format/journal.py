@@ -162,9 +162,9 @@ class Committer:
         if last and (first.seq, header.opens) == (stop, last.part.closes):
             began = last.began
         elif first.seq:
-            gap = Gap(
-                after=stop, lost=max(0, first.seq - header.offset - served), in_episodes=bool(ages.any())
-            )
+            # A new offset is that of a service that went back, which skipped nothing.
+            lost = first.seq - stop if header.offset == stop - served else 0
+            gap = Gap(after=stop, lost=lost, in_episodes=bool(ages.any()))
         series = Series(self._store, layout, self._worker, header.workers, header.device)
         part = PartWriter(series, first.seq, opening_of(layout, first), began)
         with part.file.discarded_on_error():

@@ -1,11 +1,11 @@
 """The sink of a worker that records: replay's own, with each chunk first written to a journal.
 
 So whatever a learner is given is in the recording already. The dataset numbers chunks as the service does,
-and a learner's keys are the dataset's, until a resumed service goes back to a checkpoint. Its chunks then
-follow those already recorded, after a gap.
+and a learner's keys are the dataset's, until a resumed service goes back to a checkpoint. It then passes over
+the chunks that it makes again exactly. From the first that differs, they follow those recorded, after a gap.
 
-Two rules keep each chunk there once. A journal becomes a part only when replay has all its chunks for good,
-since the next process makes any others again. And only a worker's newest process may begin or commit a
+Two more rules keep each chunk there once. A journal becomes a part only when replay has all its chunks for
+good, since the next process makes any others again. And only a worker's newest process may begin or commit a
 journal, since one that was given up for dead may still be running.
 """
 
@@ -25,10 +25,11 @@ from stepstream.datasets.format.columns import Columns
 from stepstream.datasets.format.journal import Committer, Header, Journal, state_mark
 from stepstream.datasets.format.parts import Series
 from stepstream.datasets.format.store import DRAFT_PREFIX
+from stepstream.datasets.write.recorded import Recorded
 from stepstream.datasets.write.sink import own_errors
 from stepstream.datasets.write.task_thread import TaskThread
 from stepstream.replay.delivery.messages import Superseded
-from stepstream_proto.chunk import Chunk
+from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.layout import MAX_AGE
 from stepstream_proto.roles import ChunkSink, Start
 from stepstream_workers.loop import Clock
@@ -55,6 +56,7 @@ class RecordingSink:
 
     def __init__(self, replay: DeliveringSink, series: Series, part_steps: int | None, clock: Clock) -> None:
         self._replay, self._store, self._worker, self._clock = replay, series.store, series.worker, clock
+        self._series = series
         spec = self._spec = series.layout.spec
         self._header = Header(spec.to_data(), series.workers, series.device, 0, None)
         self._part_chunks = -(-(part_steps or _PART_BYTES // Columns(spec).row_bytes) // spec.chunk_steps)
@@ -62,6 +64,8 @@ class RecordingSink:
         self._journal: Journal | None = None
         self._closed: collections.deque[Journal] = collections.deque()
         """The journals that are full, and wait for their chunks to be delivered."""
+        self._recorded: Recorded | None = None
+        """Set while this worker may be making chunks again."""
         self._due = math.inf
         self._owner_file, self._token = f"{DRAFT_PREFIX}owner-{self._worker}", secrets.token_bytes(8)
         with self._writing():
@@ -81,8 +85,11 @@ class RecordingSink:
                 self._committer = Committer(self._store, self._worker)
                 # Replay never had the chunks from `start.seq` on, and they will be made again.
                 self._committer.commit_all(before=start.seq)
-            opens = None if start.state is None else state_mark(start.state)
-            self._header = self._header._replace(offset=self._offset(start.seq, opens), opens=opens)
+                last = self._committer.last
+                # If their seqs differ, an earlier service went back, and may not have caught up.
+                may_repeat = last and (start.seq < last.resume.seq or last.part.stop != last.resume.seq)
+                self._recorded = Recorded(self._series) if may_repeat else None
+            self._carry_on_from(start.seq, start.state)
             yield start
 
     def may_start(self, seq: int, policy_version: int) -> bool:
@@ -92,11 +99,10 @@ class RecordingSink:
     def send(self, chunk: Chunk) -> None:
         with self._writing():
             self._committing.check()
-            if self._journal is None:
-                self._check_owner()
-                self._journal = Journal(self._store, self._worker, chunk.seq, self._header)
-                self._due = time.monotonic() + _PART_S
-            self._journal.append(chunk)
+            if self._recorded and self._recorded.holds(chunk):
+                self._carry_on_from(chunk.seq + 1, chunk.resume)
+            else:
+                self._append(chunk)
         self._replay.send(chunk)
         self._commit_what_is_due()
 
@@ -119,6 +125,13 @@ class RecordingSink:
         if self._store.read(self._owner_file) != self._token:
             raise Superseded
 
+    def _append(self, chunk: Chunk) -> None:
+        if self._journal is None:
+            self._check_owner()
+            self._journal = Journal(self._store, self._worker, chunk.seq, self._header)
+            self._due, self._recorded = time.monotonic() + _PART_S, None
+        self._journal.append(chunk)
+
     def _close_journal(self) -> None:
         if (journal := self._journal) is not None:
             self._journal, self._header = None, self._header._replace(opens=journal.closes)
@@ -135,18 +148,24 @@ class RecordingSink:
                 self._check_owner()
                 self._committing.run(functools.partial(self._committer.commit, self._closed.popleft().name))
 
+    def _carry_on_from(self, seq: int, state: ResumeState | None) -> None:
+        """Makes the header of a journal that would begin at the service's `seq`."""
+        opens = None if state is None else state_mark(state)
+        self._header = self._header._replace(offset=self._offset(seq, opens), opens=opens)
+
     def _offset(self, seq: int, opens: str | None) -> int:
         """What to add to the service's seqs from `seq` on, so that they follow those recorded."""
         if (last := self._committer.last) is None:
             return 0
         offset, unroll = last.part.stop - last.resume.seq, self._spec.unroll
-        if seq > last.resume.seq and opens is not None:
-            steps = (seq - last.resume.seq) * self._spec.chunk_steps
+        furthest = self._recorded.stop if self._recorded else last.resume.seq
+        if seq > furthest and opens is not None:
+            steps = (seq - furthest) * self._spec.chunk_steps
             log.warning(
                 "the recording lacks %d steps of worker %d, which it marks as a gap", steps, self._worker
             )
-        if seq > last.resume.seq or opens == last.part.closes:
+        if seq > furthest or opens == last.part.closes:
             return offset
         # The gap has room for the running episodes to have begun in it, so that their ids are new.
-        least = last.part.stop + -(-MAX_AGE // unroll) - seq
+        least = last.part.stop + -(-MAX_AGE // unroll) - min(seq, last.resume.seq)
         return least + -least % (self._spec.state_period or 1)
