@@ -338,6 +338,9 @@ def test_a_start_names_the_nodes_that_lack_stepstream_when_the_head_has_it(nodes
         [installed] = nodes.folder.glob("venv/lib/*/site-packages/stepstream.pth")
         for node in nodes.nodes:
             node.check("mount", "--bind", "/dev/null", installed)
-        code, output = nodes.head.run(*serve, "--set=workers={count: 2, envs: 2, gpus: 0}")
+        for _ in range(8):  # An idle process of Ray's from before the block lacks it too. Each try ends one.
+            code, output = nodes.head.run(*serve, "--set=workers={count: 2, envs: 2, gpus: 0}")
+            if f"on the node {HEAD} " not in output:
+                break
     nodes_named = f"on the node {nodes.nodes[0].ip} ({nodes.python}), nor on 2 other nodes. Install it"
     assert code == 1 and nodes_named in output, output
