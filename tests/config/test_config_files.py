@@ -81,6 +81,7 @@ def test_text_stays_text_and_kwargs_go_by_spelling(load):
         ("workers: {seed: 4}", "did you mean seed?"),
         ("replay: {capacity: 5B}", "replay.capacity=5B reads as bytes, but is a number of steps"),
         ("replay: {capacity: 2 GiB}", "replay.capacity=2 GiB reads as bytes"),
+        ("replay: {min_size: 5B, capacity: 6e9}", "replay.min_size=5B reads as bytes"),
         ("dataset: {part_steps: 256mb}", "dataset.part_steps=256mb reads as bytes"),
         ("workers: 32769", "workers.count=32769 must be at most 32_768"),
         ("workers: {max_count: 32769}", "must be at most 32_768"),

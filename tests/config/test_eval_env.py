@@ -32,6 +32,20 @@ def test_only_the_given_keys_change():
 
 
 @pytest.mark.parametrize(
+    ("given", "kwargs"),
+    [
+        ({"id": "catch-pixels"}, {}),
+        ({"id": "catch-pixels", "kwargs.level": 9}, {"level": 9}),
+        ({"id": "pendulum-control", "kwargs.level": 9}, {"size": 8, "level": 9}),
+    ],
+)
+def test_only_the_same_factory_inherits_kwargs(given, kwargs):
+    config = load_config({"env": ENV, "eval.env": given})
+    for each in config, Config.from_dict(config.to_dict()):
+        assert job_of(each).for_evaluation(4).env_kwargs == kwargs
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         (["eval.env=pendulum"], "eval.env.id: unknown environment"),

@@ -103,6 +103,7 @@ workers: {stall_s: 0}
 replay: 1M
 replay: {capacity: 5s}
 replay: {capacity: 5B}
+replay: {min_size: 5B, capacity: 6G}
 replay: {mode: stack}
 replay: {gamma: 1.5}
 replay: {shared_memory: maybe}

@@ -1,5 +1,6 @@
 """The rules that span keys. Each yields its faults: the key to point at, and the message."""
 
+import re
 import sys
 from collections.abc import Iterator
 from typing import TypeVar
@@ -126,7 +127,7 @@ def with_env_defaults(config: Config) -> Config:
         gymnasium and isinstance(id, type) and issubclass(id, gymnasium.Env | gymnasium.vector.VectorEnv)
     ):
         config = _with_default(config, "workers.envs", HOST_ENVS)
-    if str(config.eval_env.id).startswith(("ale/", "gymnasium/ALE/")):
+    if re.match(r"ale/|gymnasium/ALE/|envpool/.*-v5$", str(config.eval_env.id)):
         config = _with_default(config, "eval.max_steps", _ATARI_STEPS)
     return config
 

@@ -129,7 +129,7 @@ class AddedConfig(Section):
     """The episodes that `add_episodes` puts in a buffer."""
 
     main_key = "capacity"
-    capacity: values.Size = 100_000
+    capacity: values.NotBytes[Count] = 100_000
     share: Nullable[values.Share] = None
 
 
@@ -137,8 +137,8 @@ class ReplayConfig(Section):
     """How steps are stored and drawn."""
 
     mode: Choice[Literal["buffer", "queue"]] = "buffer"
-    capacity: values.Size = 1_000_000
-    min_size: Natural = 1
+    capacity: values.NotBytes[Count] = 1_000_000
+    min_size: values.NotBytes[Natural] = 1
     shards: Count = 1
     sampler: Choice[Literal["uniform", "prioritized"]] = "uniform"
     alpha: Annotated[Real, Field(ge=0)] = 0.6
@@ -167,7 +167,7 @@ class RecordConfig(Section):
 class DatasetConfig(Section):
     """The files that `collect` and a recording write."""
 
-    part_steps: Nullable[values.Size] = None
+    part_steps: Nullable[values.NotBytes[Count]] = None
 
 
 class EvalConfig(Section):
@@ -225,9 +225,14 @@ class Config(Section):
 
     @property
     def eval_env(self) -> EnvConfig:
-        """The environment of evaluations: `env`, with the keys of `eval.env` laid over it."""
+        """The environment of evaluations: `env`, with the keys of `eval.env` laid over it.
+
+        The `kwargs` of `env` are its factory's arguments, so another `id` does not inherit them.
+        """
         given = {key: value for key, value in self.eval.env if key in self.eval.env.model_fields_set}
-        if "kwargs" in given:
+        if given.get("id", self.env.id) != self.env.id:
+            given.setdefault("kwargs", {})
+        elif "kwargs" in given:
             given["kwargs"] = overlay(self.env.kwargs, given["kwargs"])
         if given and self.env.info:  # which may name entries that are now absent; a score has them all
             given.setdefault("info", ())

@@ -139,8 +139,8 @@ Whole = Annotated[
 ]
 Natural = Annotated[Whole, Field(ge=0, le=MAX_COUNT)]
 Count = Annotated[Whole, Field(ge=1, le=MAX_COUNT)]
-Size = Annotated[  # A count of steps that could be taken for memory, so its `B` is no billion.
-    Count,
+NotBytes = Annotated[  # A count of steps that could be taken for memory, so its `B` is no billion.
+    T,
     BeforeValidator(_not_bytes),
     GetPydanticSchema(None, lambda core, own: own(core) | {"not": {"type": "string", "pattern": _BYTES}}),
 ]
