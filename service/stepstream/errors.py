@@ -27,3 +27,10 @@ class UserCodeError(Exception):
 
 class RuntimeEnvError(ConfigError, ServiceError):
     """Ray cannot set up the config's `runtime_env`."""
+
+
+class WriteFailed(OSError):
+    """A dataset cannot be written. The message says where, why, and what to do."""
+
+    is_transient = False
+    """Whether the cause may pass by itself, so that a new worker can carry on."""
