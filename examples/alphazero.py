@@ -178,7 +178,7 @@ def main():
             print(f"{updates:7,} updates {steps:11,} steps   lost {lost:3}", flush=True)
             if updates >= args.updates:
                 break
-    print(f"lost {lost} of 100 games against a perfect player")
+    print(f"lost {lost} of 100 games against a perfect player ({'short of' if lost else 'reached'} 0)")
     return 1 if lost else 0
 
 

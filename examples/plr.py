@@ -1,10 +1,11 @@
-"""Prioritized level replay: PPO picks the mazes that it has most to learn from, beside uniform sampling.
+"""Prioritized level replay: PPO picks the mazes that it has most to learn from.
 
-Both train on one pool of generated mazes, most of them easy, and are scored on others that need a detour.
+It trains on a pool of generated mazes, most of them easy, and is scored on others that need a detour.
 """
 
 import argparse
 import itertools
+import os
 from typing import NamedTuple
 
 import jax
@@ -165,19 +166,19 @@ def train(pool, held_out, seed, rounds, prioritized):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--rounds", type=int, default=200, help="rollouts for each seed and sampler")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--uniform", action="store_true", help="pick levels at random")
+    parser.add_argument("--rounds", type=int, default=200, help="train for this many rollouts")
+    parser.add_argument("--csv", type=argparse.FileType("w", 1), default=os.devnull, help="for the score")
     args = parser.parse_args()
 
     mazes, detours = jax.jit(jax.vmap(generate))(jax.random.split(jax.random.key(0), POOL + 40 * HELD_OUT))
     pool = take(mazes, np.arange(POOL))
     held_out = take(mazes, POOL + np.flatnonzero(detours[POOL:] >= 4)[:HELD_OUT])
-    print("held-out mazes solved\nseed  prioritized  uniform")
-    solved = []
-    for seed in args.seeds:
-        solved.append([train(pool, held_out, seed, args.rounds, each) for each in (True, False)])
-        print(f"{seed:4} {solved[-1][0]:12.3f} {solved[-1][1]:8.3f}", flush=True)
-    print("mean {:12.3f} {:8.3f}".format(*np.mean(solved, axis=0)))
+    solved = train(pool, held_out, args.seed, args.rounds, prioritized=not args.uniform)
+    updates, steps = args.rounds * EPOCHS * MINIBATCHES, args.rounds * LANES * CONFIG["workers"]["unroll"]
+    print(f"updates,steps,solved\n{updates},{steps},{solved:.3f}", file=args.csv)
+    print(f"share of held-out mazes solved {solved:.3f}")
 
 
 if __name__ == "__main__":

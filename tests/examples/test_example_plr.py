@@ -37,9 +37,10 @@ def test_a_higher_score_or_a_longer_wait_raises_a_levels_chance():
 
 
 @pytest.mark.slow
-def test_both_samplers_learn_to_solve_held_out_mazes(tmp_path):
-    command = [sys.executable, SCRIPT, "--seeds", "0", "--rounds", "60"]
+@pytest.mark.parametrize("sampler", [[], pytest.param(["--uniform"], marks=pytest.mark.long)])
+def test_each_sampler_learns_to_solve_held_out_mazes(tmp_path, sampler):
+    command = [sys.executable, SCRIPT, "--rounds", "60", *sampler]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     print(done.stdout)
-    assert min(map(float, done.stdout.split()[-2:])) > 0.35
+    assert float(done.stdout.split()[-1]) > 0.35
