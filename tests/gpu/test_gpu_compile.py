@@ -22,7 +22,7 @@ from stepstream_workers.compiled.program import Program
 TARGET = os.environ.get("GPU_TARGET_CONFIG")
 pytestmark = [
     pytest.mark.xla,
-    pytest.mark.skipif(not TARGET, reason="GPU_TARGET_CONFIG is not set; see docs/gpus.md"),
+    pytest.mark.skipif(not TARGET, reason="GPU_TARGET_CONFIG is not set; see CONTRIBUTING.md"),
 ]
 
 

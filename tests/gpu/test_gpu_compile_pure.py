@@ -16,7 +16,7 @@ from stepstream import pure
 TARGET = os.environ.get("GPU_TARGET_CONFIG")
 pytestmark = [
     pytest.mark.xla,
-    pytest.mark.skipif(not TARGET, reason="GPU_TARGET_CONFIG is not set; see docs/gpus.md"),
+    pytest.mark.skipif(not TARGET, reason="GPU_TARGET_CONFIG is not set; see CONTRIBUTING.md"),
 ]
 
 

@@ -152,7 +152,7 @@ def peak_bytes(worker):
 
 
 def figures(worker):
-    """The line that docs/gpus.md takes its table from; `-s` shows it."""
+    """A program's kernels and peak memory, in one line; `-s` shows it."""
     program = worker.unroll
     in_loop = collections.Counter(t.kind for t in program.thunks if "kWhile" in t.within)
     return (
