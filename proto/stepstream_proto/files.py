@@ -97,41 +97,16 @@ def write_atomically(path: PathLike, pieces: Iterable[bytes | memoryview]) -> No
     """Writes a local file, and its folder if need be. Once this returns, the file survives a power cut."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = PartialFile(target.with_name(f".{secrets.token_hex(8)}.partial"))
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        partial.file.writelines(pieces)
-        partial.finish()
-        partial.publish(target)
+        with partial.open("xb") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
     finally:
-        partial.discard()
-
-
-class PartialFile:
-    """A new local file, under a temporary `path` in the folder where it will be published."""
-
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-        self.file = self.path.open("xb")
-
-    def finish(self, *, uncache: bool = False) -> None:
-        """Closes the file once its bytes are on the disk. `uncache` frees the memory that cached them."""
-        self.file.flush()
-        os.fsync(self.file.fileno())
-        if uncache and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        self.file.close()
-
-    def publish(self, path: PathLike) -> None:
-        """Gives the finished file its name, in place of any file that has it."""
-        os.replace(self.path, path)
-        sync_folder(self.path.parent)
-
-    def discard(self) -> None:
-        """Removes the file, as far as it can, unless it was published."""
-        with contextlib.suppress(OSError):
-            self.file.close()
-        with contextlib.suppress(OSError):
-            self.path.unlink()
+        partial.unlink(missing_ok=True)
+    sync_folder(target.parent)
 
 
 def sync_folder(folder: PathLike) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,18 +14,17 @@ from stepstream.control.crew import Crew
 from stepstream.datasets.format.manifest import Built, Manifest
 from stepstream.datasets.format.store import Location, Store
 from stepstream.datasets.write.assignments import Destination
-from stepstream.datasets.write.planner import Planner, find_resumable, mark_destination
+from stepstream.datasets.write.planner import Planner
 from stepstream.datasets.write.progress import Progress, ProgressDisplay
-from stepstream.datasets.write.resuming import check_built
+from stepstream.datasets.write.resuming import check_built, find_resumable, mark_destination
 from stepstream.datasets.write.settings import settings_of
 from stepstream.errors import ConfigError, ServiceError
 from stepstream.runtime.jobs import job_of, refuse_address
+from stepstream.support.logs import log
 from stepstream.support.redaction import storable
 from stepstream.support.units import parse_count
 from stepstream_proto.step_ids import MAX_LIVE_STEPS
 from stepstream_workers.loading.job import Job
-
-log = logging.getLogger("stepstream")
 
 _MAX_CHUNKS = 10**10
 _RATE_WINDOW_S = 10.0
@@ -107,10 +105,10 @@ def collect(
         Store(out),
     )
     settings = settings_of(config, job)
-    with store.claimed(), contextlib.closing(ProgressDisplay()) as display, contextlib.ExitStack() as held:
-        found = find_resumable(store, settings, chunks, resume=resume)
-        held.callback(store.remove_drafts)
+    with store.claimed(), contextlib.ExitStack() as held:
+        found = find_resumable(store, "collect", settings, resume=resume)
         planner = Planner(store, found.manifest, chunks, found.parts) if found else None
+        held.callback(store.remove_drafts)
         seconds, restarts = 0.0, 0
         if planner is not None and planner.is_complete:
             planner.save()
@@ -124,8 +122,9 @@ def collect(
                 manifest = Manifest.new("collect", stored, settings, workers[0], job.workers, chunks)
                 planner = Planner(store, manifest, chunks)
             _check_workers(planner, workers, store.label)
-            show = progress if callable(progress) else display.show if progress else lambda _: None
-            seconds, restarts = _Writing(planner, crew, show).run(), crew.restarts
+            if progress and not callable(progress):
+                progress = held.enter_context(contextlib.closing(ProgressDisplay())).show
+            seconds, restarts = _write(planner, crew, progress or (lambda _: None)), crew.restarts
     return Collected(
         path=store.label,
         steps=planner.total,
@@ -167,45 +166,34 @@ def _check_workers(planner: Planner, workers: list[Built], label: str) -> None:
         log.warning("%s: lanes carry on, but their rows may differ from an undisturbed run's", what)
 
 
-class _Writing:
-    """The driver's side while a Crew writes what is missing: it shows progress, and keeps the manifest."""
+def _write(planner: Planner, crew: Crew, show: Callable[[Progress], None]) -> float:
+    """Has the crew write what is missing, and returns the seconds that it took.
 
-    def __init__(self, planner: Planner, crew: Crew, show: Callable[[Progress], None]) -> None:
-        self._planner, self._crew, self._show = planner, crew, show
-        self._save()
-        self._recent = collections.deque([(time.monotonic(), 0)])
-        """Times, each with the chunks that the workers' processes had made by then."""
+    Meanwhile it shows progress, and keeps the manifest, which after an error lists the finished parts.
+    """
+    planner.save()
+    began = time.monotonic()
+    recent = collections.deque([(began, 0)])  # times, each with the chunks that had been made by then
 
-    def run(self) -> float:
-        """Returns the seconds that it took. After an error, the manifest lists the finished parts."""
-        began = time.monotonic()
-        try:
-            self._crew.write(self._planner, self._note_progress)
-        except BaseException as error:
-            with contextlib.suppress(OSError):
-                self._save()
-            if isinstance(error, ServiceError) and self._planner.parts:
-                error.args = (f"{error}\nFinished parts are kept; run again with --resume",)
-            raise
-        self._save()
-        return time.monotonic() - began
+    def on_progress() -> None:
+        now, made = time.monotonic(), planner.chunks_made
+        if now - planner.saved_at > _SAVE_EVERY_S:
+            planner.save()
+        if made > recent[-1][1] or planner.is_complete:
+            while len(recent) > 1 and now - recent[1][0] > _RATE_WINDOW_S:
+                recent.popleft()
+            since, made_then = recent[0]
+            recent.append((now, made))
+            rate = (made - made_then) * planner.spec.chunk_steps / max(now - since, 1e-9)
+            show(Progress(planner.steps, planner.total, planner.nbytes, rate, crew.restarts, crew.pids))
 
-    def _save(self) -> None:
-        self._planner.save()
-        self._saved = time.monotonic(), len(self._planner.parts)
-        """When the manifest was last saved, and with how many parts."""
-
-    def _note_progress(self) -> None:
-        """Shows the progress, and now and then saves the manifest."""
-        planner, crew = self._planner, self._crew
-        now, made = time.monotonic(), crew.chunks_made
-        if now - self._saved[0] > _SAVE_EVERY_S and len(planner.parts) > self._saved[1]:
-            self._save()
-        if made == self._recent[-1][1] and not planner.is_complete:
-            return
-        while len(self._recent) > 1 and now - self._recent[1][0] > _RATE_WINDOW_S:
-            self._recent.popleft()
-        since, made_then = self._recent[0]
-        self._recent.append((now, made))
-        rate = (made - made_then) * planner.spec.chunk_steps / max(now - since, 1e-9)
-        self._show(Progress(planner.steps, planner.total, planner.nbytes, rate, crew.restarts, crew.pids))
+    try:
+        crew.write(planner, on_progress)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            planner.save()
+        if isinstance(error, ServiceError) and planner.parts:
+            error.args = (f"{error}\nFinished parts are kept; run again with --resume",)
+        raise
+    planner.save()
+    return time.monotonic() - began

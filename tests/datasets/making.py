@@ -13,9 +13,8 @@ import probe
 from stepstream.config import load_config
 from stepstream.datasets.format.manifest import Manifest
 from stepstream.datasets.format.store import Store
-from stepstream.datasets.write.assignments import Assignment
-from stepstream.datasets.write.planner import Planner, find_resumable, mark_destination
-from stepstream.datasets.write.resuming import check_built
+from stepstream.datasets.write.planner import Planner
+from stepstream.datasets.write.resuming import find_resumable, mark_destination
 from stepstream.datasets.write.settings import settings_of
 from stepstream.datasets.write.worker_side import collecting_sink
 from stepstream.runtime.jobs import job_of
@@ -54,7 +53,7 @@ def make(folder, source, chunks, *, resume=False, overrides=None):
     job = job_of(config)
     settings, count = settings_of(config, job), config.workers.count
     with store.claimed():
-        found = find_resumable(store, settings, chunks, resume=resume)
+        found = find_resumable(store, "collect", settings, resume=resume)
         destination = mark_destination(store, config.dataset.part_steps)
         unrolls, plans = [unroll_of(job, worker) for worker in range(count)], {}
         sinks = [
@@ -67,10 +66,9 @@ def make(folder, source, chunks, *, resume=False, overrides=None):
         else:
             manifest = Manifest.new("collect", storable(config.to_dict()), settings, built, count, chunks)
             planner = Planner(store, manifest, chunks)
-        check_built(planner.manifest, built, store.label)
         planner.save()
         for worker, (unroll, sink) in enumerate(zip(unrolls, sinks, strict=True)):
-            plans[worker] = Assignment(planner.plan(worker))
+            plans[worker] = planner.assign(worker, built)
             with contextlib.closing(sink):
                 Loop(unroll, sink, lambda: None, threading.Event(), Clock()).run()
             planner.record(worker, sink.report())

@@ -16,8 +16,8 @@ from stepstream.datasets import DatasetError
 from stepstream.datasets.format.catalog import Catalog
 from stepstream.datasets.format.store import PendingFile, Store
 from stepstream.datasets.write.assignments import Built
-from stepstream.datasets.write.planner import Planner, mark_destination
-from stepstream.datasets.write.resuming import check_built
+from stepstream.datasets.write.planner import Planner
+from stepstream.datasets.write.resuming import check_built, mark_destination
 
 MIDDLE = "part-00001-0000000003.parquet"
 
@@ -81,7 +81,7 @@ def test_a_full_disk_leaves_no_draft_and_can_be_resumed(plain, tmp_path, monkeyp
     with monkeypatch.context() as patch, pytest.raises(OSError) as raised:
         patch.setattr(PendingFile, "write", write_until_full)
         make(tmp_path, PLAIN, 8, resume=True)
-    assert "the disk is full" in str(Store(tmp_path).write_error(raised.value))
+    assert "the disk is full" in str(raised.value)
     assert not list(tmp_path.glob("_draft-[0-9]*"))
     open_dataset(tmp_path).verify()
     assert rows(make(tmp_path, PLAIN, 8, resume=True)) == rows(plain)

@@ -15,6 +15,7 @@ from pyarrow import fs
 from stepstream import open_dataset
 from stepstream.datasets.format import store as store_module
 from stepstream.datasets.format.store import PendingFile, Store, is_transient
+from stepstream.errors import WriteFailed
 
 PASSING = [(500, "InternalError"), (503, "SlowDown"), (502, "BadGateway"), "no answer", "answer lost"]
 
@@ -119,7 +120,9 @@ def test_an_outage_ends_in_its_own_error_and_no_advice_to_delete(s3, monkeypatch
     for read in data.verify, lambda: next(data.steps()):
         with pytest.raises(OSError, match="503") as raised:
             read()
-        assert is_transient(raised.value) and is_transient(Store(s3.url).write_error(raised.value))
+        with pytest.raises(WriteFailed) as failed, Store(s3.url).writing():
+            raise raised.value
+        assert is_transient(raised.value) and failed.value.is_transient
 
 
 @pytest.mark.parametrize(("status", "passes"), [(503, True), (500, True), (429, True), (403, False)])

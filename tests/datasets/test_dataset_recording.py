@@ -30,7 +30,7 @@ from stepstream.datasets.format.store import Store
 from stepstream.datasets.read.prefill import prefill_chunks
 from stepstream.datasets.write import recording
 from stepstream.datasets.write.recording_sink import RecordingSink
-from stepstream.datasets.write.sink import WriteFailed
+from stepstream.errors import WriteFailed
 from stepstream_proto import tree
 from stepstream_proto.layout import Layout
 from stepstream_proto.roles import Start

@@ -89,7 +89,7 @@ def test_a_generator_may_reuse_its_arrays_and_is_never_held_whole(tmp_path):
         ({"obs": np.full((5, 2), np.nan, ml_dtypes.bfloat16)}, "obs has a NaN at step 0"),
         ({"obs": {0: np.zeros(5), "a": np.zeros(5)}}, "obs has keys of several types"),
         ({"reward": [0, 1e300, 0, 0]}, r"reward has 1e\+300, which is too large"),
-        ({"policy_version": [0, 1]}, "policy_version must be an int32"),
+        ({"policy_version": [0, 1]}, r"policy_version has the shape \(2,\); it needs 4 entries"),
         ({"policy_version": 2**31}, "policy_version must be an int32"),
         ({"infos": {}}, "it has infos"),
         ({"reward": []}, "reward has the shape"),

@@ -7,7 +7,7 @@ import pytest
 from simulation.machine import simulated
 from simulation.schedule import run
 from stepstream.datasets.write.recording_sink import RecordingSink
-from stepstream.datasets.write.sink import WriteFailed
+from stepstream.errors import WriteFailed
 from stepstream.replay.delivery.buffer import BufferShard
 from stepstream.replay.delivery.leases import Leases
 from stepstream.replay.delivery.ledger import Account

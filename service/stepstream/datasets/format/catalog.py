@@ -78,9 +78,9 @@ def stored_sums(store: Store, parts: Iterable[Part]) -> statistics.Sums:
 
 def save_manifest(store: Store, manifest: Manifest, parts: Sequence[Part], *, complete: bool) -> None:
     """Writes the manifest with those parts, and with their statistics if the dataset is `complete`."""
-    columns = Columns(Spec.from_data(manifest.spec))
-    try:
-        figures = statistics.describe(columns, stored_sums(store, parts)) if complete else {}
+    with store.writing():
+        sums = stored_sums(store, parts) if complete else {}
+        figures = statistics.describe(Columns(Spec.from_data(manifest.spec)), sums)
         plain = {
             column: {
                 name: each.ravel().tolist() if each.ndim else each.item()
@@ -88,11 +88,10 @@ def save_manifest(store: Store, manifest: Manifest, parts: Sequence[Part], *, co
             }
             for column, own in figures.items()
         }
-        manifest.model_copy(update={"parts": tuple(parts), "complete": complete, "statistics": plain}).write(
-            store
-        )
-    except OSError as error:
-        raise store.write_error(error) from None
+        update = {"parts": tuple(parts), "complete": complete, "statistics": plain}
+        if manifest.origin != "collect":
+            update["chunks"] = max((part.stop for part in parts), default=1)
+        manifest.model_copy(update=update).write(store)
 
 
 class Catalog:

@@ -16,7 +16,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import logging
 import os
 import re
 import zlib
@@ -30,6 +29,7 @@ from stepstream.datasets.format.parts import PartWriter, Series, opening_of
 from stepstream.datasets.format.sidecar import Sidecar, read_sidecar
 from stepstream.datasets.format.store import Overlay, Store
 from stepstream.errors import DatasetError
+from stepstream.support.logs import log
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.codec import ALIGNMENT, Array, DecodeError, aligned
 from stepstream_proto.files import TrailerFormat, VersionError
@@ -39,8 +39,6 @@ from stepstream_proto.spec import Spec
 JOURNAL_NAME = re.compile(r"_journal-(\d{5})-(\d{10})")
 _ENTRY = TrailerFormat("journal_version", 1)
 _NO_BYTES = np.empty(0, np.uint8)
-
-log = logging.getLogger("stepstream")
 
 
 class Header(NamedTuple):
@@ -170,7 +168,6 @@ class Committer:
         with part.file.discarded_on_error():
             for chunk in chunks:
                 part.add_chunk(chunk)
-            part.flush()
         resume = ResumeState(chunks[-1].seq + 1 - header.offset, chunks[-1].policy_version, 0, _NO_BYTES)
         return part.commit(last, resume, marks[-1], gap)
 

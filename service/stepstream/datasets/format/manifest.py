@@ -226,14 +226,14 @@ class Manifest(_JsonModel):
         fields = [data["workers"], data["chunks"], data["spec"], self.sequence]
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
-    def _contradictions(self, spec: Spec) -> list[str]:
-        """The signs of an edit. Without a checksum, they are values that differ from their other copies."""
+    def _sign_of_edit(self, spec: Spec) -> str | None:
+        """What shows an edit, if anything. Without a checksum, that is a value unlike its other copies."""
         if len({part.name for part in self.parts}) < len(self.parts):
-            return ["it lists a part twice"]
+            return "it lists a part twice"
         if self.checksum is not None:
             is_sound = self.checksum == self._checksum()
             return (
-                [] if is_sound else ["workers, chunks, spec or replay.sequence does not match its checksum"]
+                None if is_sound else "workers, chunks, spec or replay.sequence does not match its checksum"
             )
         used = {"workers.count": self.workers, "workers.envs": spec.envs, "workers.unroll": spec.unroll}
         used |= {f"frame_stack.{name}": getattr(spec, name) for name in ("n_frames", "padding", "layout")}
@@ -245,7 +245,9 @@ class Manifest(_JsonModel):
             copies.append((period, spec.state_period, sequence["period"]))
         columns = Columns(spec).describe()
         copies += [(name, columns.get(name), self.columns.get(name)) for name in columns | self.columns]
-        return [f"{key} is both {one!r} and {other!r}" for key, one, other in copies if one != other]
+        return next(
+            (f"{key} is both {one!r} and {other!r}" for key, one, other in copies if one != other), None
+        )
 
 
 def _number(text: str) -> int | float:
@@ -283,27 +285,25 @@ def read_manifest(store: Store) -> tuple[Manifest, Spec]:
 
     try:
         data = store.reading(MANIFEST, parse)
-        version = data["format_version"]
+        if data["format_version"] not in range(1, NEWEST_VERSION + 1):
+            raise DatasetError(
+                f"{store.label}/{MANIFEST} has format version {data['format_version']!r}, and this release "
+                f"reads up to {NEWEST_VERSION}; upgrade stepstream"
+            )
+        manifest = Manifest.model_validate(data)
+        spec = Spec.from_data(manifest.spec)
+        _check_sizes(manifest, spec)
+        if sign := manifest._sign_of_edit(spec):
+            raise damaged_manifest(store, f"it has been edited: {sign}")
+    except DatasetError:
+        raise
     except (FileNotFoundError, NotADirectoryError):
         raise DatasetError(
             f"{store.label} is not a dataset: it has no {MANIFEST}; give the folder that collect wrote"
         ) from None
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise damaged_manifest(store, repr(error)) from None
-    if version not in range(1, NEWEST_VERSION + 1):
-        raise DatasetError(
-            f"{store.label}/{MANIFEST} has format version {version!r}, and this release reads "
-            f"up to {NEWEST_VERSION}; upgrade stepstream"
-        )
-    try:
-        manifest = Manifest.model_validate(data)
-        spec = Spec.from_data(manifest.spec)
-        _check_sizes(manifest, spec)
-        contradictions = manifest._contradictions(spec)
     except ValidationError as error:
         fault = error.errors()[0]
-        why = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
-        raise damaged_manifest(store, why) from None
+        raise damaged_manifest(store, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
     except (
         ValueError,
         KeyError,
@@ -314,6 +314,4 @@ def read_manifest(store: Store) -> tuple[Manifest, Spec]:
         OverflowError,
     ) as error:
         raise damaged_manifest(store, repr(error)) from None
-    if contradictions:
-        raise damaged_manifest(store, f"it has been edited: {contradictions[0]}")
     return manifest, spec

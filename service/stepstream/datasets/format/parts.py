@@ -54,12 +54,13 @@ class Steps(NamedTuple):
 
 
 class PartWriter:
-    """Writes one part, from the chunk `seq` on. Add its steps, `flush`, and then `commit`.
+    """Writes one part, from the chunk `seq` on. Add its steps, and then `commit`.
 
     Args:
         opening: for each leaf of a frame, `[envs, depth, ...]`: the stack that the first action saw.
         began: `int64[envs]`: the step at which each lane's running episode began.
-        encode: runs the tasks that encode row groups, in order. They must be done before `commit`.
+        encode: runs the tasks that encode row groups, in order. If it does so on another thread, `flush`
+            and wait for them before `commit`.
     """
 
     def __init__(
@@ -122,13 +123,13 @@ class PartWriter:
         self, last: Sidecar | None, resume: ResumeState, closes: str, gap: Gap | None = None
     ) -> Sidecar:
         """Stores the part and its sidecar. `last` is the sidecar before it, and `closes` hashes `resume`."""
-        series, (lanes, by_agent, lengths) = self._series, _join(self._ends, axis=0)
-        with np.errstate(invalid="ignore"):
+        with self.file.discarded_on_error(), np.errstate(invalid="ignore"):
+            self.flush()
+            series, (lanes, by_agent, lengths) = self._series, _join(self._ends, axis=0)
             returns = by_agent.mean(axis=1, dtype=np.float64) if self._spec.agents else by_agent
-        policies = np.empty(0) if series.policies is None else series.policies[lanes]
-        before = last.sums if last else {}
-        sums = None if before is None else statistics.joined([before, self._sums])
-        with self.file.discarded_on_error():
+            policies = np.empty(0) if series.policies is None else series.policies[lanes]
+            before = last.sums if last else {}
+            sums = None if before is None else statistics.joined([before, self._sums])
             self._encoder.finish()
             self.file.finish()
             part = Part(

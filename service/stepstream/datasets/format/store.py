@@ -9,25 +9,24 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
-import io
 import itertools
-import logging
 import os
 import re
 import secrets
-import tempfile
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
+from tempfile import SpooledTemporaryFile
 from typing import IO, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
-from stepstream.errors import ConfigError
+from stepstream.errors import ConfigError, WriteFailed
 from stepstream.support import locks
+from stepstream.support.logs import log
 from stepstream.support.redaction import public_url
-from stepstream.support.waiting import Deadline, Expired, retry
-from stepstream_proto.files import PartialFile, sync_folder
+from stepstream.support.waiting import Deadline, retry
+from stepstream_proto.files import sync_folder
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -40,7 +39,7 @@ _GCS_RETRY_S = 5
 """How long Google's client repeats a request itself, in silence. Its own default is 15 minutes."""
 _BLOCK_BYTES = 4 << 20
 _UPLOAD_BYTES = 64 << 20
-"""The most of a file that waits in memory for the network."""
+"""The most of a file that waits in memory: for its end, and then for the network."""
 
 # A network file system reports a server that does not answer as EIO, and one that restarted as ESTALE.
 _TRANSIENT_ERRNOS = {
@@ -55,8 +54,6 @@ _TRANSIENT_TEXT = re.compile(
     r"|NO_SUCH_UPLOAD|UNKNOWN \(HTTP status (408|429|500|502|503|504)\))"
     r"|google::cloud::Status\((UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|RESOURCE_EXHAUSTED)"
 )
-
-log = logging.getLogger("stepstream")
 
 
 def is_transient(error: BaseException) -> bool:
@@ -106,23 +103,19 @@ class Store:
 
     def retrying(self, what: str, attempt: Callable[[], T]) -> T:
         """The result of `attempt`, repeated after each transient error. In the end it raises the last."""
-        errors: list[Exception] = []
+        deadline, failures = Deadline(RETRY_FOR_S, what), itertools.count()
 
         def again(error: Exception) -> bool:
             # A server that has never been reached more likely has a mistyped address than a bad moment.
             if not is_transient(error) or (_UNREACHABLE in str(error) and not self._has_answered):
                 return False
-            if not errors:
+            if next(failures) == 0:
                 log.warning(
                     "cannot %s in %s (%s); trying again for up to %g s", what, self.label, error, RETRY_FOR_S
                 )
-            errors[:] = [error]
-            return True
+            return deadline.left > 0
 
-        try:
-            result = retry(attempt, again, Deadline(RETRY_FOR_S, what), longest_pause_s=_LONGEST_PAUSE_S)
-        except Expired:
-            raise errors[0] from None
+        result = retry(attempt, again, longest_pause_s=_LONGEST_PAUSE_S)
         self._has_answered = True
         return result
 
@@ -219,19 +212,24 @@ class Store:
                     with contextlib.suppress(OSError):
                         os.rmdir(self._root)  # only if it is still empty
 
-    def write_error(self, error: OSError) -> OSError:
-        """The same error, saying where it happened and what to do."""
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            disk = "the disk" if self.is_local else "the disk of TMPDIR, where parts wait for their upload,"
-            why, fix = f"{disk} is full ({os.strerror(error.errno)})", "free some space"
-        else:
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Raises an OSError in the block as a WriteFailed, which says where it happened and what to do."""
+        try:
+            yield
+        except OSError as error:
             why, fix = str(error), "fix that"
-        explained = OSError(
-            f"cannot write to {self.label}: {why}. Finished parts are kept; {fix}, then run again with "
-            "--resume"
-        )
-        explained.errno = error.errno
-        return explained
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                disk = (
+                    "the disk" if self.is_local else "the disk of TMPDIR, where parts wait for their upload,"
+                )
+                why, fix = f"{disk} is full ({os.strerror(error.errno)})", "free some space"
+            failed = WriteFailed(
+                f"cannot write to {self.label}: {why}. Finished parts are kept; {fix}, then run again with "
+                "--resume"
+            )
+            failed.errno, failed.is_transient = error.errno, is_transient(error)
+            raise failed from None
 
     def _list(self) -> dict[str, int]:
         entries = self._fs.get_file_info(fs.FileSelector(self._root, allow_not_found=True))
@@ -240,12 +238,7 @@ class Store:
     def _exists(self, name: str) -> bool:
         return bool(self._fs.get_file_info(self.path(name)).type != fs.FileType.NotFound)
 
-    def _spool(self) -> IO[bytes]:
-        """Where a file waits until it is whole, so that a failed upload can start again."""
-        return tempfile.TemporaryFile()
-
     def _upload(self, source: IO[bytes], name: str) -> None:
-        source.seek(0)
         with self._fs.open_output_stream(self.path(name), compression=None) as target:
             while block := source.read(_BLOCK_BYTES):
                 target.write(block)
@@ -275,11 +268,7 @@ class Overlay(Store):
     def remove(self, name: str) -> None:
         self._files.pop(name, None)
 
-    def _spool(self) -> IO[bytes]:
-        return io.BytesIO()
-
     def _upload(self, source: IO[bytes], name: str) -> None:
-        source.seek(0)
         self._files[name] = source.read()
 
 
@@ -293,8 +282,10 @@ class PendingFile:
     def __init__(self, store: Store, owner: str) -> None:
         self._store, self._owner = store, owner
         self.name, self.nbytes, self.digest = self._new_name(), 0, hashlib.sha256()
-        self._local = PartialFile(store.path(self.name)) if store.is_local else None
-        self._file = self._local.file if self._local else store._spool()
+        # For an object store it waits until it is whole, so that a failed upload can start again.
+        self._file: IO[bytes] = (
+            open(store.path(self.name), "xb") if store.is_local else SpooledTemporaryFile(_UPLOAD_BYTES)  # noqa: SIM115
+        )
 
     def write(self, data: bytes | memoryview) -> None:
         self._file.write(data)
@@ -303,11 +294,14 @@ class PendingFile:
 
     def finish(self) -> None:
         """Returns once the store has all the bytes, and would keep them through a power cut."""
-        if self._local:
-            self._local.finish(uncache=True)  # so that the next part reuses these pages, and evicts no others
+        if self._store.is_local:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            if hasattr(os, "posix_fadvise"):  # so that the next part reuses these pages, and evicts no others
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         else:
             self._store.retrying("upload a file", self._upload)
-            self._file.close()
+        self._file.close()
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -324,6 +318,7 @@ class PendingFile:
 
     def _upload(self) -> None:
         self.name = self._new_name()  # an upload that failed may yet arrive, cut short, under its own
+        self._file.seek(0)
         try:
             self._store._upload(self._file, self.name)
         except OSError:

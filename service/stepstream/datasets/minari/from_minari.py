@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-import logging
 import operator
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
@@ -19,6 +18,7 @@ from stepstream.datasets.format.store import Location
 from stepstream.datasets.minari.to_minari import ORIGIN, OWN_INFOS, SOURCE, load_minari
 from stepstream.datasets.read.dataset import Dataset, Stacking
 from stepstream.datasets.write.writing import write_episodes
+from stepstream.support.logs import log
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.spaces import Dict, Space, Tuple, as_space
@@ -27,8 +27,6 @@ from stepstream_proto.tree import Path, Tree
 
 if TYPE_CHECKING:
     from minari import EpisodeData, MinariDataset
-
-log = logging.getLogger("stepstream")
 
 
 def import_minari(dataset_id: str, out: Location) -> Dataset:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import itertools
-import logging
 import re
 import shutil
 import warnings
@@ -18,6 +17,7 @@ import numpy as np
 from stepstream.datasets.read.dataset import Dataset, Stacking
 from stepstream.datasets.read.episodes import Episode
 from stepstream.datasets.write.outside_episodes import widest_space
+from stepstream.support.logs import log
 from stepstream_proto import tree
 from stepstream_proto.spaces import Dict, Discrete, Space, Tuple
 from stepstream_proto.spec import ArraySpec
@@ -35,8 +35,6 @@ SOURCE = "minari"
 OWN_INFOS = "info", "extras", "policy_version"
 """The fields of an Episode that an export puts in Minari's `infos`."""
 _ID = re.compile(r"(?:[-\w]{2,}/)*[-\w]+-v\d+")
-
-log = logging.getLogger("stepstream")
 
 
 class Exported(NamedTuple):

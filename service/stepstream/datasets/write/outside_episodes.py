@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,8 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepstream.support.logs import log
 from stepstream_proto import tree
-from stepstream_proto.codec import Array, dtype_named
+from stepstream_proto.codec import Array
 from stepstream_proto.layout import TRUNCATED
 from stepstream_proto.spaces import Box, Dict, Discrete, Space, Tuple, parts
 from stepstream_proto.spec import ArraySpec, Spec, reward_spec
@@ -28,16 +28,14 @@ from stepstream_proto.tree import Path, Tree
 _FLAGS = "is_terminated", "is_truncated"
 _REQUIRED = "obs", "act", "reward", *_FLAGS
 _TREES = "obs", "act", "info", "extras"
-_BY_STEP = [(name, (name,), int(name == "obs")) for name in (*_TREES, *_FLAGS)]
-"""Fields that must be as long as `reward`: each one's name, its path, and the entries that it has more."""
+_FIELDS = [(name, (name,)) for name in (*_REQUIRED, "info", "extras", "policy_version")]
+"""Each field's name and path."""
 _REWARD: Path = ("reward",)
 _VERSION: Path = ("policy_version",)
 _NBYTES = operator.attrgetter("nbytes")
-_BAD_VERSION = "policy_version must be an int32, or one for each step"
 _HELD_BYTES, _HELD_S = 1 << 19, 0.1
 """Episodes are checked once this much is held, or the oldest has waited this long."""
 
-log = logging.getLogger("stepstream")
 
 Arrays = dict[Path, Array]
 """An episode's leaves, by paths that begin with their field's name."""
@@ -84,105 +82,91 @@ class EpisodeChecker:
             raise ValueError(
                 f"episodes is a {type(episodes).__name__}; give a list or a generator of episodes"
             )
-        return (each for held in self._copies(episodes) for each in self._check_all(*held))
+        return (each for held in self._copies(episodes) for each in self._check_all(held))
 
-    def _copies(self, episodes: Iterable[object]) -> Iterator[tuple[int, list[Arrays]]]:
-        """Lists of copies, each after its first index. Episode 0 is alone, so its faults show at once."""
-        held: list[Arrays] = []
-        first, nbytes, due = 0, 0, 0.0
+    def _copies(self, episodes: Iterable[object]) -> Iterator[dict[int, Arrays]]:
+        """Copies by index, a few at a time. Episode 0 is alone, so its faults show at once."""
+        held: dict[int, Arrays] = {}
+        nbytes, due = 0, 0.0
         try:
-            for episode in episodes:
+            for index, episode in enumerate(episodes):
                 try:
                     arrays = _copy(episode)
-                    self.spec = self.spec or self._spec_of(episode, arrays)
+                    self.spec = self.spec or _spec_of(episode, arrays[_REWARD], self._space)
                 except ValueError as error:
-                    raise ValueError(f"episode {first + len(held)}: {error}") from None
-                held.append(arrays)
+                    raise ValueError(f"episode {index}: {error}") from None
+                held[index] = arrays
                 nbytes += sum(map(_NBYTES, arrays.values()))
                 if nbytes >= _HELD_BYTES or time.monotonic() >= due:
-                    full, held, nbytes = held, [], 0
-                    yield first, full
-                    first, due = first + len(full), time.monotonic() + _HELD_S
+                    full, held, nbytes = held, {}, 0
+                    yield full
+                    due = time.monotonic() + _HELD_S
         finally:  # also if the episodes' source fails; nothing is held when this generator is closed
             if held:
-                yield first, held
+                yield held
 
-    def _check_all(self, first: int, held: list[Arrays]) -> Iterator[Checked]:
+    def _check_all(self, held: dict[int, Arrays]) -> Iterator[Checked]:
+        """The episodes together, or one by one if any is bad, or if their leaves, shapes or dtypes differ."""
         try:
-            checked = self._check(_joined(held), np.array([len(each[_REWARD]) for each in held]))
-        except ValueError as error:
+            yield self._check(list(held.values()))
+        except (ValueError, KeyError, TypeError) as error:
             if len(held) == 1:
-                raise ValueError(f"episode {first}: {error}") from None
-            checked = None
-        if checked is not None:
-            yield checked
-        else:
-            for index, episode in enumerate(held, first):
-                yield from self._check_all(index, [episode])
+                raise ValueError(f"episode {min(held)}: {error}") from None
+            for index, episode in held.items():
+                yield from self._check_all({index: episode})
 
-    def _check(self, arrays: Arrays, lengths: Array) -> Checked:
-        """Checks the values of episodes that lie end to end. Its messages are right for a single one."""
-        spec = self.spec
-        assert spec is not None
-        arrays, stops = {path: _numbers(array, path) for path, array in arrays.items()}, lengths.cumsum()
+    def _check(self, held: list[Arrays]) -> Checked:
+        """Lays episodes end to end, and checks their values. Its messages are right for a single one."""
+        assert self.spec is not None
+        lengths, arrays = np.array([len(each[_REWARD]) for each in held]), _joined(held)
+        stops = lengths.cumsum()
+        if self._is_service:
+            self._fit_to_service(arrays, stops[-1])
         for path, array in arrays.items():
-            is_held_to = path[0] in _REQUIRED[:3] or (
-                self._is_service and path in self._wanted.get(path[0], ())
-            )
-            if is_held_to and array.dtype.kind not in "biu" and (nans := np.isnan(array)).any():
+            may_have_nans = array.dtype.kind not in "biu" and (self._is_service or path[0] in _REQUIRED)
+            if may_have_nans and (nans := np.isnan(array)).any():
                 raise ValueError(f"{_label(path)} has a NaN at step {np.argwhere(nans)[0, 0]}")
-        reward, flags = _rewards(arrays[_REWARD], spec.reward, self._owner), _flags(arrays, stops)
-        frames, act, info, extras = (self._leaves(arrays, name, stops[-1]) for name in _TREES)
-        for (path, part), actions in zip(self._action_parts, act, strict=True):
-            if actions.dtype.kind not in "iu":  # a policy's unclipped noise may well leave a Box
-                continue
-            low, high = (0, part.n - 1) if isinstance(part, Discrete) else (part.low, part.high)
-            if (outside := actions[(actions < low) | (actions > high)]).size:
-                raise ValueError(f"{_label(('act', *path))} has {outside[0]}, which is not in {part}")
+        reward, flags = _rewards(arrays[_REWARD], self.spec.reward, self._owner), _flags(arrays, stops)
+        leaves = {path: self._cast(path, arrays) for path in self._wanted | arrays if path[0] in _TREES}
+        _check_actions(self.spec.action_space, [leaves[path] for path in leaves if path[0] == "act"])
         versions = arrays.get(_VERSION, np.zeros(len(flags), np.int32))
         if versions.ndim != 1 or versions.dtype.kind not in "iu" or (abs(versions) >= 2**31).any():
-            raise ValueError(_BAD_VERSION)
+            raise ValueError("policy_version must be an int32, or one for each step")
+        frames = [leaves.pop(path) for path in self._wanted if path[0] == "obs"]
         opens = stops - lengths + np.arange(len(lengths))
         results = np.delete(np.arange(len(flags) + len(lengths)), opens)
         first, obs = ([leaf.take(rows, axis=0) for leaf in frames] for rows in (opens, results))
-        return Checked(lengths, first, obs, [*act, *info, *extras], reward, flags, versions.astype(np.int32))
+        return Checked(lengths, first, obs, list(leaves.values()), reward, flags, versions.astype(np.int32))
 
-    def _leaves(self, arrays: Arrays, name: str, steps: int) -> list[Array]:
-        """A field's leaves, in the spec's order and dtypes."""
-        wanted, leaves = self._wanted[name], []
-        is_loose = self._is_service and name not in _REQUIRED
-        for path in wanted if is_loose else wanted | {path: None for path in arrays if path[0] == name}:
-            leaf, spec = arrays.get(path), wanted.get(path)
-            if leaf is None and spec is not None and is_loose:
-                leaf = np.zeros((steps, *spec.shape), spec.dtype)
-                self._warn_if_misnamed(path, arrays)
-            if leaf is not None and spec is not None and leaf.shape[1:] == spec.shape:
-                with np.errstate(all="ignore"):
-                    cast = leaf.astype(spec.dtype, copy=False)
-                if cast is leaf or self._may_cast(name, leaf, cast):
-                    leaves.append(cast)
-                    continue
-            own = "absent" if leaf is None else ArraySpec(leaf.shape[1:], leaf.dtype)
-            fix = (
-                f"; cast it to {spec.dtype}"
-                if leaf is not None and spec and leaf.shape[1:] == spec.shape
-                else ""
-            )
-            raise ValueError(f"{_label(path)} is {own}, but {spec or 'absent'} in {self._owner}{fix}")
-        return leaves
+    def _fit_to_service(self, arrays: Arrays, steps: int) -> None:
+        """Drops the `info` and `extras` that the service does not store, and adds zeros for those lacking."""
+        dropped = [path for path in arrays if path[0] in ("info", "extras") and path not in self._wanted]
+        for path in dropped:
+            del arrays[path]
+        for path, spec in self._wanted.items():
+            if path not in arrays and path[0] not in _REQUIRED:
+                arrays[path] = np.zeros((steps, *spec.shape), spec.dtype)
+                others = ", ".join(_label(other) for other in dropped if other[0] == path[0])
+                if others and path not in self._warned:  # it may be misnamed
+                    self._warned.add(path)
+                    log.warning(
+                        "an added episode lacks %s, so that is zero, and has %s, which the service does not "
+                        "store",
+                        _label(path),
+                        others,
+                    )
 
-    def _warn_if_misnamed(self, lacking: Path, arrays: Arrays) -> None:
-        """Says, once for each, that a leaf is zero although the episode has others that are left out."""
-        others = [
-            _label(path) for path in arrays if path[0] == lacking[0] and path not in self._wanted[path[0]]
-        ]
-        if others and lacking not in self._warned:
-            self._warned.add(lacking)
-            log.warning(
-                "an added episode lacks %s, so that is zero, and has %s, which the service does not store",
-                _label(lacking),
-                ", ".join(others),
-            )
+    def _cast(self, path: Path, arrays: Arrays) -> Array:
+        """The leaf at `path`, in the spec's dtype. Raises ValueError unless it fits the spec."""
+        leaf, spec, fix = arrays.get(path), self._wanted.get(path), ""
+        if leaf is not None and spec is not None and leaf.shape[1:] == spec.shape:
+            with np.errstate(all="ignore"):
+                cast = leaf.astype(spec.dtype, copy=False)
+            if cast is leaf or self._may_cast(path[0], leaf, cast):
+                return cast
+            fix = f"; cast it to {spec.dtype}"
+        own = "absent" if leaf is None else ArraySpec(leaf.shape[1:], leaf.dtype)
+        raise ValueError(f"{_label(path)} is {own}, but {spec or 'absent'} in {self._owner}{fix}")
 
     def _may_cast(self, name: str, leaf: Array, cast: Array) -> bool:
         kinds = {leaf.dtype.kind, cast.dtype.kind}
@@ -192,32 +176,35 @@ class EpisodeChecker:
         return is_rounded or np.array_equal(cast, leaf, equal_nan=leaf.dtype.kind == "f")
 
     @functools.cached_property
-    def _wanted(self) -> dict[str, dict[Path, ArraySpec]]:
-        spec = self.spec
-        assert spec is not None
-        fields = zip(_TREES, (spec.frame, spec.act, spec.info, spec.extras), strict=True)
-        return {name: {(name, *path): leaf for path, leaf in tree.items(own)} for name, own in fields}
-
-    @functools.cached_property
-    def _action_parts(self) -> list[tuple[Path, Tree]]:
+    def _wanted(self) -> dict[Path, ArraySpec]:
+        """The leaves of obs, act, info and extras, in that order."""
         assert self.spec is not None
-        return tree.items(parts(self.spec.action_space))
+        fields = zip(_TREES, (self.spec.frame, self.spec.act, self.spec.info, self.spec.extras), strict=True)
+        return {(name, *path): leaf for name, own in fields for path, leaf in tree.items(own)}
 
-    def _spec_of(self, episode: object, arrays: Arrays) -> Spec:
-        fields: list[Tree] = [{} if node is None else node for node in map(_getter(episode), _TREES)]
-        frame, act, info, extras = (
-            _specs(node, (name,), arrays) for name, node in zip(_TREES, fields, strict=True)
-        )
-        for name, found in ("obs", frame), ("act", act):
-            if not tree.leaves(found):
-                raise ValueError(f"{name} holds no array")
-        space = self._space or widest_space(act)
-        shapes = [[(path, leaf.shape) for path, leaf in tree.items(each)] for each in (act, parts(space))]
-        kinds = [[leaf.dtype.kind == "f" for leaf in tree.leaves(each)] for each in (act, parts(space))]
-        if shapes[0] != shapes[1] or kinds[0] != kinds[1]:
-            raise ValueError(f"act is {act} a step, which is not in {space}")
-        reward = reward_spec(arrays[_REWARD].shape[1:])
-        return Spec(frame, act, info, extras, None, space, envs=1, unroll=1, reward=reward)
+
+def _spec_of(episode: object, reward: Array, space: Space | None) -> Spec:
+    """The Spec of a dataset of such episodes. Without a `space`, any action of that form is in it."""
+    frame, act, info, extras = (_specs(_getter(episode)(name), name) for name in _TREES)
+    space = space or widest_space(act)
+    given, allowed = (
+        [(path, leaf.shape, leaf.dtype.kind == "f") for path, leaf in tree.items(each)]
+        for each in (act, parts(space))
+    )
+    if given != allowed:
+        raise ValueError(f"act is {act} a step, which is not in {space}")
+    return Spec(frame, act, info, extras, None, space, envs=1, unroll=1, reward=reward_spec(reward.shape[1:]))
+
+
+def _specs(field: Tree, name: str) -> Tree:
+    """An episode's field, with the spec of one step in place of each leaf."""
+    leaves: Arrays = {}
+    structure = tree.flatten(_copy_tree({} if field is None else field, (name,), leaves))[1]
+    if not leaves and name in _REQUIRED:
+        raise ValueError(f"{name} holds no array")
+    return structure.unflatten(
+        ArraySpec(leaf.shape[1:], _numbers(leaf, path).dtype) for path, leaf in leaves.items()
+    )
 
 
 def _getter(episode: object) -> Callable[[str], Tree]:
@@ -231,100 +218,73 @@ def _getter(episode: object) -> Callable[[str], Tree]:
 
 def _copy(episode: object) -> Arrays:
     """A copy of its leaves, each of the right length. For a short episode, this is most of the cost."""
+    arrays: Arrays = {}
     field = _getter(episode)
-    if (reward := field("reward")) is None:
-        raise _lacks(next(name for name in _REQUIRED if field(name) is None))
-    reward = reward.copy() if type(reward) is np.ndarray else _array(reward, _REWARD)
-    if reward.ndim not in (1, 2) or not reward.size:
-        shape = _numbers(reward, _REWARD).shape
-        raise ValueError(f"reward has the shape {shape}; it needs an entry for each step, of one or more")
-    arrays, steps = {_REWARD: reward}, len(reward)
-    for name, path, more in _BY_STEP:
-        if type(node := field(name)) is np.ndarray and node.ndim and len(node) == steps + more:
+    for name, path in _FIELDS:
+        if type(node := field(name)) is np.ndarray:
             arrays[path] = node.copy()
         elif node is not None:
-            _copy_tree(node, path, steps + more, arrays)
+            _copy_tree(node, path, arrays)
         elif name in _REQUIRED:
-            raise _lacks(name)
-    if (versions := field("policy_version")) is not None:
-        if (versions := _array(versions, _VERSION)).shape not in ((), (steps,)):
-            raise ValueError(_BAD_VERSION)
-        arrays[_VERSION] = versions if versions.ndim else versions.repeat(steps)
+            raise ValueError(
+                f"it has no {name}; an episode is a dict or an object with {', '.join(_REQUIRED)}"
+            )
+    if (reward := arrays[_REWARD]).ndim not in (1, 2) or not reward.size:
+        raise ValueError(
+            f"reward has the shape {reward.shape}; it needs an entry for each step, of one or more"
+        )
+    steps = len(reward)
+    if _VERSION in arrays and not arrays[_VERSION].ndim:
+        arrays[_VERSION] = arrays[_VERSION].repeat(steps)
+    for path, array in arrays.items():
+        length = steps + 1 if path[0] == "obs" else steps
+        if not array.ndim or len(array) != length:
+            rule = (
+                "as many as reward has"
+                if length == steps
+                else "one more than reward has, for the final observation"
+            )
+            raise ValueError(f"{_label(path)} has the shape {array.shape}; it needs {length} entries, {rule}")
     return arrays
 
 
-def _lacks(name: str) -> ValueError:
-    return ValueError(f"it has no {name}; an episode is a dict or an object with {', '.join(_REQUIRED)}")
-
-
-def _copy_tree(node: Tree, path: Path, length: int, arrays: Arrays) -> None:
-    if type(node) is np.ndarray or path[0] in _FLAGS or (children := _children(node, path)) is None:
-        array = arrays[path] = _array(node, path)
-        if not array.ndim or len(array) != length:
-            shape, is_obs = _numbers(array, path).shape, path[0] == "obs"
-            rule = (
-                "one more than reward has, for the final observation" if is_obs else "as many as reward has"
-            )
-            raise ValueError(f"{_label(path)} has the shape {shape}; it needs {length} entries, {rule}")
-    else:
-        for key, child in children.items():
-            _copy_tree(child, (*path, str(key)), length, arrays)
-
-
-def _children(node: Tree, path: Path) -> dict[object, Tree] | None:
-    """One level of a node; None for a leaf. A list is an array, as it is in NumPy."""
-    if not isinstance(node, Mapping):
-        return tree.children(node) if node is None or isinstance(node, tuple) else None
-    if len(set(map(type, node))) > 1:
-        raise ValueError(f"{_label(path)} has keys of several types; make them all text")
-    return {key: node[key] for key in sorted(node)}
-
-
-def _specs(node: Tree, path: Path, arrays: Arrays) -> Tree:
-    """The node with each leaf's spec in its place. Dicts and tuples keep their form."""
-    if (array := arrays.get(path)) is not None:
-        return ArraySpec(array.shape[1:], _numbers(array, path).dtype)
-    specs = {
-        key: _specs(each, (*path, str(key)), arrays) for key, each in (_children(node, path) or {}).items()
-    }
-    return specs if isinstance(node, Mapping) else tree.maker(node)([*specs.values()])
-
-
-def _array(value: object, path: Path) -> Array:
-    try:
-        return to_numpy(value).copy()
-    except ValueError:
-        raise _not_numbers(path) from None
+def _copy_tree(node: Tree, path: Path, arrays: Arrays) -> Tree:
+    """A copy of the node, whose leaves it also adds to `arrays`. A list is an array, as it is in NumPy."""
+    is_array = type(node) is np.ndarray
+    if not is_array and path[0] in _TREES and isinstance(node, Mapping):
+        if len(set(map(type, node))) > 1:
+            raise ValueError(f"{_label(path)} has keys of several types; make them all text")
+        return {key: _copy_tree(node[key], (*path, str(key)), arrays) for key in sorted(node)}
+    if not is_array and path[0] in _TREES and (node is None or isinstance(node, tuple)):
+        children = (tree.children(node) or {}).items()
+        return tree.maker(node)([_copy_tree(child, (*path, str(key)), arrays) for key, child in children])
+    arrays[path] = (node if is_array else _numbers(node, path)).copy()
+    return arrays[path]
 
 
 def _joined(held: list[Arrays]) -> Arrays:
-    """The episodes end to end. Raises ValueError unless they have the same leaves, shapes and dtypes."""
-    if len(held) == 1:
-        return held[0]
-    try:
-        joined = {path: np.concatenate([each[path] for each in held], casting="no") for path in held[0]}
-    except (KeyError, TypeError):
-        raise ValueError("their leaves or dtypes differ") from None
-    if max(map(len, held)) > len(joined):
-        raise ValueError("some have more leaves")
-    return joined
+    """The episodes end to end. Their leaves, shapes and dtypes must be the same."""
+    joined = held[0]
+    if len(held) > 1:
+        paths = max(held, key=len)
+        joined = {path: np.concatenate([each[path] for each in held], casting="no") for path in paths}
+    return {path: _numbers(array, path) for path, array in joined.items()}
 
 
-@functools.lru_cache
-def _native(dtype: np.dtype[np.generic]) -> np.dtype[np.generic]:
-    """The numeric dtype in native byte order. NumPy takes longer to name one than to copy an array."""
-    return dtype_named(dtype.name)
-
-
-def _numbers(array: Array, path: Path) -> Array:
+def _numbers(leaf: object, path: Path) -> Array:
+    """The leaf as an array of real numbers or flags, in native byte order."""
     with contextlib.suppress(ValueError):
-        if array.dtype.kind != "c":
-            return array.astype(_native(array.dtype), copy=False)
-    raise _not_numbers(path)
+        if np.can_cast((array := to_numpy(leaf)).dtype, np.float64):
+            return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    raise ValueError(f"{_label(path)} is not an array of real numbers or flags with one shape for all steps")
 
 
-def _not_numbers(path: Path) -> ValueError:
-    return ValueError(f"{_label(path)} is not an array of real numbers or flags with one shape for all steps")
+def _check_actions(space: Space, leaves: list[Array]) -> None:
+    """Refuses whole numbers outside the space. A policy's unclipped noise may well leave a Box of floats."""
+    for (path, part), actions in zip(tree.items(parts(space)), leaves, strict=True):
+        low, high = (0, part.n - 1) if isinstance(part, Discrete) else (part.low, part.high)
+        if actions.dtype.kind in "iu" and (outside := actions[(actions < low) | (actions > high)]).size:
+            raise ValueError(f"{_label(('act', *path))} has {outside[0]}, which is not in {part}")
 
 
 def _rewards(reward: Array, spec: ArraySpec, owner: str) -> Array:

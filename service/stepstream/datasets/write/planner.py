@@ -3,64 +3,16 @@
 from __future__ import annotations
 
 import collections
-import secrets
+import time
 from collections.abc import Iterable
 
 from stepstream.datasets.format.catalog import Catalog, save_manifest
-from stepstream.datasets.format.manifest import MANIFEST, PART_NAME, Manifest, Part
-from stepstream.datasets.format.store import DRAFT_PREFIX, Store
-from stepstream.datasets.write.assignments import ChunkRange, Destination, SinkReport
-from stepstream.datasets.write.resuming import check_settings
+from stepstream.datasets.format.manifest import Built, Manifest, Part
+from stepstream.datasets.format.store import Store
+from stepstream.datasets.write.assignments import Assignment, ChunkRange, SinkReport
+from stepstream.datasets.write.resuming import check_built
 from stepstream.errors import ConfigError
 from stepstream_proto.spec import Spec
-
-
-def find_resumable(store: Store, settings: dict[str, object], chunks: int, *, resume: bool) -> Catalog | None:
-    """The dataset to carry on with, or None for an empty folder. Anything else is refused."""
-    if not (names := store.names()):
-        return None
-    if MANIFEST not in names and any(map(PART_NAME.fullmatch, names)):
-        raise ConfigError(
-            f"{store.label} has a dataset's parts but not its {MANIFEST}, which alone says how they were "
-            "made; restore that file, or choose another folder"
-        )
-    if MANIFEST not in names:
-        raise ConfigError(
-            f"{store.label} is not empty (it has {names[0]!r}), and holds no dataset to --resume; "
-            "choose an empty or new folder"
-        )
-    if not resume:
-        raise ConfigError(
-            f"{store.label} is not empty: it holds a dataset. Add --resume (resume=True) to finish or extend "
-            "it, or choose another folder"
-        )
-    catalog = Catalog.of(store)
-    if catalog.manifest.origin != "collect":
-        raise ConfigError(
-            f"{store.label} was not made by collect, which so cannot extend it; choose another folder"
-        )
-    check_settings(catalog.manifest, settings, store.label)
-    catalog.raise_if_any([fault for fault in catalog.faults if not fault.is_missing])
-    reached = max((part.stop for part in (*catalog.parts, *catalog.manifest.parts)), default=0)
-    if reached > chunks:
-        round_steps = catalog.manifest.workers * catalog.spec.chunk_steps
-        raise ConfigError(
-            f"{store.label} has already gone past the steps asked for, and a dataset is never "
-            f"cut; give --steps={reached * round_steps:_} or more"
-        )
-    return catalog
-
-
-def mark_destination(store: Store, part_steps: int | None) -> Destination:
-    """Clears away the drafts of earlier runs, and writes the file by which workers know the folder."""
-    marker = f"{DRAFT_PREFIX}marker-{secrets.token_hex(8)}"
-    store.remove_drafts()
-    try:
-        store.write(marker, [b"\n"], "marker")
-    except OSError as error:
-        raise store.write_error(error) from None
-    store.marker = marker
-    return Destination(store.location, marker, part_steps)
 
 
 class Planner:
@@ -70,6 +22,13 @@ class Planner:
         self._store, self.spec = store, Spec.from_data(manifest.spec)
         self.manifest = manifest.model_copy(update={"chunks": chunks, "parts": ()})
         self._parts = {part.name: part for part in parts}
+        if (reached := max((part.stop for part in (*self.parts, *manifest.parts)), default=0)) > chunks:
+            raise ConfigError(
+                f"{store.label} has already gone past the steps asked for, and a dataset is never "
+                f"cut; give --steps={reached * manifest.workers * self.spec.chunk_steps:_} or more"
+            )
+        self.chunks_made = 0
+        """The chunks that this run's processes have made so far, those that died included."""
         self._at_plan: dict[int, tuple[int, int]] = {}
         """The chunks and bytes in a worker's parts when its process was given its plan."""
         self._written = [_sizes([p for p in self.parts if p.worker == w]) for w in range(manifest.workers)]
@@ -102,6 +61,11 @@ class Planner:
             done[part.worker] += part.chunks
         return [worker for worker in range(self.manifest.workers) if done[worker] < self.manifest.chunks]
 
+    def assign(self, worker: int, built: Built) -> Assignment:
+        """What a new process of the worker is to write. Raises ConfigError if it built something else."""
+        check_built(self.manifest, built, self._store.label)
+        return Assignment(self.plan(worker))
+
     def plan(self, worker: int) -> list[ChunkRange]:
         """The gaps between the worker's parts, and what follows the last. A second call lists the folder."""
         if worker in self._at_plan:  # its last process may have committed a part that it never reported
@@ -120,6 +84,7 @@ class Planner:
     def record(self, worker: int, report: SinkReport) -> None:
         """Takes in a report from the worker's process that was last given a plan."""
         chunks, nbytes = self._at_plan[worker]
+        self.chunks_made += chunks + report.chunks - self._written[worker][0]
         self._written[worker] = chunks + report.chunks, nbytes + report.nbytes
         self._parts |= {part.name: part for part in report.parts}
 
@@ -130,6 +95,7 @@ class Planner:
                 f"another collection has begun to write to {self._store.label}, so this one stops"
             )
         save_manifest(self._store, self.manifest, self.parts, complete=self.is_complete)
+        self.saved_at = time.monotonic()
 
 
 def _sizes(parts: list[Part]) -> tuple[int, int]:

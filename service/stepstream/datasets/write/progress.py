@@ -5,12 +5,9 @@ from __future__ import annotations
 import datetime
 import sys
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from stepstream.support.units import short_count, short_size
-
-if TYPE_CHECKING:
-    import rich.progress
 
 _LOG_EVERY_S = 10.0
 
@@ -47,27 +44,22 @@ class ProgressDisplay:
     """A bar on standard error where that is a terminal, and otherwise a line now and then."""
 
     def __init__(self) -> None:
-        self._bar: rich.progress.Progress | None = None
-        self._logged = -_LOG_EVERY_S
+        from rich import progress as bars
+        from rich.console import Console
+
+        columns = bars.BarColumn(None), bars.TaskProgressColumn(), bars.TextColumn("{task.description}")
+        self._bar = bars.Progress(*columns, console=Console(stderr=True), refresh_per_second=4)
+        self._task, self._logged = self._bar.add_task(""), -_LOG_EVERY_S
 
     def show(self, progress: Progress) -> None:
         if sys.stderr.isatty():
-            self._draw(progress)
+            self._bar.update(
+                self._task, total=progress.total, completed=progress.steps, description=str(progress)
+            )
+            self._bar.start()
         elif time.monotonic() - self._logged >= _LOG_EVERY_S or progress.steps == progress.total:
             self._logged = time.monotonic()
             print(f"{progress.steps / progress.total:4.0%} {progress}", file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-
-    def _draw(self, progress: Progress) -> None:
-        if self._bar is None:
-            from rich import progress as bars
-            from rich.console import Console
-
-            columns = bars.BarColumn(None), bars.TaskProgressColumn(), bars.TextColumn("{task.description}")
-            self._bar = bars.Progress(*columns, console=Console(stderr=True), refresh_per_second=4)
-            self._task = self._bar.add_task(str(progress), total=progress.total)
-            self._bar.start()
-        self._bar.update(self._task, completed=progress.steps, description=str(progress))
+        self._bar.live.stop()

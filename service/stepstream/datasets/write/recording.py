@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import logging
-import os
 import threading
 import zlib
 from collections.abc import Iterator
@@ -17,9 +15,9 @@ from stepstream.datasets.format.journal import Committer, journals_of
 from stepstream.datasets.format.manifest import MANIFEST, Built, Manifest, read_manifest
 from stepstream.datasets.format.store import DRAFT_PREFIX, Store
 from stepstream.datasets.write.assignments import RecordingSetup
-from stepstream.datasets.write.planner import mark_destination
-from stepstream.datasets.write.resuming import check_built, check_settings
-from stepstream.errors import ConfigError, DatasetError
+from stepstream.datasets.write.resuming import check_built, find_resumable, mark_destination
+from stepstream.errors import DatasetError
+from stepstream.support.logs import log
 from stepstream.support.redaction import storable
 from stepstream.support.waiting import Deadline, Expired, retry, spawn
 from stepstream_workers.cgroups import usable_cores
@@ -27,9 +25,6 @@ from stepstream_workers.cgroups import usable_cores
 LOCK_WAIT_S = 10.0
 """How long a worker that has been told to die may keep the lock on its journals."""
 _SAVE_EVERY_S = 30.0
-_OPTION = "record.dir"
-
-log = logging.getLogger("stepstream")
 
 
 @contextlib.contextmanager
@@ -45,9 +40,9 @@ def recording(
         ConfigError: if the folder cannot be used, or holds what cannot be carried on.
     """
     store, stopped = Store(folder), threading.Event()
-    with store.claimed(_OPTION):
+    with store.claimed("record.dir"):
         seed = config.seed
-        if _resumable(store, settings, resume=resume):
+        if find_resumable(store, "record", settings, resume=resume):
             _commit_journals(store)
             _list_parts(store, complete=False)
             seed = _workers_seed(store, seed, afresh=afresh)
@@ -123,27 +118,6 @@ def _workers_seed(store: Store, seed: int, *, afresh: bool) -> int:
     return seed if count == 1 else zlib.crc32(f"{seed} {count}".encode()) >> 1
 
 
-def _resumable(store: Store, settings: dict[str, object], *, resume: bool) -> bool:
-    """Whether there is a recording to carry on. The folder must otherwise be empty."""
-    if not (names := store.names()):
-        return False
-    if MANIFEST not in names or (catalog := Catalog.of(store)).manifest.origin != "record":
-        raise ConfigError(
-            f"{_OPTION}={store.label} is not empty, and holds no recording; choose a new folder"
-        )
-    if names == [MANIFEST] and not catalog.manifest.parts:  # a start that failed left it
-        os.unlink(store.path(MANIFEST))
-        return False
-    if not resume:
-        raise ConfigError(
-            f"{_OPTION}={store.label} already holds a recording; add to it with --resume (resume=True), or "
-            "choose another folder"
-        )
-    check_settings(catalog.manifest, settings, store.label)
-    catalog.raise_if_any(catalog.faults)
-    return True
-
-
 def _commit_journals(store: Store) -> bool:
     """Commits the journals, but for those of a worker that still lives. Returns whether none is left."""
 
@@ -166,5 +140,4 @@ def _list_parts(store: Store, *, complete: bool) -> None:
     catalog = Catalog.of(store)
     by_name = {part.name: part for part in (*catalog.manifest.parts, *catalog.parts)}
     parts = [by_name[name] for name in sorted(by_name)]
-    manifest = catalog.manifest.model_copy(update={"chunks": max((part.stop for part in parts), default=1)})
-    save_manifest(store, manifest, parts, complete=complete and not catalog.faults)
+    save_manifest(store, catalog.manifest, parts, complete=complete and not catalog.faults)

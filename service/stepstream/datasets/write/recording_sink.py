@@ -14,7 +14,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import logging
 import math
 import secrets
 import time
@@ -26,9 +25,9 @@ from stepstream.datasets.format.journal import Committer, Header, Journal, state
 from stepstream.datasets.format.parts import Series
 from stepstream.datasets.format.store import DRAFT_PREFIX
 from stepstream.datasets.write.recorded import Recorded
-from stepstream.datasets.write.sink import own_errors
 from stepstream.datasets.write.task_thread import TaskThread
 from stepstream.replay.delivery.messages import Superseded
+from stepstream.support.logs import log
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.layout import MAX_AGE
 from stepstream_proto.roles import ChunkSink, Start
@@ -36,8 +35,6 @@ from stepstream_workers.loop import Clock
 
 _PART_BYTES, _PART_S = 64 << 20, 300.0
 """By default a journal is committed at this size or age, so that little is left to do when a service ends."""
-
-log = logging.getLogger("stepstream")
 
 
 class DeliveringSink(ChunkSink, Protocol):
@@ -116,7 +113,7 @@ class RecordingSink:
     def _writing(self) -> Iterator[None]:
         phase = self._clock.read().phase
         self._clock.enter("record")
-        with own_errors():
+        with self._store.writing():
             yield
         self._clock.enter(phase)
 

@@ -1,9 +1,14 @@
-"""The checks that keep a resumed dataset's rows the same."""
+"""Opening a folder for a collection or a recording, and the checks that keep a resume's rows the same."""
 
+import os
+import secrets
 from collections.abc import Mapping
 
 from stepstream.config.fingerprint import changes
-from stepstream.datasets.format.manifest import Built, Manifest
+from stepstream.datasets.format.catalog import Catalog
+from stepstream.datasets.format.manifest import MANIFEST, PART_NAME, Built, Manifest, Origin
+from stepstream.datasets.format.store import DRAFT_PREFIX, Store
+from stepstream.datasets.write.assignments import Destination
 from stepstream.errors import ConfigError
 from stepstream_proto import tree
 from stepstream_proto.spec import Spec
@@ -13,6 +18,49 @@ _FIXES = {
     "collect": "resume with what it was collected with, or choose another --out",
     "record": "resume with what it was recorded with, or choose another record.dir",
 }
+
+
+def find_resumable(
+    store: Store, origin: Origin, settings: Mapping[str, object], *, resume: bool
+) -> Catalog | None:
+    """The dataset of that origin to carry on with, or None for an empty folder. Anything else is refused."""
+    kind, option = ("collection", "folder") if origin == "collect" else ("recording", "record.dir")
+    if not (names := store.names()):
+        return None
+    if MANIFEST not in names and any(map(PART_NAME.fullmatch, names)):
+        raise ConfigError(
+            f"{store.label} has a dataset's parts but not its {MANIFEST}, which alone says how they were "
+            f"made; restore that file, or choose another {option}"
+        )
+    if MANIFEST not in names or (catalog := Catalog.of(store)).manifest.origin != origin:
+        what = f"its dataset was not made by {origin}" if MANIFEST in names else f"it has {names[0]!r}"
+        raise ConfigError(
+            f"{store.label} is not empty ({what}), and holds no {kind} to --resume; "
+            f"choose an empty or new {option}"
+        )
+    if (
+        origin == "record" and names == [MANIFEST] and not catalog.manifest.parts
+    ):  # a start that failed left it
+        os.unlink(store.path(MANIFEST))
+        return None
+    if not resume:
+        raise ConfigError(
+            f"{store.label} is not empty: it already holds a {kind}. Add --resume (resume=True) to carry on "
+            f"with it, or choose another {option}"
+        )
+    check_settings(catalog.manifest, settings, store.label)
+    # A collection makes its missing parts again.
+    catalog.raise_if_any([fault for fault in catalog.faults if origin == "record" or not fault.is_missing])
+    return catalog
+
+
+def mark_destination(store: Store, part_steps: int | None) -> Destination:
+    """Clears away the drafts of earlier runs, and writes the file by which workers know the folder."""
+    store.remove_drafts()
+    with store.writing():
+        store.write(marker := f"{DRAFT_PREFIX}marker-{secrets.token_hex(8)}", [b"\n"], "marker")
+    store.marker = marker
+    return Destination(store.location, marker, part_steps)
 
 
 def check_settings(manifest: Manifest, settings: Mapping[str, object], label: str) -> None:

@@ -5,7 +5,7 @@ One thread encodes row groups and another commits finished parts, so both overla
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 
@@ -21,23 +21,6 @@ from stepstream.datasets.write.task_thread import TaskThread
 from stepstream.errors import DatasetError
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.roles import Start
-
-
-class WriteFailed(OSError):
-    """An OSError of a sink's own, and not of the user's environment. It keeps the text and the errno."""
-
-    def __init__(self, cause: OSError) -> None:
-        super().__init__(str(cause))
-        self.errno = cause.errno
-
-
-@contextlib.contextmanager
-def own_errors() -> Iterator[None]:
-    """Raises an OSError in the block as a WriteFailed."""
-    try:
-        yield
-    except OSError as error:
-        raise WriteFailed(error) from None
 
 
 class ParquetSink:
@@ -65,7 +48,9 @@ class ParquetSink:
         """One for each gap between the worker's parts, and one for what follows the last."""
         for chunks in self._assignment().ranges:
             seq, stop, after, _ = self._range = chunks
-            with own_errors():  # what the caller raises between two starts does not come in here
+            with (
+                self._series.store.writing()
+            ):  # what the caller raises between two starts does not come in here
                 last = self._last = None if after is None else read_sidecar(self._series.store, after)
                 self._began = last.began if last else np.zeros(self._series.layout.spec.envs, np.int64)
                 yield Start(seq, last.resume if last else None, stop)
@@ -75,23 +60,23 @@ class ParquetSink:
     def may_start(self, seq: int, policy_version: int) -> bool:
         return True
 
-    @own_errors()
     def send(self, chunk: Chunk) -> None:
         """Takes a copy of the next chunk. It waits only while the disk or the network is behind."""
-        self._committing.check()
-        if (part := self._part) is None:
-            opening = opening_of(self._series.layout, chunk)
-            part = self._part = PartWriter(self._series, chunk.seq, opening, self._began, self._encoding.run)
-            self._files.append(part.file)
-        part.add_chunk(chunk)
-        if part.steps >= self._part_steps or chunk.seq + 1 == self._range.stop:
-            assert chunk.resume is not None
-            part.flush()
-            commit = functools.partial(
-                self._commit, part, chunk.resume._replace(data=chunk.resume.data.copy())
-            )
-            self._encoding.run(lambda: self._committing.run(commit))
-            self._began, self._part = part.began, None
+        with self._series.store.writing():
+            self._committing.check()
+            if (part := self._part) is None:
+                opening = opening_of(self._series.layout, chunk)
+                part = self._part = PartWriter(
+                    self._series, chunk.seq, opening, self._began, self._encoding.run
+                )
+                self._files.append(part.file)
+            part.add_chunk(chunk)
+            if part.steps >= self._part_steps or chunk.seq + 1 == self._range.stop:
+                assert chunk.resume is not None
+                part.flush()
+                commit = functools.partial(self._commit, part, copy.deepcopy(chunk.resume))
+                self._encoding.run(lambda: self._committing.run(commit))
+                self._began, self._part = part.began, None
         self._chunks += 1
 
     def report(self, parts_known: int = 0) -> SinkReport:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from stepstream.datasets.format.parts import Series
-from stepstream.datasets.format.store import Store, is_transient
+from stepstream.datasets.format.store import Store
 from stepstream.datasets.write import recording
 from stepstream.datasets.write.assignments import Assignment, Destination, RecordingSetup
 from stepstream.datasets.write.provenance import built_by
 from stepstream.datasets.write.recording_sink import DeliveringSink, RecordingSink
-from stepstream.datasets.write.sink import ParquetSink, WriteFailed
-from stepstream.errors import ConfigError
+from stepstream.datasets.write.sink import ParquetSink
+from stepstream.errors import ConfigError, WriteFailed
 from stepstream.support.waiting import Deadline, Expired, retry
 from stepstream_proto.roles import ChunkSink
 from stepstream_workers.loop import Clock
@@ -70,6 +70,4 @@ def recording_sink(
 
 def write_failure(error: BaseException, destination: Destination) -> tuple[OSError, bool] | None:
     """If the error is a sink's own: what to tell the user, and whether it may pass by itself."""
-    if not isinstance(error, WriteFailed):
-        return None
-    return Store(destination.location).write_error(error), is_transient(error)
+    return (error, error.is_transient) if isinstance(error, WriteFailed) else None

@@ -107,7 +107,6 @@ def write_episodes(
             error.add_note(f"The episodes before it are in {store.label}; delete that to begin again.")
             raise
         finally:
-            manifest = manifest.model_copy(update={"chunks": parts[-1].stop if parts else 1})
             save_manifest(store, manifest, parts, complete=is_complete)
     return open_dataset(out)
 
@@ -133,7 +132,6 @@ def _write_parts(
                 with writer.file.discarded_on_error():
                     _add(writer, steps, stops, start, int(stops[done - 1]))
                 if writer.steps >= part_steps or (following is None and done == len(stops)):
-                    writer.flush()
                     stop = writer.seq + writer.steps
                     last = writer.commit(last, ResumeState(stop, 0, 0, _NO_STATE), f"step {stop}")
                     parts.append(last.part)
