@@ -8,7 +8,7 @@ import pytest
 
 import stepstream
 from stepstream.checking import CheckError
-from stepstream.checking.resets import Ending, self_reset_faults
+from stepstream.checking.resets import self_reset_faults
 from stepstream.envs import Box, Discrete
 
 INLINE = {"backend": "inline"}
@@ -155,16 +155,16 @@ def test_randomised_params_are_played_too():
 def test_a_self_reset_is_found_without_a_counter_in_a_large_random_state(resets):
     rng = np.random.default_rng(0)
 
-    def start(*lanes):
-        return {"map": rng.random((*lanes, 4000)) < 0.002, "place": rng.normal(size=(*lanes, 2))}
+    def start():
+        state = {"map": rng.random(4000) < 0.002, "place": rng.normal(size=2)}
+        return {f"{tree}.{name}": leaf for tree in ("state", "obs") for name, leaf in state.items()}
 
     def ending():
-        before = start() | {"place": rng.normal(size=2) + 9}
-        after = start() if resets else before
-        return Ending(before, after, before, after)
+        before = start() | dict.fromkeys(["state.place", "obs.place"], rng.normal(size=2) + 9)
+        return before, start() if resets else before
 
-    starts = start(256)
-    assert len(list(self_reset_faults(starts, starts, [[ending() for _ in range(64)]]))) == resets
+    found = self_reset_faults([start() for _ in range(256)], [ending() for _ in range(64)])
+    assert [finding.is_error for finding in found] == [True] * resets
 
 
 def test_an_environment_or_its_factory_may_stand_for_the_config():

@@ -13,7 +13,7 @@ from stepstream.checking import speed as timing
 from stepstream.checking.findings import Fatal, running
 from stepstream.checking.fresh_process import fresh_process
 from stepstream.checking.plan import Sizes, memory_faults, plan_memory
-from stepstream.checking.probe import play, probed_lanes
+from stepstream.checking.probe import probe_of
 from stepstream.checking.report import CheckError, Report
 from stepstream.checking.tracing import trace_faults
 from stepstream.config import Overrides, load_config
@@ -102,18 +102,15 @@ def _run_checks(report: Report, steps: int | None, measure: bool, tune: bool) ->
 
     is_sent = config.backend != "inline"
     with fresh_process(job, worker_variables(config)) if is_sent else contextlib.nullcontext() as compare:
-        with probed_lanes(job, env) as source:
-            played = play(source, steps)
-            lane_state_bytes = source.state_bytes // source.spec.envs
-        report.findings += played.findings
+        with probe_of(job, env) as probe:
+            report.findings += probe.play(steps)
         if compare and not report.errors:
-            report.findings += compare(played.first_step, config.cluster.start_timeout_s)
-    report.steps, report.episodes = played.steps, played.episodes
+            report.findings += compare(probe.first_values, config.cluster.start_timeout_s)
+    report.steps, report.episodes = probe.steps, probe.episodes
+    lane_state_bytes = probe.source.state_bytes // probe.source.spec.envs
     weights_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves((rules.weights, rules.env_params)))
     on_gpu = jax.default_backend() != "cpu" if config.workers.gpus == "auto" else bool(config.workers.gpus)
-    sizes = Sizes(
-        rules.spec, lane_state_bytes, weights_bytes, played.episodes / played.steps, on_gpu, on_host
-    )
+    sizes = Sizes(rules.spec, lane_state_bytes, weights_bytes, probe.episodes / probe.steps, on_gpu, on_host)
     report.memory = plan_memory(config, sizes)
     report.findings += memory_faults(config, report.memory)
 
@@ -121,7 +118,7 @@ def _run_checks(report: Report, steps: int | None, measure: bool, tune: bool) ->
         time_sizes = functools.partial(timing.measure, job, env)
         with running("the unroll"):
             report.speed = time_sizes(
-                *timing.measurable(sizes, job.envs, job.unroll, played.steps / played.seconds)
+                *timing.measurable(sizes, job.envs, job.unroll, probe.steps / probe.seconds)
             )
             if tune:
                 report.tuning = timing.tune(config, sizes, report.speed, time_sizes)

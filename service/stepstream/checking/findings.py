@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -51,12 +52,11 @@ def warning(kind: str, message: str) -> Finding:
     return Finding(kind, message, is_error=False)
 
 
+@dataclasses.dataclass(eq=False)
 class Fatal(Exception):
     """A finding after which no other check can run."""
 
-    def __init__(self, finding: Finding) -> None:
-        super().__init__(finding.message)
-        self.finding = finding
+    finding: Finding
 
 
 @contextlib.contextmanager

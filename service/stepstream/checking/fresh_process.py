@@ -17,8 +17,8 @@ import cloudpickle
 import numpy as np
 
 from stepstream.checking.findings import Fatal, Finding, running, warning
-from stepstream.checking.probe import first_step, named_values, probed_lanes
-from stepstream.checking.resets import Leaves
+from stepstream.checking.probe import probe_of
+from stepstream.checking.values import Leaves
 from stepstream_proto.codec import Array
 from stepstream_workers import device
 from stepstream_workers.envs.build import env_of
@@ -93,8 +93,8 @@ def main(folder: str) -> None:
             job = unpack_job(Path(folder, "job").read_bytes())
         with running("making the environment"):
             env = env_of(job)
-        with probed_lanes(job, env) as source:
-            result = named_values(first_step(source))
+        with probe_of(job, env) as probe:
+            result = probe.first_values
     except Fatal as fatal:
         result = fatal.finding
     Path(folder, "result").write_bytes(pickle.dumps(result))

@@ -15,6 +15,7 @@ from stepstream.replay.delivery.table import planned_bytes
 from stepstream.replay.settings import ShardSettings
 from stepstream.replay.store.packing import Packing
 from stepstream.support.node_memory import memory_limit
+from stepstream.support.units import short_size
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import Spec
 from stepstream_workers.compiled.program import device_sections
@@ -119,7 +120,7 @@ def memory_faults(config: Config, plan: MemoryPlan) -> Iterator[Finding]:
         if needed > limit:
             yield warning(
                 "memory",
-                f"{what} needs {show_bytes(needed)}, and this machine has {show_bytes(limit)}; {fix}",
+                f"{what} needs {short_size(needed)}, and this machine has {short_size(limit)}; {fix}",
             )
     n_frames, unroll = config.frame_stack.n_frames or 1, config.workers.unroll
     if n_frames > 1 and (factor := (unroll + n_frames) / unroll) > _WASTEFUL_OVERLAP:
@@ -129,11 +130,3 @@ def memory_faults(config: Config, plan: MemoryPlan) -> Iterator[Finding]:
             f"takes {factor:.3g} times the memory ({plan.step:,.0f} bytes a step); raise the unroll to "
             f"{8 * n_frames} or more",
         )
-
-
-def show_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:,.{0 if unit == 'B' else 1}f} {unit}"
-        count /= 1024
-    return f"{count:,.1f} TiB"

@@ -5,24 +5,28 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
 from stepstream.checking.findings import Finding, running, warning
-from stepstream.checking.resets import Ending, Leaves, self_reset_faults
-from stepstream.checking.values import bad_actions, bad_dones, bad_numbers, masked_actions
-from stepstream_proto.codec import Array
-from stepstream_proto.spec import Spec
-from stepstream_proto.tree import Tree
+from stepstream.checking.resets import self_reset_faults
+from stepstream.checking.values import (
+    Leaves,
+    bad_actions,
+    bad_dones,
+    bad_numbers,
+    masked_actions,
+    named_leaves,
+)
+from stepstream_proto.pytrees import EnvState, Observation
 from stepstream_workers.building import source_of
 from stepstream_workers.compiled.lane import LaneRules
 from stepstream_workers.envs import Environment
 from stepstream_workers.envs.hosted import host_of
 from stepstream_workers.keys import Purpose, lane_keys
-from stepstream_workers.leaves import raw
 from stepstream_workers.loading.job import Job
 from stepstream_workers.source import Source
 from stepstream_workers.stepping import LaneStep, take_step
@@ -31,25 +35,12 @@ LANES, HOST_LANES = 32, 8
 LEAST_STEPS, MOST_STEPS = 256, 1024
 _RESET_ROUNDS = 8
 _ENOUGH_EPISODES = 32
-_KEPT_STARTS = 256
 _KEPT_ENDINGS = 64  # of terminations, and of truncations
 
 
-class Played(NamedTuple):
-    """What playing found, and how much was played."""
-
-    findings: list[Finding]
-    steps: int
-    """Over all lanes."""
-    episodes: int
-    seconds: float
-    """The time that those steps took, without any compile."""
-    first_step: Leaves
-
-
 @contextlib.contextmanager
-def probed_lanes(job: Job, env: Environment) -> Iterator[Source[Any]]:
-    """A source of worker 0's first few lanes, compiled, whose chunks are one step long."""
+def probe_of(job: Job, env: Environment) -> Iterator[Probe]:
+    """A Probe of worker 0's first few lanes, compiled."""
     lanes = LANES
     if (host := host_of(env)) is not None:
         size = host.sample.lanes_at_a_time
@@ -58,150 +49,121 @@ def probed_lanes(job: Job, env: Environment) -> Iterator[Source[Any]]:
     with running("playing"), contextlib.closing(source_of(few, env=env, watch=True)) as source:
         with running("playing") if host else running("policy.act", under_vmap=True):
             source.compile()  # a JAX environment's own functions were vmapped before
-        yield source
+        yield Probe(source)
 
 
-def first_step(source: Source[Any], seq: int = 0) -> LaneStep:
-    """The first step of fresh episodes, under the keys of step `seq`."""
-    source.start(seq)
-    return take_step(source)
+class Probe:
+    """Plays a source whose chunks are one step long, and counts the steps, episodes and seconds."""
 
+    def __init__(self, source: Source[Any]) -> None:
+        self.source = source
+        self.steps, self.episodes, self.seconds = 0, 0, 0.0
+        self._lengths = np.zeros(source.spec.envs, int)
+        self._starts: list[Leaves] = []
+        self._endings: dict[bool, list[tuple[Leaves, Leaves]]] = {False: [], True: []}
+        self.first_values = self._first_step()
+        """The values of the first step, by which two runs are compared."""
 
-def named_values(step: LaneStep) -> Leaves:
-    """The values by which two first steps are compared."""
-    values = {
-        "obs": step.frame,
-        "action": step.action,
-        "extras": step.extras,
-        "next_obs": step.next_frame,
-        "reward": step.reward,
-    }
-    return {name + path: leaf for name, each in values.items() for path, leaf in _leaves(each).items()}
+    def _first_step(self) -> Leaves:
+        self.source.start()
+        step = take_step(self.source)
+        acted = {"obs": step.frame, "action": step.action, "extras": step.extras}
+        return named_leaves(acted | {"next_obs": step.next_frame, "reward": step.reward})
 
+    def play(self, steps: int | None) -> list[Finding]:
+        """The first finding of each kind, since the rest tend to follow from it.
 
-def play(source: Source[Any], steps: int | None) -> Played:
-    """Plays `steps` in each lane. By default it passes the time limit, or on a host sees enough episodes."""
-    rules, spec, evidence = source.rules, source.spec, _Evidence(source.spec)
-    is_jax, limit = isinstance(rules, LaneRules), rules.job.max_episode_steps or rules.own_limit
-    firsts = [first_step(source, seq) for seq in (range(_RESET_ROUNDS) if is_jax else (0, 0))]
-    if isinstance(rules, LaneRules):
-        evidence.note(_key_faults(rules, firsts))
-        for step in firsts:
-            evidence.see_starts(step, np.ones(spec.envs, bool))
-    else:
-        evidence.note(_seed_faults(*map(named_values, firsts)))
+        It plays `steps` in each lane. By default it passes the time limit, or on a host sees enough episodes.
+        """
+        found: dict[tuple[str, bool], Finding] = {}
+        for finding in self._faults(steps):
+            found.setdefault((finding.kind, finding.is_error), finding)
+        if ("nan", True) in found:
+            found.pop(("nan", False), None)
+        return list(found.values())
 
-    past_limit = int(np.clip(limit + 1, LEAST_STEPS, MOST_STEPS)) if is_jax and limit else MOST_STEPS
-    source.start()
-    played, seconds = 0, 0.0
-    while played < (steps or (past_limit if is_jax or evidence.episodes < _ENOUGH_EPISODES else LEAST_STEPS)):
-        began = time.perf_counter()
-        step = take_step(source)
-        seconds += time.perf_counter() - began
-        evidence.see_step(step)
-        played += 1
-    findings = evidence.findings(played, limit)
-    return Played(findings, played * spec.envs, evidence.episodes, seconds, named_values(firsts[0]))
+    def _faults(self, steps: int | None) -> Iterator[Finding]:
+        rules = self.source.rules
+        is_jax, limit = isinstance(rules, LaneRules), rules.job.max_episode_steps or rules.own_limit
+        yield from self._key_faults(rules) if isinstance(rules, LaneRules) else self._seed_faults()
+        self.source.start()
+        past_limit = int(np.clip(limit + 1, LEAST_STEPS, MOST_STEPS)) if is_jax and limit else MOST_STEPS
+        for played in range(1, (steps or past_limit) + 1):
+            began = time.perf_counter()
+            step = take_step(self.source)
+            self.seconds += time.perf_counter() - began
+            yield from self._step_faults(step)
+            if not (steps or is_jax) and played >= LEAST_STEPS and self.episodes >= _ENOUGH_EPISODES:
+                break
+        for endings in self._endings.values():
+            yield from self_reset_faults(self._starts, endings)
+        if not self.episodes:
+            fix = "raise --steps to reach one"
+            yield warning("no-end", f"no episode ended in {played} steps, so ends went unchecked; {fix}")
+        elif self.episodes == self.steps and limit != 1:
+            yield warning("done", "every step ended an episode; are env.step's reward and done swapped?")
 
+    def _key_faults(self, rules: LaneRules) -> Iterator[Finding]:
+        """Resets under several keys, and finds a reset or a randomiser that ignores them."""
+        for seq in range(_RESET_ROUNDS):
+            self.source.start(seq)
+            yield from self._start_faults(take_step(self.source))
+        if not any(map(_first_difference, self._starts[:LANES], self._starts[LANES:])):
+            yield warning(
+                "reset-key",
+                "env.reset ignores its key, so every episode starts alike; draw from it with jax.random",
+            )
+        if rules.randomize is not None:
+            keys = lane_keys(rules.job.seed, 0, 0, LANES, Purpose.PARAMS)
+            drawn = named_leaves({"": jax.jit(jax.vmap(rules.randomize, (0, None)))(keys, rules.env_params)})
+            if drawn and all((leaf == leaf[0]).all() for leaf in drawn.values()):
+                yield warning(
+                    "reset-key",
+                    "env.randomize ignores its key, so every lane gets the same params; draw with jax.random",
+                )
 
-class _Evidence:
-    """What the steps so far have shown: the faults in their values, and a sample of starts and endings."""
+    def _seed_faults(self) -> Iterator[Finding]:
+        """Finds a host environment whose first step is another under the same seed."""
+        if name := _first_difference(self.first_values, self._first_step()):
+            yield warning(
+                "host-random",
+                f"the first step's {name} differs under the same seed, so runs cannot be repeated. Call "
+                "super().reset(seed=seed) and draw from self.np_random. Running statistics do this too",
+            )
 
-    def __init__(self, spec: Spec) -> None:
-        self._spec, self.episodes = spec, 0
-        self._lengths = np.zeros(spec.envs, int)
-        self._found: dict[tuple[str, bool], Finding] = {}
-        self._starts: list[tuple[Leaves, Leaves]] = []
-        self._endings: dict[bool, list[Ending]] = {False: [], True: []}
+    def _start_faults(self, step: LaneStep) -> Iterator[Finding]:
+        """Looks at the lanes whose episodes begin. The others' values were the last step's results."""
+        if (lanes := np.flatnonzero(self._lengths == 0)).size:
+            yield from bad_numbers({"obs": step.frame}, {"state": step.watched.state}, None)
+        for lane in lanes[: _RESET_ROUNDS * LANES - len(self._starts)]:
+            self._starts.append(_sample(step.watched.state, step.frame, lane))
 
-    def note(self, findings: Iterable[Finding]) -> None:
-        """Keeps the first finding of each kind, since the rest tend to follow from it."""
-        for finding in findings:
-            self._found.setdefault((finding.kind, finding.is_error), finding)
-
-    def see_starts(self, step: LaneStep, is_first: Array) -> None:
-        """Looks at the lanes in which `step` is an episode's first."""
-        if is_first.any():  # any other lane's values were looked at as the last step's results
-            self.note(bad_numbers({"obs": step.frame}, {"state": step.watched.state}, None))
-        for lane in np.flatnonzero(is_first)[: _KEPT_STARTS - len(self._starts)]:
-            self._starts.append((_leaves(step.watched.state, lane), _leaves(step.frame, lane)))
-
-    def see_step(self, step: LaneStep) -> None:
-        self.see_starts(step, self._lengths == 0)
+    def _step_faults(self, step: LaneStep) -> Iterator[Finding]:
+        yield from self._start_faults(step)
         self._lengths += 1
-        watched, done = step.watched, step.terminated | step.truncated
-        finite = {"the action": step.action, "obs": step.next_frame} | _named_rewards(step.reward)
+        spec, watched, done = self.source.spec, step.watched, step.terminated | step.truncated
+        finite = {"the action": step.action, "obs": step.next_frame}
+        if spec.agents:
+            finite |= {f"the reward of agent {agent}": own for agent, own in enumerate(step.reward.T)}
         others = {"state": watched.next_state, "info": step.info, "extras": step.extras}
-        self.note(bad_numbers(finite, others, self._lengths))
-        self.note(bad_actions(step.action, self._spec.action_space))
-        self.note(masked_actions(step.action, step.frame, self._spec))
+        yield from bad_numbers(finite | {"the reward": step.reward}, others, self._lengths)
+        yield from bad_actions(step.action, spec.action_space)
+        yield from masked_actions(step.action, step.frame, spec)
         if watched.said_done is not None:
-            self.note(bad_dones(np.asarray(watched.said_done), step.terminated, done))
+            yield from bad_dones(np.asarray(watched.said_done), step.terminated, done)
         for lane in np.flatnonzero(done):
             if len(kept := self._endings[bool(step.terminated[lane])]) < _KEPT_ENDINGS:
-                both = watched.state, watched.next_state, step.frame, step.next_frame
-                kept.append(Ending._make(_leaves(values, lane) for values in both))
+                before = _sample(watched.state, step.frame, lane)
+                kept.append((before, _sample(watched.next_state, step.next_frame, lane)))
+        self.steps += spec.envs
         self.episodes += int(done.sum())
         self._lengths[done] = 0
 
-    def findings(self, steps: int, limit: int | None) -> list[Finding]:
-        """All that it found in that many steps of each lane, under that time limit."""
-        if ("nan", True) in self._found:
-            self._found.pop(("nan", False), None)
-        if len(self._starts) >= _ENOUGH_EPISODES:
-            states, frames = jax.tree.map(lambda *leaves: np.stack(leaves), *self._starts)
-            self.note(self_reset_faults(states, frames, self._endings.values()))
-        if not self.episodes:
-            message = f"no episode ended in {steps} steps, so ends went unchecked; raise --steps to reach one"
-            self.note([warning("no-end", message)])
-        elif self.episodes == steps * self._spec.envs and limit != 1:
-            self.note(
-                [warning("done", "every step ended an episode; are env.step's reward and done swapped?")]
-            )
-        return list(self._found.values())
-
-
-def _key_faults(rules: LaneRules, firsts: list[LaneStep]) -> Iterator[Finding]:
-    """Finds a reset or a randomiser that ignores its key. `firsts` were taken under different keys."""
-    if not _first_difference(*(_leaves((step.watched.state, step.frame)) for step in firsts[:2])):
-        yield warning(
-            "reset-key",
-            "env.reset ignores its key, so every episode starts alike; draw from it with jax.random",
-        )
-    if rules.randomize is not None:
-        keys = lane_keys(rules.job.seed, 0, 0, LANES, Purpose.PARAMS)
-        drawn = _leaves(jax.jit(jax.vmap(rules.randomize, (0, None)))(keys, rules.env_params))
-        if drawn and all((leaf == leaf[0]).all() for leaf in drawn.values()):
-            yield warning(
-                "reset-key",
-                "env.randomize ignores its key, so every lane gets the same params; draw with jax.random",
-            )
-
-
-def _seed_faults(first: Leaves, again: Leaves) -> Iterator[Finding]:
-    """Finds a host environment whose first step is another under the same seed."""
-    if name := _first_difference(first, again):
-        yield warning(
-            "host-random",
-            f"the first step's {name} differs under the same seed, so runs cannot be repeated. Call "
-            "super().reset(seed=seed) and draw from self.np_random. Running statistics do this too",
-        )
-
 
 def _first_difference(one: Leaves, other: Leaves) -> str | None:
-    return next((path for path, leaf in one.items() if leaf.tobytes() != other[path].tobytes()), None)
+    return next((name for name, leaf in one.items() if leaf.tobytes() != other[name].tobytes()), None)
 
 
-def _named_rewards(rewards: Array) -> dict[str, Array]:
-    """The lanes' rewards, by what a finding calls them."""
-    if rewards.ndim == 1:
-        return {"the reward": rewards}
-    return {f"the reward of agent {agent}": own for agent, own in enumerate(rewards.T)}
-
-
-def _leaves(values: Tree, lanes: np.intp | slice = slice(None)) -> Leaves:
-    """Copies of some lanes' values."""
-    return {
-        jax.tree_util.keystr(path): np.array(np.asarray(raw(leaf))[lanes])
-        for path, leaf in jax.tree_util.tree_leaves_with_path(values)
-    }
+def _sample(state: EnvState, frame: Observation, lane: np.intp) -> Leaves:
+    """A copy of one lane's state and observation."""
+    return {name: np.array(leaf[lane]) for name, leaf in named_leaves({"state": state, "obs": frame}).items()}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stepstream.checking.findings import Finding
-from stepstream.checking.plan import MemoryPlan, show_bytes
+from stepstream.checking.plan import MemoryPlan
 from stepstream.checking.speed import Speed, Tuning
 from stepstream.config import Config
+from stepstream.support.units import counted, short_size
 from stepstream_proto import tree
 from stepstream_proto.spec import ArraySpec, Spec
 from stepstream_workers.loading.ids import describe
@@ -65,27 +66,23 @@ class Report:
         }
 
     def __str__(self) -> str:
-        config = self.config
-        parts = [f"{describe(config.env.id)}, with the policy {describe(config.policy.id)}"]
+        heading = f"{describe(self.config.env.id)}, with the policy {describe(self.config.policy.id)}"
+        verdict = f"{counted(len(self.errors), 'error')}, {counted(len(self.warnings), 'warning')}"
+        played = f" in {self.steps:,} steps and {counted(self.episodes, 'episode')}" if self.steps else ""
+        ending = f"{'FAILED' if self.errors else 'OK'}: {verdict}{played}"
+        return "\n\n".join([heading, *self._tables(), *map(str, self.findings), ending])
+
+    def _tables(self) -> Iterator[str]:
         if self.spec is not None:
-            rows = [(name, repr(spec)) for name, spec in self._shapes()]
-            parts.append(
-                _table(
-                    "A learner gets, for each step", [*rows, ("action space", repr(self.spec.action_space))]
-                )
-            )
+            rows = [*self._shapes(), ("action space", self.spec.action_space)]
+            yield _table("A learner gets, for each step", rows)
         if self.memory is not None:
-            parts.append(_table("Memory", list(_memory_rows(config, self.memory))))
+            yield _table("Memory", list(_memory_rows(self.config, self.memory)))
         if self.speed is not None:
-            parts.append(_table("Speed of one worker, without replay", [_speed_row(self.speed)]))
+            yield _table("Speed of one worker, without replay", [_speed_row(self.speed)])
         if self.tuning is not None:
             options = " ".join(f"--set {key}={value}" for key, value in self.tuning.overrides.items())
-            rows = [*map(_speed_row, sorted(self.tuning.trials)), ("suggested", options)]
-            parts.append(_table("Tuning", rows))
-        parts += map(str, self.findings)
-        verdict = f"{_counted(len(self.errors), 'error')}, {_counted(len(self.warnings), 'warning')}"
-        played = f" in {self.steps:,} steps and {_counted(self.episodes, 'episode')}" if self.steps else ""
-        return "\n\n".join([*parts, f"{'FAILED' if self.errors else 'OK'}: {verdict}{played}"])
+            yield _table("Tuning", [*map(_speed_row, sorted(self.tuning.trials)), ("suggested", options)])
 
     def _shapes(self) -> Iterator[tuple[str, ArraySpec]]:
         if (spec := self.spec) is not None:
@@ -107,30 +104,26 @@ class CheckError(ValueError):
 def _memory_rows(config: Config, plan: MemoryPlan) -> Iterator[tuple[str, str]]:
     workers, shards = config.workers, config.replay.shards
     yield "a step", f"{plan.step:,.1f} bytes in replay" + ", or less where frames shrink" * plan.is_packed
-    yield "a chunk", f"{show_bytes(plan.chunk)} ({workers.envs:,} envs × {workers.unroll:,} steps)"
-    split = f", up to {show_bytes(plan.largest_shard)} in each of {shards} shards" if shards > 1 else ""
+    yield "a chunk", f"{short_size(plan.chunk)} ({workers.envs:,} envs × {workers.unroll:,} steps)"
+    split = f", up to {short_size(plan.largest_shard)} in each of {shards} shards" if shards > 1 else ""
     steps = sum(config.all_slots) * config.chunk_steps or config.replay.added.capacity
-    yield "replay", f"{show_bytes(plan.replay)} for {steps:,} steps{split}"
+    yield "replay", f"{short_size(plan.replay)} for {steps:,} steps{split}"
     if plan.added:
         yield (
             "added",
-            f"{show_bytes(plan.added)} more, if add_episodes brings {config.replay.added.capacity:,} steps",
+            f"{short_size(plan.added)} more, if add_episodes brings {config.replay.added.capacity:,} steps",
         )
-    yield "device", f"{show_bytes(plan.device)} a worker; a large environment or policy needs more"
+    yield "device", f"{short_size(plan.device)} a worker; a large environment or policy needs more"
     where = " on another node than its shard, else none" if config.replay.shared_memory else ""
-    yield "object store", f"{show_bytes(plan.object_store)} a worker{where}"
+    yield "object store", f"{short_size(plan.object_store)} a worker{where}"
     if plan.worker_heap:
-        yield "worker heap", f"up to {show_bytes(plan.worker_heap)} a worker, for unacknowledged chunks"
+        yield "worker heap", f"up to {short_size(plan.worker_heap)} a worker, for unacknowledged chunks"
 
 
 def _speed_row(speed: Speed) -> tuple[str, str]:
     return f"{speed.envs:,} envs × {speed.unroll:,}", f"{speed.steps_per_s:,.0f} steps/s on {speed.device}"
 
 
-def _table(title: str, rows: list[tuple[str, str]]) -> str:
+def _table(title: str, rows: Sequence[tuple[str, object]]) -> str:
     width = max(len(label) for label, _ in rows)
     return "\n".join([title, *(f"  {label:{width}}  {text}" for label, text in rows)])
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -11,8 +11,8 @@ import jax
 import psutil
 
 from stepstream.checking.plan import Sizes
-from stepstream.config import Config, load_config
-from stepstream.errors import ConfigError
+from stepstream.config import Config
+from stepstream.config.checks import least_capacity
 from stepstream_workers.building import source_of
 from stepstream_workers.envs import Environment
 from stepstream_workers.loading.job import Job
@@ -106,14 +106,10 @@ def _tuned_unroll(sizes: Sizes, envs: int, steps_per_s: float) -> int:
 def _overrides(config: Config, speed: Speed) -> dict[str, int]:
     """The settings for those sizes, with a larger capacity if the one set would not hold their chunks."""
     overrides = {"workers.envs": speed.envs, "workers.unroll": speed.unroll}
-    try:
-        load_config(config, overrides)
-    except ConfigError:
-        replay = config.replay
-        window = max(replay.n_step, replay.sequence.length + replay.sequence.period if replay.sequence else 1)
-        slots = 2 + window // speed.unroll
-        needed = config.workers.count * slots * speed.envs * speed.unroll
-        overrides["replay.capacity"] = max(replay.capacity, needed)
+    workers = config.workers.model_copy(update={"envs": speed.envs, "unroll": speed.unroll})
+    least = least_capacity(config.model_copy(update={"workers": workers}))
+    if "capacity" in config.replay.model_fields_set and config.replay.capacity < least:
+        overrides["replay.capacity"] = least
     return overrides
 
 

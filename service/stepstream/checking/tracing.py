@@ -17,7 +17,7 @@ from stepstream_workers.envs import Environment
 from stepstream_workers.leaves import KEY, as_default_key, shape_of, zero_action
 
 
-def trace_faults(env: Environment) -> list[Finding]:
+def trace_faults(env: Environment) -> Iterator[Finding]:
     """The faults that tracing a reset and two steps shows."""
     with running("env.get_action_space"):
         space = env.get_action_space(env.config)
@@ -33,16 +33,16 @@ def trace_faults(env: Environment) -> list[Finding]:
     first = _traced("env.reset", reset, KEY, params=env.params)
     second = _traced("env.step", step, KEY, first[1], action, params=env.params)
     found = list(_changes(first, "env.reset", second, "env.step"))
+    yield from found
     if not any(finding.is_error for finding in found):
         third = _traced("env.step", step, KEY, second[1], action, params=env.params)
-        found += _changes(second, "the first step", third, "the second")
+        yield from _changes(second, "the first step", third, "the second")
     if _host_generators() != generators:
-        message = (
+        yield warning(
+            "host-random",
             "env.reset or env.step draws from numpy.random or random. That happens only while it compiles, "
-            "so the value never changes and ignores the seed; draw from the key with jax.random"
+            "so the value never changes and ignores the seed; draw from the key with jax.random",
         )
-        found.append(warning("host-random", message))
-    return found
 
 
 def _host_generators() -> bytes:

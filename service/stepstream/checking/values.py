@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +16,32 @@ from stepstream_proto.spaces import Discrete, Space, parts
 from stepstream_proto.spec import Spec
 from stepstream_proto.tree import Tree
 from stepstream_workers.envs.stacking import is_action_mask
+from stepstream_workers.leaves import raw
 from stepstream_workers.masks import choices, is_of_combinations, option_places
+
+Leaves = dict[str, Array]
+"""Arrays by what a finding calls them, such as `state['x']`."""
+
+
+def named_leaves(trees: Mapping[str, Tree]) -> Leaves:
+    """The leaves of some named trees, on the host."""
+    return {
+        name + jax.tree_util.keystr(path): np.asarray(raw(leaf))
+        for name, values in trees.items()
+        for path, leaf in jax.tree_util.tree_leaves_with_path(values)
+    }
 
 
 def bad_numbers(finite: dict[str, Tree], others: dict[str, Tree], length: Array | None) -> Iterator[Finding]:
     """Finds NaN and infinity. In `others`, where both serve as placeholders, only NaN gets a warning."""
-    for name, values in (finite | others).items():
-        for path, leaf in jax.tree_util.tree_leaves_with_path(values):
-            if not jnp.issubdtype(leaf.dtype, jnp.floating):
-                continue
-            array = np.asarray(leaf)
-            if (bad := ~np.isfinite(array) if name in finite else np.isnan(array)).any():
+    for trees, is_error in (finite, True), (others, False):
+        for name, leaf in named_leaves(trees).items():
+            is_float = jnp.issubdtype(leaf.dtype, jnp.floating)
+            if is_float and (bad := ~np.isfinite(leaf) if is_error else np.isnan(leaf)).any():
                 place = tuple(np.argwhere(bad)[0])
                 when = "after env.reset" if length is None else f"at step {length[place[0]]} of an episode"
-                value = "NaN" if np.isnan(array[place]) else "infinite"
-                message = f"{name}{jax.tree_util.keystr(path)} is {value} {when}"
-                yield Finding("nan", message, is_error=name in finite)
+                value = "NaN" if np.isnan(leaf[place]) else "infinite"
+                yield Finding("nan", f"{name} is {value} {when}", is_error)
 
 
 def bad_actions(actions: Action, space: Space) -> Iterator[Finding]:

@@ -1,21 +1,22 @@
-"""The rules that span keys. Each yields its faults: the key to point at, and the message."""
+"""The rules that span keys. Each yields its faults: the dotted key to point at, and the message."""
 
+import operator
 import re
 import sys
 from collections.abc import Iterator
 from typing import TypeVar
 
-from stepstream.config.messages import Key
 from stepstream.config.schema import Config, Section
 from stepstream_workers.loading.ids import HOST_SUITES
 
-Fault = tuple[Key, str]
+Fault = tuple[str, str]
 S = TypeVar("S", bound=Section)
 
 MAX_CHUNK_STEPS = 2**29 - 1
 HOST_ENVS = 32
 _ATARI_STEPS = 27_000
 """A whole game: 108,000 frames, at 4 a step."""
+_ONLY_IN_BUFFERS = "sampler", "sequence", "n_step", "samples_per_insert", "prefill", "offline", "added"
 
 
 def worker_faults(config: Config, *, has_replay: bool) -> Iterator[Fault]:
@@ -23,38 +24,38 @@ def worker_faults(config: Config, *, has_replay: bool) -> Iterator[Fault]:
     workers = config.workers
     if not (workers.count or has_replay):
         yield (
-            ("workers", "count"),
+            "workers.count",
             "workers.count=0 makes no steps, and suits only a service that evaluates or is given episodes; "
             "raise it to 1",
         )
     if config.backend == "inline" and config.runtime_env:
         yield (
-            ("runtime_env",),
+            "runtime_env",
             "runtime_env sets up Ray's processes, and backend=inline starts none; give this process those "
             "packages and variables and remove it, or set backend=ray",
         )
     if config.chunk_steps > MAX_CHUNK_STEPS:
         yield (
-            ("workers", "envs"),
+            "workers.envs",
             f"workers.envs={workers.envs:_} × workers.unroll={workers.unroll:_} is over the "
             f"{MAX_CHUNK_STEPS:_} steps that a chunk can hold; lower either",
         )
     if isinstance(files := config.policy.weights, tuple) and len(files) > workers.count * workers.envs > 0:
         yield (
-            ("policy", "weights"),
+            "policy.weights",
             f"policy.weights has {len(files)} files, and each needs a lane of its own; raise "
             f"workers.count={workers.count} × workers.envs={workers.envs} to that",
         )
     for name, env in (("env", config.env), ("eval.env", config.eval_env)):
         if env.randomize_on_reset and env.randomize is None:
             yield (
-                (*name.split("."), "randomize_on_reset"),
+                f"{name}.randomize_on_reset",
                 f"{name}.randomize_on_reset=true has nothing to draw from; set {name}.randomize to true or a "
                 "function",
             )
     if config.frame_stack.keys is not None and not (config.frame_stack.keys and config.frame_stack.n_frames):
         yield (
-            ("frame_stack", "keys"),
+            "frame_stack.keys",
             "frame_stack.keys stacks nothing; name a leaf and set frame_stack.n_frames, or leave it out",
         )
 
@@ -64,21 +65,21 @@ def replay_faults(config: Config) -> Iterator[Fault]:
     replay, workers = config.replay, config.workers
     if replay.shards > workers.count > 0:
         yield (
-            ("replay", "shards"),
+            "replay.shards",
             f"replay.shards={replay.shards} is more than workers.count={workers.count}, and each worker "
             "feeds one shard; lower replay.shards or raise workers.count",
         )
     if workers.max_count is not None and workers.max_count < workers.count:
         yield (
-            ("workers", "max_count"),
+            "workers.max_count",
             f"workers.max_count={workers.max_count} is below workers.count={workers.count}; raise it, or "
             "leave it out",
         )
-    if replay.offline.data is None and replay.offline.share != Config().replay.offline.share:
-        yield ("replay", "offline", "share"), "replay.offline.share needs replay.offline.data, a dataset"
+    if replay.offline.data is None:
+        yield from _unmet(config, ["replay.offline.share"], "replay.offline.data, a dataset")
     if replay.offline.data and replay.offline.share + (replay.added.share or 0) > 1:
         yield (
-            ("replay", "added", "share"),
+            "replay.added.share",
             f"replay.added.share={replay.added.share:g} and replay.offline.share={replay.offline.share:g} "
             "are more than a whole batch; lower either",
         )
@@ -88,15 +89,23 @@ def replay_faults(config: Config) -> Iterator[Fault]:
         ("checkpoint.dir", config.checkpoint.dir),
     ):
         if path is not None and path == config.record.dir:
-            yield ("record", "dir"), f"record.dir={path} is also {name}; give the recording its own folder"
+            yield "record.dir", f"record.dir={path} is also {name}; give the recording its own folder"
     if replay.mode == "queue":
-        yield from _queue_faults(config)
-    if not workers.count:
-        yield from _workerless_faults(config)
-        return
-    if replay.mode == "buffer":
+        if replay.compress is True:
+            yield (
+                "replay.compress",
+                "replay.compress=true needs replay.mode=buffer, as a queue's chunks are read in place; "
+                "remove it or change the mode",
+            )
+        need = (
+            "replay.mode=buffer, as a queue hands out each chunk once and whole; remove it or change the mode"
+        )
+        yield from _unmet(config, [f"replay.{name}" for name in _ONLY_IN_BUFFERS], need)
+    if workers.count:
         yield from _lag_faults(config)
-    yield from _capacity_faults(config)
+        yield from _capacity_faults(config)
+    else:
+        yield from _workerless_faults(config)
 
 
 def check_scale(config: Config, workers: int) -> None:
@@ -138,13 +147,17 @@ def with_enough_capacity(config: Config) -> Config:
     By default added episodes have no more room than that, since a step may be large. Without workers they
     have all of it.
     """
-    size, added = config.chunk_steps, config.replay.capacity
-    if config.workers.count:
-        chunks = max(config.workers.count * _slots_needed(config), _ceil_div(config.replay.min_size, size))
-        if sum(config.slots) < chunks:
-            config = _with_default(config, "replay.capacity", chunks * size)
-        added = min(config.replay.capacity, config.replay.added.capacity)
-    return _with_default(config, "replay.added.capacity", added) if config.replay.mode == "buffer" else config
+    config = _with_default(config, "replay.capacity", least_capacity(config))
+    replay = config.replay
+    added = min(replay.capacity, replay.added.capacity) if config.workers.count else replay.capacity
+    return _with_default(config, "replay.added.capacity", added) if replay.mode == "buffer" else config
+
+
+def least_capacity(config: Config) -> int:
+    """`replay.capacity`, or more if it holds less than `replay.min_size`, or no window for some worker."""
+    size, count = config.chunk_steps, config.workers.count
+    chunks = max(count * _slots_needed(config), _ceil_div(config.replay.min_size, size))
+    return chunks * size if count and sum(config.slots) < chunks else config.replay.capacity
 
 
 def _with_default(section: S, key: str, value: int) -> S:
@@ -184,75 +197,60 @@ def _capacity_faults(config: Config) -> Iterator[Fault]:
     if min(config.slots) < needed:
         each = "a chunk" if needed == 1 else f"{needed} chunks, for {_longest_window(config)[1]},"
         yield (
-            ("replay", "capacity"),
+            "replay.capacity",
             f"replay.capacity={replay.capacity:_} is too small: each worker needs {each} of "
             f"{chunk:_} steps; raise it to {count * needed * chunk:_} or lower workers.envs",
         )
     held = sum(config.slots) * chunk
     if replay.min_size > held:
         yield (
-            ("replay", "min_size"),
+            "replay.min_size",
             f"replay.min_size={replay.min_size:_} is more than the {held:_} steps that replay holds; "
             "lower it or raise replay.capacity",
         )
 
 
+def _unmet(config: Config, keys: list[str], need: str) -> Iterator[Fault]:
+    """A fault for each of the keys that has left its default, since the config lacks what they `need`."""
+    for key in keys:
+        value, default = map(operator.attrgetter(key), (config, Config()))
+        if value != default:
+            yield key, f"{key if isinstance(value, Section) else f'{key}={value}'} needs {need}"
+
+
 def _workerless_faults(config: Config) -> Iterator[Fault]:
-    for key, value in (
-        ("workers.max_count", config.workers.max_count),
-        ("replay.prefill", config.replay.prefill),
-        ("record.dir", config.record.dir),
-    ):
-        if value is not None:
-            yield tuple(key.split(".")), f"{key}={value} needs workers, and workers.count=0; change either"
+    keys = ["workers.max_count", "replay.prefill", "record.dir"]
+    yield from _unmet(config, keys, "workers, and workers.count=0; change either")
     if (replay := config.replay).mode == "buffer" and replay.min_size > replay.added.capacity:
         yield (
-            ("replay", "min_size"),
+            "replay.min_size",
             f"replay.min_size={replay.min_size:_} is more than replay.added.capacity="
             f"{replay.added.capacity:_}, and workers.count=0 makes no steps; lower it or raise that capacity",
         )
 
 
-def _queue_faults(config: Config) -> Iterator[Fault]:
-    replay = config.replay
-    if replay.compress is True:
-        yield (
-            ("replay", "compress"),
-            "replay.compress=true needs replay.mode=buffer, as a queue's chunks are read in place; remove it "
-            "or change the mode",
-        )
-    for name in ("sampler", "sequence", "n_step", "samples_per_insert", "prefill", "offline", "added"):
-        if (value := getattr(replay, name)) != getattr(Config().replay, name):
-            setting = f"replay.{name}" if isinstance(value, Section) else f"replay.{name}={value}"
-            yield (
-                ("replay", name),
-                f"{setting} needs replay.mode=buffer, as a queue hands out each chunk once and whole; "
-                "remove it or change the mode",
-            )
-
-
 def _lag_faults(config: Config) -> Iterator[Fault]:
     replay, workers = config.replay, config.workers
-    if workers.max_policy_lag is None:
+    if workers.max_policy_lag is None or replay.mode == "queue":
         return
     lag, chunks = f"workers.max_policy_lag={workers.max_policy_lag}", workers.max_policy_lag + 1
     if replay.samples_per_insert is not None:
         yield (
-            ("replay", "samples_per_insert"),
+            "replay.samples_per_insert",
             f"replay.samples_per_insert={replay.samples_per_insert:g} with {lag} can deadlock: the learner "
             "would wait for steps while workers wait for weights; remove one of them",
         )
     made = workers.count * chunks * config.chunk_steps
     if replay.min_size > made:
         yield (
-            ("replay", "min_size"),
+            "replay.min_size",
             f"replay.min_size={replay.min_size:_} would deadlock: with {lag}, workers make {made:_} steps "
             "and then wait for new weights; lower replay.min_size or raise the lag",
         )
     window, setting = _longest_window(config)
     if window > chunks * workers.unroll:
         yield (
-            ("workers", "max_policy_lag"),
+            "workers.max_policy_lag",
             f"{setting} would deadlock: with {lag}, a lane makes {chunks * workers.unroll} steps and then "
             f"waits for new weights; raise the lag to {_ceil_div(window, workers.unroll) - 1} or raise "
             "workers.unroll",

@@ -9,7 +9,7 @@ import json
 
 from pydantic.json_schema import JsonSchemaValue
 
-from stepstream.config.schema import Config, Section
+from stepstream.config.schema import Config, Section, ShortSection
 from stepstream.config.values import words
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -33,9 +33,10 @@ def json_schema() -> JsonSchemaValue:
 
 def _add_short_forms(model: type[Section], schema: JsonSchemaValue, sections: JsonSchemaValue) -> None:
     schema.pop("required", None)  # Such a key may be given elsewhere, dotted.
-    schema["type"] = ["object", "null", *(["string", "number", "boolean"] if model.main_key else [])]
-    if model.main_key:
-        schema |= {"if": {"type": ["object", "null"]}, "else": _ref(model, model.main_key)}
+    is_short = issubclass(model, ShortSection)
+    schema["type"] = ["object", "null", *(["string", "number", "boolean"] if is_short else [])]
+    if is_short:
+        schema |= {"if": {"type": ["object", "null"]}, "else": _ref(model, next(iter(model.model_fields)))}
     keys = {r"\.".join(key): _ref(section, key[-1]) for key, section in model.all_keys()}
     keys |= {rf"{key}\..+": {} for key in keys if key.endswith(("kwargs", "runtime_env"))}
     # As patterns, dotted keys are checked but not offered beside the plain ones.

@@ -68,7 +68,8 @@ def load_config(
         config = with_enough_capacity(config)
         faults += replay_faults(config)
     if faults:
-        raise merged.error(*faults[0])
+        key, message = faults[0]
+        raise merged.error(tuple(key.split(".")), message)
     return config
 
 

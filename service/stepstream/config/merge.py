@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from stepstream.config.containers import MAX_DEPTH, overlay
 from stepstream.config.messages import Key, dotted, nearest, show
-from stepstream.config.schema import Config, EnvConfig, Section
+from stepstream.config.schema import Config, EnvConfig, Section, ShortSection
 from stepstream.errors import ConfigError
 
 T = TypeVar("T")
@@ -105,10 +105,10 @@ def _as_mapping(
         )
     # YAML reads `envs:8`, without its space, as one piece of text.
     lacks_space = isinstance(given, str) and given.startswith(tuple(f"{k}:" for k in model.model_fields))
-    if model.main_key is None or _items(given) is given or lacks_space:
+    if not issubclass(model, ShortSection) or _items(given) is given or lacks_space:
         rule = f"must be a section of `key: value` lines, from: {', '.join(model.model_fields)}"
         raise source.error(key, f"{dotted(key)}={show(given)} {rule}")
-    return {model.main_key: given}
+    return {next(iter(model.model_fields)): given}
 
 
 def _items(value: object) -> Sequence[object]:

@@ -3,7 +3,7 @@
 import inspect
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -23,8 +23,6 @@ class Section(BaseModel):
     """A frozen group of keys that refuses unknown ones."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-    main_key: ClassVar[str | None] = None
-    """The key that a bare value stands for: `env: pendulum-control` sets `env.id`."""
 
     @classmethod
     def sections(cls) -> dict[str, type["Section"]]:
@@ -45,18 +43,20 @@ class Section(BaseModel):
                 yield from cls.sections()[name].all_keys((*at, name))
 
 
-class WrapperConfig(Section):
+class ShortSection(Section):
+    """A section whose first key may be given as a bare value: `env: pendulum-control` sets `env.id`."""
+
+
+class WrapperConfig(ShortSection):
     """A function that wraps the environment."""
 
-    main_key = "id"
     id: Id
     kwargs: values.Kwargs = {}
 
 
-class EnvConfig(Section):
+class EnvConfig(ShortSection):
     """The environment, and what is stored of it."""
 
-    main_key = "id"
     id: Id = "cartpole-control"
     kwargs: values.Kwargs = {}
     obs_to_array: Nullable[Id] = None
@@ -67,29 +67,26 @@ class EnvConfig(Section):
     info: values.InfoNames = None
 
 
-class FrameStackConfig(Section):
+class FrameStackConfig(ShortSection):
     """The stacking of frames into observations."""
 
-    main_key = "n_frames"
     n_frames: Nullable[Annotated[Whole, Field(ge=1, le=256)]] = None
     padding: Choice[Literal["zero", "repeat"]] = "zero"
     layout: Choice[Literal["flat", "stacked", "channels"]] = "flat"
     keys: values.LeafNames = None
 
 
-class PolicyConfig(Section):
+class PolicyConfig(ShortSection):
     """The policy that workers act with."""
 
-    main_key = "id"
     id: Id = "random"
     kwargs: values.Kwargs = {}
     weights: values.Paths = None
 
 
-class WorkersConfig(Section):
+class WorkersConfig(ShortSection):
     """The workers, which step the environment."""
 
-    main_key = "count"
     count: Annotated[Whole, Field(ge=0, le=MAX_WORKERS)] = 2
     max_count: Nullable[Annotated[Whole, Field(ge=1, le=MAX_WORKERS)]] = None
     envs: Count = 1024
@@ -101,10 +98,9 @@ class WorkersConfig(Section):
     stall_s: Interval = 600.0
 
 
-class SequenceConfig(Section):
+class SequenceConfig(ShortSection):
     """The windows of steps that `sequences()` gives."""
 
-    main_key = "length"
     length: Count
     period: values.CountOrZero = 0  # The length, unless it is given.
 
@@ -117,18 +113,16 @@ class SequenceConfig(Section):
         return self
 
 
-class OfflineConfig(Section):
+class OfflineConfig(ShortSection):
     """A dataset that gives a share of every batch."""
 
-    main_key = "data"
     data: Nullable[values.PathText] = None
     share: values.Share = 0.5
 
 
-class AddedConfig(Section):
+class AddedConfig(ShortSection):
     """The episodes that `add_episodes` puts in a buffer."""
 
-    main_key = "capacity"
     capacity: values.NotBytes[Count] = 100_000
     share: Nullable[values.Share] = None
 
@@ -157,10 +151,9 @@ class ReplayConfig(Section):
     added: AddedConfig = _DEFAULTS
 
 
-class RecordConfig(Section):
+class RecordConfig(ShortSection):
     """The recording of a service's steps."""
 
-    main_key = "dir"
     dir: Nullable[values.Folder] = None
 
 
@@ -180,10 +173,9 @@ class EvalConfig(Section):
     env: EnvConfig = _DEFAULTS
 
 
-class CheckpointConfig(Section):
+class CheckpointConfig(ShortSection):
     """Where checkpoints are saved, and how often."""
 
-    main_key = "dir"
     dir: Nullable[values.Folder] = None
     every_s: Interval = 300.0
     keep: Count = 2

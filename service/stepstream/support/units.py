@@ -9,6 +9,8 @@ import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
+from rich import filesize
+
 _COUNT_SUFFIXES = {"": 1, "k": 10**3, "K": 10**3, "m": 10**6, "M": 10**6, "G": 10**9, "B": 10**9}
 _TIME_SUFFIXES = _COUNT_SUFFIXES | {"s": 1, "m": 60, "h": 3600}
 _NUMBER = re.compile(r"([-+]?(?:\d[\d_]*+\.?[\d_]*|\.\d[\d_]*)(?:[eE][-+]?\d{1,3})?) ?([a-zA-Z]*)")
@@ -72,10 +74,7 @@ def short_count(number: float) -> str:
 
 def short_size(nbytes: int) -> str:
     """A size in a few characters, such as `1.3 MB`."""
-    for scale, unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} B"
+    return filesize.decimal(nbytes)
 
 
 def counted(number: float, noun: str) -> str:
