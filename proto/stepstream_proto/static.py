@@ -11,7 +11,8 @@ import enum
 import functools
 import hashlib
 import sys
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from typing import Literal
 
 import numpy as np
 
@@ -32,21 +33,19 @@ def is_numeric(leaf: object) -> bool:
 
 def static_leaves(params: Tree, numbers: Numbers = ()) -> dict[Path, object]:
     """The leaves that are functions, other objects in a pytree class, or Equinox's numbers of those types."""
-    parts = _Parts(params, numbers)
-    return {path: value for path, value in parts.static.items() if path in parts.leaves}
+    return {path: value for path, value, kind in _parts(params, numbers) if kind == "static leaf"}
 
 
 def describe_static(params: Tree, numbers: Numbers = ()) -> dict[str, str]:
     """Each static field and leaf as text, by its path."""
-    return {tree.label(path): _text(value) for path, value in _Parts(params, numbers).static.items()}
+    return {tree.label(path): _text(value) for path, value, kind in _parts(params, numbers) if kind != "leaf"}
 
 
 def check_static(params: Tree, expected: Mapping[str, str], what: str) -> None:
     """Raises ValueError naming the first static part that differs. One that `params` lacks does not."""
     if not expected:
         return
-    parts = _Parts(params, ())
-    found = {tree.label(path): value for path, value in (parts.leaves | parts.static).items()}
+    found = {tree.label(path): value for path, value, _ in _parts(params, ())}
     for name, text in expected.items():
         if name in found and _text(found[name]) != text and not _repeats(found[name], text):
             raise ValueError(
@@ -60,38 +59,33 @@ def _repeats(value: Tree, text: str) -> bool:
     return getattr(value, "ndim", 0) == 1 and set(map(_text, np.unique(value))) == {text}
 
 
-class _Parts:
-    """What a tree is made of, each part by its path. The static leaves are among `leaves` too."""
+def _parts(
+    node: Tree, numbers: Numbers, path: Path = (), around: tuple[Tree, ...] = ()
+) -> Iterator[tuple[Path, object, Literal["leaf", "static leaf", "static field"]]]:
+    """What a tree is made of, each part with its path. `around` are the nodes that hold this one."""
+    children = tree.children(node)
+    if children is None:
+        is_held = type(node) in numbers and any(map(_is_equinox_module, around))
+        is_object = not is_numeric(node) and (callable(node) or any(map(_is_registered, around)))
+        yield path, node, "static leaf" if is_held or is_object else "leaf"
+        return
+    if len(path) > tree.MAX_DEPTH:
+        tree.check_finite(around[0])
+    if _is_registered(node):
+        held = set(map(id, children.values()))
+        is_numbered = all(isinstance(key, int) for key in children)
+        for name, value in _attributes(node).items():
+            # A class may flatten to other keys than its attributes' names, and may copy its containers.
+            is_child = name in children or (is_numbered and id(value) in held)
+            is_internal = name.startswith("_") and ("__" in name or type(value) not in (int, float, str))
+            if not (is_child or is_internal or _holds_any(value, held)):
+                yield (*path, name), value, "static field"
+    for key, child in children.items():
+        yield from _parts(child, numbers, (*path, str(key)), (*around, node))
 
-    def __init__(self, params: Tree, numbers: Numbers) -> None:
-        self.leaves: dict[Path, Tree] = {}
-        self.static: dict[Path, object] = {}
-        self._params, self._numbers = params, numbers
-        self._add(params, (), ())
 
-    def _add(self, node: Tree, path: Path, classes: tuple[object, ...]) -> None:
-        """Adds the parts of one node. `classes` are the registered nodes around it."""
-        children = tree.children(node)
-        if children is None:
-            self.leaves[path] = node
-            is_held = type(node) in self._numbers and any(map(_is_equinox_module, classes))
-            if is_held or (not is_numeric(node) and (classes or callable(node))):
-                self.static[path] = node
-            return
-        if len(path) > tree.MAX_DEPTH:
-            tree.check_finite(self._params)
-        if node is not None and not isinstance(node, (dict, list, tuple)):
-            classes = (*classes, node)
-            held = set(map(id, children.values()))
-            is_numbered = all(isinstance(key, int) for key in children)
-            for name, value in _attributes(node).items():
-                # A class may flatten to other keys than its attributes' names, and may copy its containers.
-                is_child = name in children or (is_numbered and id(value) in held)
-                is_internal = name.startswith("_") and ("__" in name or type(value) not in (int, float, str))
-                if not (is_child or is_internal or _holds_any(value, held)):
-                    self.static[*path, name] = value
-        for key, child in children.items():
-            self._add(child, (*path, str(key)), classes)
+def _is_registered(node: object) -> bool:
+    return node is not None and not isinstance(node, (dict, list, tuple))
 
 
 def _is_equinox_module(node: object) -> bool:

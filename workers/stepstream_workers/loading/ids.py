@@ -13,7 +13,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -56,7 +56,8 @@ HOST_SUITES = "ale", "gymnasium"
 """The suites whose environments run outside JAX."""
 
 _FORMS = "module:function or path/file.py:function"
-_file_modules: dict[str, tuple[str, ModuleType]] = {}  # path -> (source, module)
+_sources: dict[str, str] = {}
+"""The text that each file's module was made from, by its path."""
 _loading = threading.RLock()
 
 
@@ -121,17 +122,21 @@ def describe(id: Id) -> str:
 def check_id(id: Id, kind: Kind, *, extras: bool = True) -> None:
     """Raises JobError for an id that cannot work, without running any of its code.
 
-    A module is not looked for, since only the workers need it. `extras=False` does the same for a suite.
+    Neither a file nor a module is looked for. `extras=False` does the same for a suite.
     """
     if callable(id) or isinstance(id, FileFunction):
         return
     noun = "environment" if kind == "env" else kind
     if not isinstance(id, str) or not id:
         raise JobError(f"{id!r} is no {noun} id; give a function, {_FORMS}")
+    known = env_names() if kind == "env" else BUILTIN_POLICIES
     if _names_function(id) or id.endswith(".py"):
-        where, _ = _split(id)
-        if where.endswith(".py"):
-            _existing_file(where)
+        where, _, name = id.rpartition(":")
+        dotted = name if where.endswith(".py") else f"{where}.{name}"
+        if not all(part.isidentifier() for part in dotted.split(".")):
+            raise JobError(f"the id {id!r} is malformed; write {_FORMS}")
+    elif kind == "function":
+        raise JobError(f"{id!r} names no function; write {_FORMS}")
     elif kind == "env" and "/" in id:
         suite, name = id.split("/", 1)
         if suite not in SUITES:
@@ -146,36 +151,29 @@ def check_id(id: Id, kind: Kind, *, extras: bool = True) -> None:
             )
         if extras:
             check_version(suite)
-    elif kind == "function":
-        raise JobError(f"{id!r} names no function; write {_FORMS}")
-    else:
-        known = env_names() if kind == "env" else list(BUILTIN_POLICIES)
-        if id not in known:
-            forms = f"suite/name, {_FORMS}" if kind == "env" else _FORMS
-            is_gymnasiums = kind == "env" and re.search(r"-v\d+$", id)
-            hint = (
-                f"for Gymnasium's, write gymnasium/{id}; or {nearest(id, known)}"
-                if is_gymnasiums
-                else nearest(id, known)
-            )
-            raise JobError(f"unknown {noun} {id!r}; {hint} (An id may also be {forms}.)")
+    elif id not in known:
+        forms = f"suite/name, {_FORMS}" if kind == "env" else _FORMS
+        is_gymnasiums = kind == "env" and re.search(r"-v\d+$", id)
+        hint = f"for Gymnasium's, write gymnasium/{id}; or " if is_gymnasiums else ""
+        raise JobError(f"unknown {noun} {id!r}; {hint}{nearest(id, known)} (An id may also be {forms}.)")
 
 
 def portable(id: Id) -> Id:
     """What to send to a worker, which has neither this process's registry nor, perhaps, its files."""
     if not isinstance(id, str):
         return id
-    if id in registries.registered:
-        return registries.registered[id]
-    if _names_function(id):
-        where, name = _split(id)
-        if where.endswith(".py"):
-            path = _existing_file(where)
-            try:
-                return FileFunction(str(path), importlib.util.decode_source(path.read_bytes()), name)
-            except (OSError, SyntaxError, UnicodeDecodeError) as error:
-                raise JobError(f"cannot read {path} as Python source: {error}") from None
-    return id
+    file, _, name = id.rpartition(":")
+    if not file.endswith(".py"):
+        return registries.registered.get(id, id)
+    path = Path(os.path.realpath(os.path.expanduser(file)))
+    try:
+        return FileFunction(str(path), importlib.util.decode_source(path.read_bytes()), name)
+    except FileNotFoundError:
+        others = [other.name for other in path.parent.glob("*.py")]
+        hint = f"; {nearest(path.name, others)}" if others else ""
+        raise JobError(f"there is no file {file!r} (looked for {path}){hint}") from None
+    except (OSError, SyntaxError, UnicodeDecodeError) as error:
+        raise JobError(f"cannot read {path} as Python source: {error}") from None
 
 
 def load(id: Id, kind: Kind = "env") -> Function:
@@ -186,21 +184,19 @@ def load(id: Id, kind: Kind = "env") -> Function:
         return _function_in(_file_module(id), id.name, id.path)
     if callable(id):
         return id
+    id = BUILTIN_ENVS.get(id, id)
     if _names_function(id):
-        where, name = _split(id)
-        return _function_in(_import(where), name, f"the module {where}")
-    if id in BUILTIN_ENVS:
-        return load(BUILTIN_ENVS[id])
+        module, name = id.split(":")
+        return _function_in(_import(module), name, f"the module {module}")
     suite, name = id.split("/", 1)
     return functools.partial(load(SUITES[suite]), name)
 
 
 def call(id: Id, *args: object, kwargs: Mapping[str, object] | None = None) -> Any:
     """Calls what an id names. Arguments that its signature does not take are refused by name."""
-    function, kwargs = load(id), dict(kwargs or {})
-    if (signature := signature_of(function)) is None:
-        return function(*args, **kwargs)
-    parameters = list(signature.parameters.values())
+    function, kwargs = load(id), kwargs or {}
+    signature = signature_of(function)
+    parameters = signature.parameters.values()
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         check_kwargs(describe(id), kwargs, named)
@@ -211,27 +207,25 @@ def call(id: Id, *args: object, kwargs: Mapping[str, object] | None = None) -> A
     return function(*args, **kwargs)
 
 
-def signature_of(function: Function) -> inspect.Signature | None:
-    """A function's signature. Some compiled functions have none."""
+def signature_of(function: Function) -> inspect.Signature:
+    """A function's signature. A compiled function that has none is taken to accept anything."""
     try:
         return inspect.signature(function)
     except (TypeError, ValueError):
-        return None
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 def takes(function: Function, n_arguments: int) -> bool:
     """Whether it can be called with that many positional arguments, as far as its signature tells."""
     try:
-        if signature := signature_of(function):
-            signature.bind(*[None] * n_arguments)
+        signature_of(function).bind(*[None] * n_arguments)
     except TypeError:
         return False
     return True
 
 
-def check_kwargs(owner: str, kwargs: Iterable[str], known: Iterable[str]) -> None:
+def check_kwargs(owner: str, kwargs: Iterable[str], known: Collection[str]) -> None:
     """Raises JobError for the first name that is not among those that `owner` takes."""
-    known = list(known)
     for name in kwargs:
         if name not in known:
             raise JobError(f"{owner} takes no argument {name!r}; {nearest(str(name), known)}")
@@ -240,26 +234,6 @@ def check_kwargs(owner: str, kwargs: Iterable[str], known: Iterable[str]) -> Non
 def _names_function(id: str) -> bool:
     """Whether it names a module's or a file's function. `gymnasium/package:Name-v0` does not."""
     return ":" in id and (".py:" in id or not id.startswith("gymnasium/"))
-
-
-def _split(id: str) -> tuple[str, str]:
-    where, _, name = id.rpartition(":")
-    if not _is_dotted(name) or not (where.endswith(".py") or _is_dotted(where)):
-        raise JobError(f"the id {id!r} is malformed; write {_FORMS}")
-    return where, name
-
-
-def _is_dotted(text: str) -> bool:
-    return all(part.isidentifier() for part in text.split("."))
-
-
-def _existing_file(text: str) -> Path:
-    path = os.path.realpath(os.path.expanduser(text))
-    if not os.path.isfile(path):
-        others = [other.name for other in Path(path).parent.glob("*.py")]
-        hint = f"; {nearest(Path(path).name, others)}" if others else ""
-        raise JobError(f"there is no file {text!r} (looked for {path}){hint}")
-    return Path(path)
 
 
 def _function_in(module: ModuleType, name: str, where: str) -> Function:
@@ -297,33 +271,27 @@ def _make_importable(folder: str) -> None:
 def _file_module(file: FileFunction) -> ModuleType:
     """One module for each file, however it is reached, so that its classes exist once."""
     with _loading:
-        source, module = _file_modules.get(file.path, (None, None))
-        if module is not None and source == file.source:
-            return module
         _make_importable(os.path.dirname(file.path))
         name = _module_name(file.path)
-        imported_plainly = module is None and name in sys.modules
-        module = sys.modules[name] if imported_plainly else _execute(file, name)
-        _file_modules[file.path] = file.source, module
-        return module
+        # A module that was imported plainly is taken to have this text.
+        if name not in sys.modules or _sources.get(file.path, file.source) != file.source:
+            _execute(file, name)
+        _sources[file.path] = file.source
+        return sys.modules[name]
 
 
 def _module_name(path: str) -> str:
     """The name that a sibling would import the file by, unless that means another module."""
     stem = Path(path).stem
-    if stem in sys.modules:
-        origin = getattr(sys.modules[stem], "__file__", None)
-    elif stem.isidentifier():
-        spec = importlib.util.find_spec(stem)
-        origin = path if spec is None else spec.origin
-    else:
-        origin = None
-    if origin and (origin == path or os.path.realpath(origin) == path):
+    origin = getattr(sys.modules.get(stem), "__file__", None)
+    if stem not in sys.modules and stem.isidentifier():
+        origin = getattr(importlib.util.find_spec(stem), "origin", path)
+    if origin and path in (origin, os.path.realpath(origin)):
         return stem
     return f"stepstream_file_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
 
 
-def _execute(file: FileFunction, name: str) -> ModuleType:
+def _execute(file: FileFunction, name: str) -> None:
     # With no modification time, linecache never swaps these lines for those on the disk.
     lines = [f"{line}\n" for line in file.source.split("\n")]
     linecache.cache[file.path] = (len(file.source), None, lines, file.path)
@@ -334,4 +302,3 @@ def _execute(file: FileFunction, name: str) -> ModuleType:
     except BaseException:
         sys.modules.pop(name, None)
         raise
-    return module

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from stepstream_workers.loading.job import JobError
 
 _PACKAGES = {"ale": "ale_py", "playground": "mujoco_playground"}
@@ -28,20 +30,16 @@ def check_version(suite: str) -> None:
 
     from packaging.requirements import Requirement
 
-    try:
+    # Either may run from a folder, and have no version to read.
+    with contextlib.suppress(metadata.PackageNotFoundError):
         for requirement in map(Requirement, metadata.requires("stepstream") or ()):
             in_extra = requirement.marker is not None and requirement.marker.evaluate({"extra": suite})
             if in_extra and requirement.name.partition("-")[0] == suite:  # as in myriad-jax and ale-py
-                break
-        else:
-            return
-        installed = metadata.version(requirement.name)
-    except metadata.PackageNotFoundError:  # one of the two runs from a folder, and has no version to read
-        return
-    lower_bounds = [bound for bound in requirement.specifier if bound.operator in (">", ">=")]
-    if not all(bound.contains(installed, prereleases=True) for bound in lower_bounds):
-        needed = ",".join(sorted(map(str, requirement.specifier), reverse=True))
-        raise JobError(
-            f"{requirement.name} {installed} is too old: stepstream needs {requirement.name}{needed}; "
-            f"in stepstream's folder, run: {install_command(suite)}"
-        )
+                installed = metadata.version(requirement.name)
+                lower_bounds = [bound for bound in requirement.specifier if bound.operator in (">", ">=")]
+                if not all(bound.contains(installed, prereleases=True) for bound in lower_bounds):
+                    needed = ",".join(sorted(map(str, requirement.specifier), reverse=True))
+                    raise JobError(
+                        f"{requirement.name} {installed} is too old: stepstream needs {requirement.name}"
+                        f"{needed}; in stepstream's folder, run: {install_command(suite)}"
+                    )
