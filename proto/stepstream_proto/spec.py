@@ -126,6 +126,8 @@ class Spec:
     """`f32[]`, or `f32[agents]`. Returns have the same shape. A lane is one game, and ends as a whole."""
     stack_keys: tuple[str, ...] | None = None
     """The parts of a frame that are stacked, or None for all. The others come as their newest frame."""
+    impl: str | None = None
+    """`warp` where a Playground id runs on MuJoCo Warp. A resumed run keeps to it, whatever its device."""
 
     @property
     def obs(self) -> Tree:
@@ -169,11 +171,9 @@ class Spec:
         for name in _TREES:
             leaves, structure = tree.flatten(data[name])
             data[name] = {"structure": structure, "leaves": [(a.shape, a.dtype.name) for a in leaves]}
-        for name in "end_info", "stack_keys":
-            if getattr(self, name) is None:
+        for name in "end_info", "reward", "stack_keys", "impl":  # left out where a reader can do without
+            if getattr(self, name) == getattr(Spec, name):
                 del data[name]
-        if self.reward == SCALAR_REWARD:
-            del data["reward"]
         return data | {"action_space": space_to_data(self.action_space)}
 
     @staticmethod
