@@ -20,7 +20,7 @@ from stepstream.runtime.ray import connection, driver, registry
 
 OWNER = """
 import os, signal, subprocess, sys
-from stepstream.runtime.ray import open_cluster
+from stepstream.runtime.ray import open_cluster, registry
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 cluster = open_cluster()
@@ -32,11 +32,11 @@ class Actor:
         subprocess.Popen(["sleep", "600"], start_new_session=True)
         return os.getpid()
 
-actor = Actor.options(name="actor").remote()
+actor = Actor.options(name="mine").remote()
 ray.get(actor.pid.remote())
-cluster.announce("mine")
-print(cluster.address, flush=True)
-sys.stdin.read()
+with registry.announced(registry.ServiceRecord("mine", cluster.address, cluster.token, os.getpid())):
+    print(cluster.address, flush=True)
+    sys.stdin.read()
 """
 
 
@@ -109,10 +109,10 @@ except RuntimeError as error:
 def test_a_second_process_finds_it_by_name_and_a_killed_actor_comes_back(owner):
     script = """
 import contextlib, os
-from stepstream.runtime.ray import find_cluster
-with find_cluster("mine") as cluster:
+from stepstream.runtime.ray.discovery import find_coordinator
+with contextlib.ExitStack() as opened:
+    cluster, actor = find_coordinator("mine", None, 60, opened)
     import ray
-    actor = ray.get_actor("actor")
     pid = first = ray.get(actor.pid.remote())
     os.kill(first, 9)
     while pid == first:
@@ -130,10 +130,11 @@ def test_a_name_is_taken_once_and_a_wrong_one_lists_the_others(owner, monkeypatc
     with pytest.raises(ConfigError, match=f"in use by process {owner.pid}"), registry.announced(record):
         pass
     script = """
+import contextlib
 from stepstream.runtime.ray import connection, discovery
 connection.local_addresses = list  # Whatever else runs on this machine is not the test's.
 try:
-    discovery.find_cluster("mien", timeout=0)
+    discovery.find_coordinator("mien", None, 0, contextlib.ExitStack())
 except TimeoutError as error:
     print(error)
 """

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from stepstream_workers import cgroups
+from stepstream_workers.environ import with_variables
 from stepstream_workers.loading.job import JobError
 
 GPU_MEMORY = 0.9
@@ -39,17 +39,9 @@ def variables(gpus: float, threads: int) -> dict[str, str]:
     return {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "PJRT_NPROC": str(threads)}
 
 
-@contextlib.contextmanager
-def without_preallocation() -> Iterator[None]:
+def without_preallocation() -> contextlib.AbstractContextManager[None]:
     """If JAX starts inside the block, it takes GPU memory only as needed, unless the user says otherwise."""
-    if _PREALLOCATE in os.environ:
-        yield
-        return
-    os.environ[_PREALLOCATE] = "false"
-    try:
-        yield
-    finally:
-        del os.environ[_PREALLOCATE]
+    return with_variables({_PREALLOCATE: os.environ.get(_PREALLOCATE, "false")})
 
 
 def copy_threads(gpus: float, workers_on_node: int) -> int:

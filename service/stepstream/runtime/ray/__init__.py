@@ -9,6 +9,5 @@ On a user's cluster stepstream keeps to the public API, except where there is no
 """
 
 from stepstream.runtime.ray.connection import Cluster, open_cluster
-from stepstream.runtime.ray.discovery import find_cluster
 
-__all__ = ["Cluster", "find_cluster", "open_cluster"]
+__all__ = ["Cluster", "open_cluster"]

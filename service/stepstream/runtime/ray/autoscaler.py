@@ -9,6 +9,7 @@ import yaml
 
 from stepstream.runtime.ray import connection
 from stepstream.runtime.ray.driver import load, running_flags
+from stepstream.runtime.ray.peer import this_node_id
 
 _HEAD = "node:__internal_head__"  # The resource that Ray gives its head node.
 
@@ -16,11 +17,10 @@ _HEAD = "node:__internal_head__"  # The resource that Ray gives its head node.
 def gpu_limit() -> float | None:
     """The most GPUs that the autoscaler may bring the cluster to: 0 without one, None if it does not say."""
     with connection.open_cluster() as cluster:
-        if cluster.embedded:
+        if cluster.token:  # It is embedded.
             return 0
     ray = load()
-    here = ray.get_runtime_context().get_node_id()
-    if any(node["NodeID"] == here and _HEAD in node["Resources"] for node in ray.nodes()):
+    if any(node["NodeID"] == this_node_id() and _HEAD in node["Resources"] for node in ray.nodes()):
         return _limit_on_head(cluster.address)
     task = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_limit_on_head)
     try:

@@ -1,12 +1,14 @@
 """Finding, from a second process, the cluster that a named service runs on."""
 
+import contextlib
 import os
 import signal
 
 from stepstream.errors import ClusterError
 from stepstream.runtime.ray import connection, registry
-from stepstream.runtime.ray.connection import Cluster
-from stepstream.runtime.ray.peer import running_services
+from stepstream.runtime.ray.connection import Cluster, open_cluster
+from stepstream.runtime.ray.driver import load
+from stepstream.runtime.ray.peer import find_actor, running_services
 from stepstream.support.waiting import polling
 
 NAME_VARIABLE, ADDRESS_VARIABLE = "STEPSTREAM_NAME", "STEPSTREAM_ADDRESS"
@@ -15,37 +17,51 @@ STOPPED_CODE = 128 + signal.SIGTERM
 """That learner's exit code if the service's stop ends it, whether by ServiceStopped or by SIGTERM."""
 
 
-def find_cluster(name: str, address: str | None = None, timeout: float | None = 60) -> Cluster:
-    """The cluster on which to look for the service `name`. It never starts one.
+def find_coordinator(
+    name: str, address: str | None, timeout: float | None, opened: contextlib.ExitStack
+) -> tuple[Cluster, object]:
+    """Waits for the service `name`, and returns its cluster and its coordinator's handle.
 
-    Without `address` it tries a live `ray.init`, RAY_ADDRESS, the embedded services of this user, and the
-    other clusters on this machine, waiting up to `timeout` seconds for one of the last two.
+    It looks at `address`, else on the cluster of a live `ray.init` or RAY_ADDRESS, else among this user's
+    embedded services and on this machine's cluster. It never starts one. `opened` is to close the cluster.
 
     Raises:
         TimeoutError: naming the services that were found instead.
         ClusterError: if the cluster cannot be reached or used.
     """
-    if address and address != "local":
+    given = _given(address)
+    cluster, joining = None, opened.enter_context(contextlib.ExitStack())
+    for _ in polling(timeout, pause_s=0.1):
         record = registry.find(name)
-        if record and record.address == address:
-            return connection.attach(address, record.token)
-        return connection.join_cluster(address)
-    if cluster := connection.current():
-        record = registry.find(name)
-        if not (cluster.embedded and record and record.address != cluster.address):
-            return cluster
-        with cluster:
-            return connection.attach(record.address, record.token)  # Which explains why it cannot.
-    if not address and os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
-        return connection.join_cluster()
-    return _wait_on_this_machine(name, timeout)
+        try:
+            if record and given in (None, record.address):
+                if cluster is None or cluster.address != record.address:
+                    joining.close()
+                    cluster = joining.enter_context(open_cluster(record.address, token=record.token))
+            elif cluster is None and (nearest := given or _nearest()):
+                cluster = joining.enter_context(open_cluster(nearest))
+        except ClusterError:
+            if registry.find(name) == record:
+                raise
+            cluster = None  # It stopped just now, and may start again.
+        if cluster and (handle := find_actor(name)):
+            return cluster, handle
+    waited = f"waited {timeout:g} s for a service named {name!r}"
+    running = ", ".join(map(repr, running_services() if cluster else registry.names()))
+    if cluster:
+        raise TimeoutError(f"{waited}; the cluster at {cluster.address} runs {running or 'none'}")
+    raise TimeoutError(
+        f"{waited} on this machine; "
+        + (f"those running are {running}" if running else "none is running")
+        + ". Start it with `stepstream serve`, or give its cluster's address"
+    )
 
 
 def find_services(address: str | None = None) -> list[str]:
     """The names of the services at `address`, or without it of those that this machine can attach to."""
     names = [] if address and address != "local" else registry.names()
-    if found := _given_or_local(address):
-        with connection.join_cluster(found):
+    if found := _given_or_nearest(address):
+        with open_cluster(found):
             names += running_services()
     return sorted(names)
 
@@ -55,33 +71,29 @@ def find_dashboard(name: str, address: str | None = None) -> str:
     elsewhere = "its log is the output of the process that started it"
     if (record := registry.find(name)) and address in (None, "", "local", record.address):
         raise ValueError(f"{name!r} runs on an embedded Ray, so {elsewhere} (pid {record.pid})")
-    if not (found := _given_or_local(address)):
+    if not (found := _given_or_nearest(address)):
         raise ValueError("no Ray cluster runs on this machine; give --address http://HEAD:8265")
-    with connection.join_cluster(found) as cluster:
-        if url := cluster.dashboard():
-            return url
+    with open_cluster(found) as cluster:
+        if host := load().init(ignore_reinit_error=True).dashboard_url:
+            return f"http://{host}"
         raise ValueError(f"the cluster at {cluster.address} has no dashboard, and so no jobs; {elsewhere}")
 
 
-def _given_or_local(address: str | None) -> str | None:
-    """The address of a real cluster: the one given, else RAY_ADDRESS, else one that this machine is in."""
-    address = address or os.environ.get("RAY_ADDRESS") or next(iter(connection.local_addresses()), None)
+def _given(address: str | None) -> str | None:
+    """The real cluster that the user has chosen: by its address, a live `ray.init` or RAY_ADDRESS."""
+    if address in (None, "", "local") and (joined := connection.current()):
+        return None if joined.token else joined.address
+    address = address or os.environ.get("RAY_ADDRESS") or "local"
     return None if address == "local" else address
 
 
-def _wait_on_this_machine(name: str, timeout: float | None) -> Cluster:
-    for _ in polling(timeout, pause_s=0.1):
-        if record := registry.find(name):
-            try:
-                return connection.attach(record.address, record.token)
-            except ClusterError:
-                if registry.find(name) == record:  # Otherwise it stopped just now, and may start again.
-                    raise
-        elif addresses := connection.local_addresses():
-            return connection.attach(addresses[0])
-    running = ", ".join(map(repr, registry.names()))
-    raise TimeoutError(
-        f"waited {timeout:g} s for a service named {name!r} on this machine; "
-        + (f"those running are {running}" if running else "none is running")
-        + ". Start it with `stepstream serve`, or give its cluster's address"
-    )
+def _nearest() -> str | None:
+    """The cluster that this process has joined, else one that this machine is a node of."""
+    joined = connection.current()
+    return joined.address if joined else next(iter(connection.local_addresses()), None)
+
+
+def _given_or_nearest(address: str | None) -> str | None:
+    """Where a command looks for a real cluster: nowhere, if its address is `local`."""
+    address = address or os.environ.get("RAY_ADDRESS") or _nearest()
+    return None if address == "local" else address

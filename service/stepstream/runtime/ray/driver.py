@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -18,6 +18,7 @@ import psutil
 
 from stepstream.errors import ClusterError
 from stepstream.support.waiting import spawn
+from stepstream_workers.environ import with_variables
 
 T = TypeVar("T")
 NAMESPACE = "stepstream"
@@ -37,7 +38,7 @@ def load(module: str = "ray") -> Any:
     """Imports a module of Ray's, keeping the user's excepthook and environment."""
     if "ray" not in sys.modules:
         hook, before = sys.excepthook, set(os.environ)
-        with variables(_SETTINGS):
+        with with_variables(_SETTINGS):
             importlib.import_module("ray")
         sys.excepthook = hook
         for name in set(os.environ) - before:
@@ -54,7 +55,7 @@ def join(address: str, **options: object) -> None:
         "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", ""),  # `ray.init` overwrites it.
         "RAY_RAYLET_PID": str(os.getpid()),  # Ray ends a driver when this process has gone.
     }
-    with variables(_SETTINGS | own), _keeping_sigterm(), warnings.catch_warnings():
+    with with_variables(_SETTINGS | own), _keeping_sigterm(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"ray\b")
         # Off the main thread, `ray.init` sets no signal handler of its own.
         _unfinished = joining = in_background(
@@ -100,14 +101,15 @@ def current_job() -> tuple[str, str] | None:
 
 
 def split_address(address: str) -> tuple[str, int]:
-    fix = "give the head's HOST:PORT as `ray start` printed it (port 6379 by default), or auto"
-    if "://" in address:
-        raise ClusterError(f"the address {address!r} is for Ray's Jobs API or client; {fix}")
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{address}")
-        if parts.hostname and parts.port:
+        if parts.hostname and parts.port and "://" not in address:
             return parts.hostname, parts.port
-    raise ClusterError(f"{address!r} is not a Ray address; {fix}")
+    what = "is for Ray's Jobs API or client" if "://" in address else "is not a Ray address"
+    raise ClusterError(
+        f"{address!r} {what}; give the head's HOST:PORT as `ray start` printed it (port 6379 by default), "
+        "or auto"
+    )
 
 
 def is_listening(address: str) -> bool:
@@ -120,12 +122,12 @@ def is_listening(address: str) -> bool:
 
 def running_flags(program: str) -> list[dict[str, str]]:
     """The flags of each of this machine's Ray processes that run the file `program`, newest first."""
-    found = []
-    for process in psutil.process_iter(["cmdline", "create_time"]):
-        flags = dict(part.partition("=")[::2] for part in process.info["cmdline"] or [])
-        if "--gcs-address" in flags and program in map(os.path.basename, flags):
-            found.append((process.info["create_time"], flags))
-    return [flags for _, flags in sorted(found, key=lambda pair: -pair[0])]
+    processes = [process.info for process in psutil.process_iter(["cmdline", "create_time"])]
+    processes.sort(key=lambda process: process["create_time"] or 0, reverse=True)
+    commands = (dict(part.partition("=")[::2] for part in each["cmdline"] or []) for each in processes)
+    return [
+        flags for flags in commands if "--gcs-address" in flags and program in map(os.path.basename, flags)
+    ]
 
 
 def in_background(call: Callable[[], T]) -> Future[T]:
@@ -140,19 +142,6 @@ def in_background(call: Callable[[], T]) -> Future[T]:
 
     spawn(run, "ray")
     return future
-
-
-@contextlib.contextmanager
-def variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Sets environment variables for the length of the block."""
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ needs, and cleans up when its owner has gone.
 
 import contextlib
 import ctypes
+import multiprocessing.connection
 import os
 import re
 import secrets
@@ -21,7 +22,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +32,9 @@ import psutil
 
 from stepstream.errors import ClusterError
 from stepstream.runtime.ray import driver
-from stepstream.runtime.ray.actor_output import ActorOutput
+from stepstream.runtime.ray.actor_output import follow_logs
+from stepstream.support.waiting import spawn
+from stepstream_workers.environ import with_variables
 
 FOLDER_PREFIX = "stepstream-ray-"
 _SESSION = "session_0"  # Short, as a socket's path is limited to 103 bytes.
@@ -93,7 +98,7 @@ def join(address: str, token: str) -> None:
     before = constants.ENABLE_RAY_CLUSTER, constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
     constants.ENABLE_RAY_CLUSTER = constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     try:
-        with driver.variables(variables(token)):
+        with with_variables(variables(token)):
             forget_token()
             driver.join(address, job_config=job, log_to_driver=False)
     except BaseException:
@@ -116,44 +121,45 @@ def forget_token() -> None:
     raylet.AuthenticationTokenLoader.instance().reset_cache()
 
 
-class EmbeddedRay:
-    """An embedded Ray, seen by its owner. It starts in the background, and ends at `stop` or on exit."""
+def start(owned: contextlib.ExitStack, meanwhile: Callable[[], object]) -> tuple[str, str]:
+    """Starts an embedded Ray, and returns its address and its token. `meanwhile` is called during the wait.
 
-    def __init__(self) -> None:
-        self.token = secrets.token_hex(32)
-        self._folder = _make_folder()
-        self._log = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (open until `stop`)
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _HEAD, self._folder, str(os.getpid()), *map(str, sys.path)],
-            env=os.environ | variables(self.token),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            start_new_session=True,  # Out of reach of Ctrl-C, so that the owner decides what ends.
-        )
-        self._output = ActorOutput(Path(self._folder, _SESSION, "logs"))
+    Once `owned` is closed, or this process has gone, no process and no file of it is left.
+    """
+    token, folder, ended = secrets.token_hex(32), _make_folder(), threading.Event()
+    owned.callback(shutil.rmtree, folder, ignore_errors=True)
+    log = owned.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+    head = subprocess.Popen(
+        [sys.executable, "-c", _HEAD, folder, str(os.getpid()), *map(str, sys.path)],
+        env=os.environ | variables(token),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        start_new_session=True,  # Out of reach of Ctrl-C, so that the owner decides what ends.
+    )
+    owned.callback(_stop, head)
+    owned.callback(spawn(lambda: follow_logs(Path(folder, _SESSION, "logs"), ended), "output").join, 5)
+    owned.callback(ended.set)
+    driver.load()
+    meanwhile()
+    assert head.stdout is not None
+    if multiprocessing.connection.wait([head.stdout.fileno()], _START_TIMEOUT_S) and (
+        line := head.stdout.readline()
+    ):
+        return line.decode().strip(), token
+    log.seek(0)
+    tail = log.read().decode(errors="replace").strip().splitlines()[-12:]
+    reason = "\n".join(tail) or f"it gave no address within {_START_TIMEOUT_S} s"
+    raise ClusterError(f"the embedded Ray did not start:\n{reason}")
 
-    def wait_for_address(self) -> str:
-        assert self._process.stdout is not None
-        poller = select.poll()
-        poller.register(self._process.stdout, select.POLLIN)
-        if poller.poll(_START_TIMEOUT_S * 1000) and (line := self._process.stdout.readline()):
-            return line.decode().strip()
-        self._log.seek(0)
-        tail = self._log.read().decode(errors="replace").strip().splitlines()[-12:]
-        reason = "\n".join(tail) or f"it gave no address within {_START_TIMEOUT_S} s"
-        raise ClusterError(f"the embedded Ray did not start:\n{reason}")
 
-    def stop(self) -> None:
-        """Returns once no process and no file of this Ray is left."""
-        with self._log, self._process:
-            self._output.close()
-            self._process.terminate()
-            try:
-                self._process.wait(timeout=30)
-            except subprocess.TimeoutExpired:
-                self._process.kill()  # Ray's processes share its fate.
-        shutil.rmtree(self._folder, ignore_errors=True)
+def _stop(head: "subprocess.Popen[bytes]") -> None:
+    with head:
+        head.terminate()
+        try:
+            head.wait(timeout=30)
+        except subprocess.TimeoutExpired:
+            head.kill()  # Ray's processes share its fate.
 
 
 def _make_folder() -> str:
@@ -176,11 +182,18 @@ def run_head(folder: str, owner: str) -> None:
     if sys.platform == "linux":  # Adopt whatever loses its parent, so that none escapes the end.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
-        agent = _RuntimeEnvAgent()
-        node = _start_node(folder, agent)
+        # The agent for runtime_envs starts when the raylet first calls its port. Most runs never do.
+        listeners = [socket.create_server(("127.0.0.1", 0))]
+        node, agent_command = _start_node(folder, agent_port=listeners[0].getsockname()[1])
         print(node.gcs_address, file=reply)
         while os.getppid() == int(owner) and not node.dead_processes():
-            agent.start_if_called(wait_s=0.25)
+            if select.select(listeners, [], [], 0.25)[0]:
+                listeners.pop().close()  # The raylet calls again until the agent listens here.
+                watched_parent = {"RAY_RAYLET_PID": str(os.getpid())}
+                # It ends with its pipe, so the variable must stay.
+                _agent = subprocess.Popen(
+                    agent_command, stdin=subprocess.PIPE, env=os.environ | watched_parent
+                )
             _reap_orphans()
     except Exception:
         traceback.print_exc()
@@ -191,32 +204,18 @@ def run_head(folder: str, owner: str) -> None:
         os._exit(0)  # Ray's destructors would wait for the processes that have gone.
 
 
-class _RuntimeEnvAgent:
-    """Ray's agent for runtime_envs, started when the raylet first calls its port. Most runs never do."""
+def _start_node(folder: str, agent_port: int) -> tuple[Any, list[str]]:
+    """Starts Ray's head and raylet without their two agents, which would double the time that Ray takes.
 
-    def __init__(self) -> None:
-        self._listeners = [socket.create_server(("127.0.0.1", 0))]
-        self.port: int = self._listeners[0].getsockname()[1]
-        self.command: list[str] = []
-
-    def start_if_called(self, wait_s: float) -> None:
-        if select.select(self._listeners, [], [], wait_s)[0]:
-            self._listeners.pop().close()  # The raylet calls again until the agent listens here.
-            watched_parent = {"RAY_RAYLET_PID": str(os.getpid())}
-            self._process = subprocess.Popen(
-                self.command, stdin=subprocess.PIPE, env=os.environ | watched_parent
-            )
-
-
-def _start_node(folder: str, agent: _RuntimeEnvAgent) -> Any:
-    """Starts Ray's head and raylet without their two agents, which would double the time that Ray takes."""
+    Returns Ray's Node, and the command that starts the agent for runtime_envs.
+    """
     services, raylet = driver.load("ray._private.services"), driver.load("ray._raylet")
-    start_process = services.start_ray_process
+    start_process, agent_command = services.start_ray_process, list[str]()
 
     def start_without_agents(command: list[str], *args: object, **kwargs: object) -> object:
         flags = dict(part.partition("=")[::2] for part in command)
         if "--runtime_env_agent_command" in flags:
-            agent.command = shlex.split(flags["--runtime_env_agent_command"])
+            agent_command.extend(shlex.split(flags["--runtime_env_agent_command"]))
             command = command + _LEAN_RAYLET  # Of a flag that is given twice, the last counts.
         return start_process(command, *args, **kwargs)
 
@@ -235,9 +234,9 @@ def _start_node(folder: str, agent: _RuntimeEnvAgent) -> Any:
         include_dashboard=False,
         include_log_monitor=False,
         no_monitor=True,
-        runtime_env_agent_port=agent.port,
+        runtime_env_agent_port=agent_port,
     )
-    return NodeWithoutDashboard(params, head=True, shutdown_at_exit=False, spawn_reaper=True)
+    return NodeWithoutDashboard(params, head=True, shutdown_at_exit=False, spawn_reaper=True), agent_command
 
 
 def _reap_orphans() -> None:

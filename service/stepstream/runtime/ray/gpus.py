@@ -3,7 +3,7 @@
 Ray counts a GPU whether or not JAX can use it, and tells only how many are free in the whole cluster. So the
 workers' GPUs are first reserved as a placement group, which shows the nodes that have room and is also the
 request that an autoscaler answers. JAX is tried on each of those nodes, and the group is then given back.
-It is kept where `auto` gives out shares on a node with several GPUs: see `cards.py`.
+It is kept where `auto` gives out shares on a node with several GPUs: see `GpuGrant.cards`.
 """
 
 from __future__ import annotations
@@ -12,19 +12,18 @@ import collections
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from stepstream.config import Config
 from stepstream.errors import ClusterError, ConfigError
 from stepstream.runtime.ray.autoscaler import gpu_limit
-from stepstream.runtime.ray.cards import Cards
 from stepstream.runtime.ray.driver import load
 from stepstream.runtime.ray.gpu_trial import why_unusable
-from stepstream.runtime.ray.placement import GpuGrant, away_from
+from stepstream.runtime.ray.placement import GpuGrant, away_from, bundle_nodes, in_bundle
 from stepstream.runtime.ray.runtime_envs import upload_runtime_env
 from stepstream.support.units import counted
-from stepstream.support.waiting import LONG_S, progress
+from stepstream.support.waiting import LONG_S, polling, progress
 
 if TYPE_CHECKING:
     from ray.util.placement_group import PlacementGroup
@@ -109,45 +108,35 @@ class _GpuSearch:
         self._in_turns = in_turns
         self._ray = load()
         self._unusable: dict[str, str] = {}  # For each node that failed the trial, why.
-        self._cards: Cards | None = None
+        self._reserved = contextlib.ExitStack()  # Closing it gives back the latest placement group.
 
     def run(self) -> GpuGrant:
-        try:
-            while True:
-                with self._reserve() as (share, group):
-                    if group is None:
-                        return GpuGrant()
-                    nodes = self._ray.util.placement_group_table(group)["bundles_to_node_id"]
-                    if not (failures := self._try_jax(share, group, nodes)):
-                        if group.bundle_specs[0]["GPU"] > share:
-                            self._cards = Cards(group, _shares_in(1, share))
-                        break
+        with self._reserved:
+            while found := self._reserve():
+                share, group = found
+                nodes = bundle_nodes(group)
+                if not (failures := self._try_jax(share, group, nodes)):
+                    break
                 self._unusable |= failures
-        except ConfigError:
-            if not self._unusable:
-                raise
-            if not self._request.is_auto:
-                raise ClusterError(
-                    f"workers.gpus={self._request.asked:g} cannot be met: {self._explain()}, "
-                    "or set workers.gpus=0"
-                ) from None
-            self._report(f"workers use CPUs: {self._explain()}; workers.gpus=0 silences this")
-            return GpuGrant()
+                self._reserved.close()
+            else:
+                return GpuGrant()
+            if cards := group if group.bundle_specs[0]["GPU"] > share else None:
+                self._reserved.pop_all()
         if self._unusable:
             self._report(f"workers keep off {counted(len(self._unusable), 'node')}: {self._explain()}")
         room = collections.Counter(nodes[worker % len(nodes)] for worker in range(self._request.workers))
-        return GpuGrant(share, room, tuple(self._unusable), self._cards)
+        return GpuGrant(share, room, tuple(self._unusable), cards)
 
-    @contextlib.contextmanager
-    def _reserve(self) -> Iterator[tuple[float, PlacementGroup | None]]:
-        """The share, and a placement group that has room for each worker; or 0 and None, for CPUs."""
-        request, gpus, give_up = self._request, self._count(), time.monotonic() + _RELEASE_S
+    def _reserve(self) -> tuple[float, PlacementGroup] | None:
+        """The share, and a placement group that has room for each worker; or None, for CPUs."""
+        request = self._request
         if self._in_turns:
-            request.cut_to(gpus.total)
-        best = request.largest_share(gpus.total)
-        while request.largest_share(gpus.free) < best and time.monotonic() < give_up:
-            time.sleep(_POLL_S)
+            request.cut_to(self._count().total)
+        for _ in polling(_RELEASE_S, _POLL_S):
             gpus = self._count()
+            if request.largest_share(gpus.free) >= request.largest_share(gpus.total):
+                break
         if self._in_turns:
             request.cut_to(gpus.free)
         share = request.largest_share(gpus.free)
@@ -157,42 +146,58 @@ class _GpuSearch:
         if is_packed and _shares_in(int(gpus.free), share) >= request.most_workers:
             plans.insert(0, (share, [1.0] * int(gpus.free)))
         for share, bundles in plans:
-            with self._group(bundles) as group:
-                if self._is_granted(group):
-                    yield share, group
-                    return
+            if self._is_granted(group := self._group(bundles)):
+                return share, group
+            self._reserved.close()
+        if not self._unusable:  # Otherwise more nodes would be no better than one that has failed the trial.
+            return self._grow(gpus)
+        if not request.is_auto:
+            raise ClusterError(
+                f"workers.gpus={request.asked:g} cannot be met: {self._explain()}, or set workers.gpus=0"
+            )
+        self._report(f"workers use CPUs: {self._explain()}; workers.gpus=0 silences this")
+        return None
 
-        if self._unusable:  # More nodes would be no better than one that has failed the trial.
-            raise request.refusal(gpus)
-        limit = gpu_limit()
+    def _grow(self, gpus: GpuCount) -> tuple[float, PlacementGroup] | None:
+        """`_reserve`, on a cluster whose `gpus` are too few: it waits for an autoscaler to add the rest."""
+        request, limit = self._request, gpu_limit()
         if request.is_auto and gpus.total == 0 and not limit:
             if limit is None:
                 self._report(
                     "the cluster has no GPU now, so workers use CPUs; workers.gpus=1 asks its autoscaler"
                 )
-            yield 0.0, None
-            return
+            return None
         if limit is not None and limit <= gpus.total:
             raise request.refusal(gpus)
         to_come = min(request.most_workers, math.inf if limit is None else limit - gpus.total)
         grown = GpuCount(gpus.total + to_come, gpus.free + to_come)
         if not (share := request.largest_share(grown.free)):
             raise ConfigError(f"even at the autoscaler's limit, {request.refusal(grown)}")
-        with self._group([share] * request.workers) as group:
-            self._wait_for_autoscaler(share, group)
-            yield share, group
+        group, timeout_s = self._group([share] * request.workers), self._config.cluster.autoscale_timeout_s
+        started, reported, shown = time.monotonic(), -math.inf, None
+        while not group.wait(_POLL_S):
+            missing = max(1, request.workers - _shares_in(self._count().free, share))
+            more = counted(_gpus_needed(missing, share), "more GPU")
+            what = f"the autoscaler to add {more}, for {missing} of {counted(request.workers, 'worker')}"
+            if (waited := time.monotonic() - started) >= timeout_s:
+                raise TimeoutError(
+                    f"waited {timeout_s:g} s for {what}; see `ray status`, "
+                    "lower workers.count or raise cluster.autoscale_timeout_s"
+                )
+            if missing != shown or waited - reported >= _REPORT_S:
+                progress.info("waiting for %s (%.0f s left)", what, timeout_s - waited)
+                reported, shown = waited, missing
+        return share, group
 
-    @contextlib.contextmanager
-    def _group(self, gpus: list[float]) -> Iterator[PlacementGroup]:
+    def _group(self, gpus: list[float]) -> PlacementGroup:
         """A placement group. Unlike `request_resources`, it adds to other jobs' demand."""
         bundles = [{"GPU": each} for each in gpus]
         selectors = [away_from(self._unusable)] * len(bundles) if self._unusable else None
-        group = self._ray.util.placement_group(bundles, "SPREAD", bundle_label_selector=selectors)
-        try:
-            yield group
-        finally:
-            if self._cards is None:
-                self._ray.util.remove_placement_group(group)
+        group: PlacementGroup = self._ray.util.placement_group(
+            bundles, "SPREAD", bundle_label_selector=selectors
+        )
+        self._reserved.callback(self._ray.util.remove_placement_group, group)
+        return group
 
     def _is_granted(self, group: PlacementGroup) -> bool:
         began = time.monotonic()
@@ -202,31 +207,15 @@ class _GpuSearch:
                 return False
         return True
 
-    def _wait_for_autoscaler(self, share: float, group: PlacementGroup) -> None:
-        workers, timeout_s = self._request.workers, self._config.cluster.autoscale_timeout_s
-        started, reported, shown = time.monotonic(), -math.inf, None
-        while not group.wait(_POLL_S):
-            missing = max(1, workers - _shares_in(self._count().free, share))
-            gpus = counted(_gpus_needed(missing, share), "more GPU")
-            what = f"the autoscaler to add {gpus}, for {missing} of {counted(workers, 'worker')}"
-            if (waited := time.monotonic() - started) >= timeout_s:
-                raise TimeoutError(
-                    f"waited {timeout_s:g} s for {what}; see `ray status`, "
-                    "lower workers.count or raise cluster.autoscale_timeout_s"
-                )
-            if missing != shown or waited - reported >= _REPORT_S:
-                progress.info("waiting for %s (%.0f s left)", what, timeout_s - waited)
-                reported, shown = waited, missing
-
     def _try_jax(self, share: float, group: PlacementGroup, nodes: dict[int, str]) -> dict[str, str]:
         """Runs the trial in one bundle on each node, and returns why it failed where it did."""
         ray, timeout_s = self._ray, self._config.cluster.start_timeout_s
-        in_bundle = load("ray.util.scheduling_strategies").PlacementGroupSchedulingStrategy
         runtime_env = upload_runtime_env(self._config.runtime_env)
         trial = ray.remote(num_cpus=0, num_gpus=share, runtime_env=runtime_env)(why_unusable)
         bundles = {node: bundle for bundle, node in nodes.items()}
-        trials = [trial.options(scheduling_strategy=in_bundle(group, each)) for each in bundles.values()]
-        running = [each.remote(self._request.is_auto) for each in trials]
+        running = [
+            trial.options(**in_bundle(group, each)).remote(self._request.is_auto) for each in bundles.values()
+        ]
         if ray.wait(running, num_returns=len(running), timeout=min(LONG_S, timeout_s))[1]:
             progress.info("starting: trying JAX on the GPUs of %s", counted(len(running), "node"))
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
@@ -17,15 +18,16 @@ from stepstream.control.supervisor.supervisor import Supervisor
 from stepstream.control.worker.worker import CLOSE_S, WorkerSetup
 from stepstream.errors import ConfigError, ServiceStopped
 from stepstream.replay.settings import ShardSettings
+from stepstream.runtime.ray import registry
 from stepstream.runtime.ray.connection import Cluster
 from stepstream.runtime.ray.driver import NAMESPACE, load
 from stepstream.runtime.ray.gpus import wait_for_gpus
+from stepstream.runtime.ray.installation import require_stepstream
 from stepstream.runtime.ray.peer import RayPeer, find_actor, refuse_failed_start, this_node_id
 from stepstream.runtime.ray.placement import GpuGrant, emptiest, near, node_room, place
 from stepstream.runtime.ray.runtime_envs import upload_runtime_env
 from stepstream.support.logs import log
 from stepstream.support.waiting import ANSWER_S, polling
-from stepstream_proto.codec import Array
 from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.loading.shipping import pack_job
 
@@ -44,10 +46,15 @@ def launch(
 ) -> Supervisor:
     """Starts a service whose workers feed replay, or else `dataset`. `held` is closed when it ends."""
     plan = plan._replace(has_relays=len(plan.slots) > MOST_DIRECT)
-    pickled = _pickle(job)
-    if dataset is None:
-        cluster.announce(plan.name)
-        held.callback(cluster.withdraw)
+    try:  # As bytes: if Ray unpickled the job, a JAX array would start JAX before a device is chosen.
+        pickled = np.frombuffer(pack_job(job, load("ray.cloudpickle").Pickler), np.uint8)
+    except JobError as error:
+        raise ConfigError(str(error)) from error.__cause__
+    if cluster.token is None:
+        require_stepstream([this_node_id()])
+    elif dataset is None:
+        service = registry.ServiceRecord(plan.name, cluster.address, cluster.token, os.getpid())
+        held.enter_context(registry.announced(service))
     actors = RayDeployment(cluster, plan)
     try:
         computes = config.workers.count or config.eval.workers
@@ -63,6 +70,9 @@ def launch(
 
 class RayActor:
     """An Actor that Ray restarts whenever it dies."""
+
+    card: int | None = None
+    """A worker's bundle in `GpuGrant.cards`."""
 
     def __init__(
         self, label: str, cls: type, node: str | None, *arguments: object, **options: object
@@ -104,11 +114,10 @@ class RayDeployment:
         self.workers: dict[int, RayActor] = {}
         self._lock, self._has_ended = threading.Lock(), False
         self._gpus = GpuGrant()
-        self._sees_drains = not cluster.embedded
+        self._sees_drains = cluster.token is None
         try:
-            here = this_node_id()
             self.coordinator = RayActor(
-                "the coordinator", CoordinatorActor, here, plan, name=plan.name, **self._server
+                "the coordinator", CoordinatorActor, this_node_id(), plan, name=plan.name, **self._server
             )
         except ValueError:
             if find_actor(plan.name) is None:
@@ -156,7 +165,7 @@ class RayDeployment:
         return self._start_worker(number, node, busy.count(node or "") + 1)
 
     def is_pinned(self, number: int) -> bool:
-        return self._gpus.cards is not None and number in self._gpus.cards.of_worker
+        return number in self.workers and self.workers[number].card is not None
 
     def close_workers(self, numbers: Collection[int]) -> None:
         if numbers and self._ray.is_initialized() and self._cluster.alive():
@@ -165,8 +174,6 @@ class RayDeployment:
 
     def end_worker(self, number: int) -> None:
         self._ray.kill(self.workers.pop(number).handle, no_restart=True)
-        if self._gpus.cards:
-            self._gpus.cards.of_worker.pop(number, None)
 
     def _start_worker(
         self, number: int, node: str | None, neighbours: int, avoid: Collection[str] = ()
@@ -183,12 +190,13 @@ class RayDeployment:
             setup = setup._replace(
                 evaluation=self._evaluation, describes=not self._has_workers and number == plan.workers
             )
-        own = self._gpus.options() | {"runtime_env": self._runtime_env}
-        own |= self._gpus.cards.assign(number, node, avoid) if self._gpus.cards else {}
+        card = self._gpus.emptiest_card([other.card for other in self.workers.values()], node, avoid)
+        own = self._gpus.options(card) | {"runtime_env": self._runtime_env}
         with self._lock:
             if self._has_ended:
                 raise ServiceStopped(f"the service {plan.name!r} was stopped")
             actor = self.workers[number] = RayActor(f"worker {number}", WorkerActor, node, setup, **own)
+        actor.card = card
         return actor
 
     def peer(self, name: str, guard: Callable[[], None]) -> RayPeer:
@@ -222,15 +230,7 @@ class RayDeployment:
         for actor in (*self.workers.values(), *self.shards, self.coordinator):
             self._ray.kill(actor.handle, no_restart=True)
         if self._gpus.cards:
-            self._gpus.cards.release()
+            self._ray.util.remove_placement_group(self._gpus.cards)
         for _ in polling(timeout=5, pause_s=0.01):
             if find_actor(self._plan.name) != self.coordinator.handle:
                 return
-
-
-def _pickle(job: Job) -> Array:
-    """The job as bytes. If Ray unpickled it, a JAX array would start JAX before a device is chosen."""
-    try:
-        return np.frombuffer(pack_job(job, load("ray.cloudpickle").Pickler), np.uint8)
-    except JobError as error:
-        raise ConfigError(str(error)) from error.__cause__

@@ -82,22 +82,19 @@ class RayPeer:
             raise self._stopped()
         return functools.partial(self._answer, self._handle.call.remote(method, args, kwargs), deadline)
 
-    def resolve(self, data: object) -> object:
-        return self._result(data, None)
-
     def _answer(self, reference: object, deadline: Deadline | None) -> object:
-        address, result = cast(tuple[bytes | None, object], self._result(reference, deadline))
+        address, result = cast(tuple[bytes | None, object], self.resolve(reference, deadline))
         if address is not None and (self._caller is None or self._caller.address != address):
             self._caller = Caller(address)
         return result
 
-    def _result(self, reference: object, deadline: Deadline | None) -> object:
+    def resolve(self, data: object, deadline: Deadline | None = None) -> object:
         errors = self._errors
         check_s = _CHECK_S if self._guard or deadline else _UNWATCHED_S
         while True:
             self._check()
             try:
-                return self._ray.get(reference, timeout=check_s)
+                return self._ray.get(data, timeout=check_s)
             except errors.RayTaskError as error:
                 if isinstance(error.cause, ANSWERS):
                     raise error.cause from None

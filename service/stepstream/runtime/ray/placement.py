@@ -2,10 +2,12 @@
 
 import collections
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from stepstream.runtime.ray.cards import Cards
 from stepstream.runtime.ray.driver import load
+
+if TYPE_CHECKING:
+    from ray.util.placement_group import PlacementGroup
 
 
 class GpuGrant(NamedTuple):
@@ -17,14 +19,35 @@ class GpuGrant(NamedTuple):
     """How many workers fit on each node."""
     unusable: tuple[str, ...] = ()
     """The nodes whose GPUs JAX cannot use."""
-    cards: Cards | None = None
-    """The whole GPUs that are held for the workers, where Ray would leave one idle. Release them."""
+    cards: "PlacementGroup | None" = None
+    """Whole GPUs that are held for the workers, one in each bundle. Remove the group to release them.
 
-    def options(self) -> dict[str, object]:
+    Ray packs shares onto as few cards as hold them, and has no option against that. So where it would leave
+    one idle, each worker names its bundle.
+    """
+
+    def emptiest_card(
+        self, taken: Sequence[int | None], node: str | None, avoid: Collection[str]
+    ) -> int | None:
+        """The card for one more worker, on `node` if that has room. `taken` has each running worker's.
+
+        It is None if no card outside the nodes in `avoid` has room. Ray then looks for another GPU.
+        """
+        nodes: dict[int, str] = bundle_nodes(self.cards) if self.cards else {}
+        free = [
+            card
+            for card, at in nodes.items()
+            if at and at not in avoid and taken.count(card) < round(1 / self.share)
+        ]
+        return min(free, key=lambda card: (nodes[card] != node, taken.count(card)), default=None)
+
+    def options(self, card: int | None) -> dict[str, object]:
         """Ray's options for a worker, which hold on whatever node it is restarted."""
-        selector = away_from(self.unusable) if self.unusable else None
         # An autoscaler adds no node of a type that declares no memory for a worker that asks for any.
-        return {"num_gpus": self.share, "label_selector": selector} | ({"memory": None} if self.share else {})
+        options: dict[str, object] = {"num_gpus": self.share} | ({"memory": None} if self.share else {})
+        if self.cards and card is not None:
+            return options | in_bundle(self.cards, card)
+        return options | {"label_selector": away_from(self.unusable) if self.unusable else None}
 
 
 class Placement(NamedTuple):
@@ -70,6 +93,17 @@ def near(node: str | None) -> dict[str, object]:
     strategy = node and load("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy(node, soft=True)
     # Ray ignores the strategy of an actor that asks for no resource at all, hence the one byte of memory.
     return {"num_cpus": 0, "memory": 1, "scheduling_strategy": strategy}
+
+
+def in_bundle(group: "PlacementGroup", bundle: int) -> dict[str, object]:
+    """Ray's options for a task or an actor that takes its resources from that bundle."""
+    strategy = load("ray.util.scheduling_strategies").PlacementGroupSchedulingStrategy(group, bundle)
+    return {"scheduling_strategy": strategy}
+
+
+def bundle_nodes(group: "PlacementGroup") -> dict[int, str]:
+    """The id of each bundle's node, which is empty while it has none."""
+    return dict(load().util.placement_group_table(group)["bundles_to_node_id"])
 
 
 def away_from(nodes: Collection[str]) -> dict[str, str]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepstream.errors import ConfigError
-from stepstream.runtime.ray import connection, driver
+from stepstream.runtime.ray import connection, driver, embedded
 
 _UPLOAD_S = 600
 # Ray uploads local folders only for a new job, so a short one is started for that alone.
@@ -41,7 +41,8 @@ def upload_runtime_env(runtime_env: Mapping[str, object]) -> dict[str, object] |
     if not folders:
         return settings
     with connection.open_cluster() as cluster:
-        variables = os.environ | cluster.variables() | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+        variables = os.environ | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+        variables |= embedded.variables(cluster.token) if cluster.token else {}
         variables.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)  # Or it would count as part of this process's job.
         request = json.dumps([cluster.address, folders | {"excludes": excludes}], default=os.fspath)
         command = [sys.executable, "-P", "-c", _UPLOADER]

@@ -16,12 +16,11 @@ from stepstream.config import Config
 from stepstream.control.plan import SEPARATOR, Plan
 from stepstream.errors import ServiceError, ServiceStopped
 from stepstream.rpc.calls import NO_ANSWER
-from stepstream.runtime.ray import registry
 from stepstream.runtime.ray.backend import RayBackend
 from stepstream.runtime.ray.connection import Cluster, open_cluster
-from stepstream.runtime.ray.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE, find_cluster
+from stepstream.runtime.ray.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE, find_coordinator
 from stepstream.runtime.ray.launch import launch
-from stepstream.runtime.ray.peer import RayPeer, find_actor, running_services, this_node_id
+from stepstream.runtime.ray.peer import RayPeer, this_node_id
 from stepstream.support.waiting import Deadline
 from stepstream_workers.loading.job import Job
 from stepstream_workers.tracebacks import user_traceback
@@ -116,20 +115,7 @@ def _attach(
     """A session with the service `name`, which may still be starting."""
     if not isinstance(name, str) or not name or SEPARATOR in name:
         raise ValueError(f"name={name!r} is not a service's name; give the `name` in its config")
-    deadline = Deadline(timeout, "")
-    cluster = opened.enter_context(find_cluster(name, address, timeout))
-    may_move = not address and not cluster.embedded
-    while (handle := find_actor(name)) is None:
-        if deadline.left <= 0:
-            running = ", ".join(map(repr, running_services())) or "none"
-            raise TimeoutError(
-                f"waited {timeout:g} s for a service named {name!r}; "
-                f"the cluster at {cluster.address} runs {running}"
-            )
-        time.sleep(0.1)
-        if may_move and registry.find(name):  # it has come up in an embedded Ray instead
-            cluster.close()
-            cluster, may_move = opened.enter_context(find_cluster(name, None, deadline.slice())), False
+    cluster, handle = find_coordinator(name, address, timeout, opened)
 
     def check_service(silent_s: float) -> None:
         if silent_s and cluster.is_lost(silent_s):

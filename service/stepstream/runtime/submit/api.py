@@ -18,6 +18,7 @@ import requests
 from stepstream.errors import ClusterError, ConfigError
 from stepstream.runtime.ray import driver
 from stepstream.support.waiting import polling
+from stepstream_workers.environ import with_variables
 
 if TYPE_CHECKING:
     from ray.job_submission import JobDetails as JobDetails
@@ -55,7 +56,7 @@ class JobsClient:
         self.url = url = dashboard_url(address)
         token = _token_header()
         # The token goes in a header of ours, and Ray would let the address variable override its argument.
-        with driver.variables({"RAY_API_SERVER_ADDRESS": url, "RAY_AUTH_MODE": "disabled"}):
+        with with_variables({"RAY_API_SERVER_ADDRESS": url, "RAY_AUTH_MODE": "disabled"}):
             sdk = driver.load("ray.job_submission")
             for name in _CHATTY_LOGGERS:
                 logging.getLogger(name).setLevel(logging.WARNING)
