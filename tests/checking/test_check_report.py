@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import stepstream
 from stepstream.checking.plan import Sizes, memory_faults, plan_memory
 from stepstream.checking.speed import Speed, measurable, tune
-from stepstream.cli.check import COMMANDS
+from stepstream.cli import COMMANDS
 from stepstream.replay.delivery.ledger import Shape
 from stepstream.replay.delivery.table import Table
 from stepstream.replay.settings import ShardSettings

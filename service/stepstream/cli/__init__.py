@@ -1,28 +1,46 @@
-"""The `stepstream` command. Each module in `_MODULES` lists its own `COMMANDS`, and imports lazily."""
+"""The `stepstream` command. Each of its `COMMANDS` imports what it needs as it runs, so `--help` is quick."""
 
-import importlib
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from stepstream import __version__
-from stepstream.errors import ServiceError, UserCodeError
+from stepstream.cli import check, datasets, operate, play, project, service, submit
+from stepstream.errors import ServiceError
 from stepstream_workers.tracebacks import shows_all_frames, user_traceback
 
-_MODULES = ("project", "service", "operate", "check", "play", "datasets", "submit")
+COMMANDS: list[Callable[..., None]] = [
+    project.init,
+    project.schema,
+    service.serve,
+    operate.list_,
+    operate.status,
+    operate.logs,
+    operate.checkpoint,
+    operate.scale,
+    operate.stop,
+    check.check,
+    check.envs,
+    play.play,
+    datasets.collect,
+    datasets.inspect,
+    datasets.export,
+    datasets.import_,
+    submit.submit,
+]
 
 
 def main() -> None:
     """Runs the command. A user's mistake, or a failed service, prints its message and exits with 1."""
     app = typer.Typer(callback=_options, no_args_is_help=True, pretty_exceptions_enable=False)
-    for name in _MODULES:
-        for command in importlib.import_module(f"{__name__}.{name}").COMMANDS:
-            app.command(command.__name__.rstrip("_"))(command)
+    for command in COMMANDS:
+        app.command(command.__name__.rstrip("_"))(command)
     try:
         app(prog_name="stepstream")
     except Exception as error:
-        if isinstance(error, ValueError | OSError | ServiceError | UserCodeError) and not shows_all_frames():
+        if isinstance(error, ValueError | OSError | ServiceError) and not shows_all_frames():
             print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         else:
             print(user_traceback(error), file=sys.stderr)

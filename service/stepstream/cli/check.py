@@ -92,6 +92,3 @@ def _entry(suite: str) -> _Listing:
         return {"ids": [], "problem": str(error)}
     except Exception as error:  # one broken installation must not hide the others
         return {"ids": [], "problem": f"cannot be imported ({error!r}); {ids.install_command(suite)}"}
-
-
-COMMANDS = (check, envs)

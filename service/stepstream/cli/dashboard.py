@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
-from subprocess import CompletedProcess
 from typing import TYPE_CHECKING, TextIO
 
 import typer
@@ -13,6 +13,7 @@ from stepstream.cli.options import say
 
 if TYPE_CHECKING:
     from stepstream.runtime.submit.api import JobDetails, JobsClient
+    from stepstream.runtime.submit.listing import ListedService
 
 _DEFAULT_PORT = ":8265"
 
@@ -43,24 +44,24 @@ def forward(
 ) -> None:
     """Runs the command on the head once the service answers, within `find_s`, and shows its result."""
     from stepstream.runtime.submit.api import JobsClient
-    from stepstream.runtime.submit.remote import find_service, run_command
+    from stepstream.runtime.submit.remote import find_service
 
     jobs = JobsClient(address)
     service = find_service(jobs, name, find_s or timeout, lambda found: found.is_serving)
-    print(_output(run_command(jobs, service, [command, *options], timeout, say)), end="")
+    print(_run_on_head(jobs, service, timeout, command, *options), end="")
 
 
 def stop_service(address: str, name: str, timeout: float) -> None:
     """Ends the service with its last checkpoint, and a job of `submit` even if it has no service yet."""
     from stepstream.runtime.submit.api import JobsClient
     from stepstream.runtime.submit.listing import PYTHON_KEY
-    from stepstream.runtime.submit.remote import end_job, find_service, run_command
+    from stepstream.runtime.submit.remote import end_job, find_service
 
     jobs = JobsClient(address)
     service = find_service(jobs, name, timeout, lambda found: not found.has_ended)
     submitted = service.job_id if PYTHON_KEY in service.metadata else None
     if service.is_serving or not submitted:
-        _output(run_command(jobs, service, ["stop"], timeout, say))
+        _run_on_head(jobs, service, timeout, "stop")
     if submitted:
         end_job(jobs, service, submitted)
 
@@ -76,9 +77,14 @@ def follow(jobs: JobsClient, job: str, log: TextIO, on_interrupt: str = "") -> J
     return info
 
 
-def _output(reply: CompletedProcess[str]) -> str:
-    """A remote command's output. It shows its errors, and exits with its code if it failed."""
-    print(reply.stderr, end="", file=sys.stderr)
-    if reply.returncode:
-        raise typer.Exit(reply.returncode)
-    return reply.stdout
+def _run_on_head(jobs: JobsClient, service: ListedService, timeout: float, *arguments: str) -> str:
+    """The output of `stepstream ARGUMENTS` for `service`. Its errors are shown, and a failure is an exit."""
+    from stepstream.runtime.submit.remote import COMMAND_S, environment_of
+
+    program = ["-m", "stepstream.cli.reply", str(shutil.get_terminal_size().columns)]
+    words = [*arguments, "--address=auto", f"--timeout={timeout}", "--", service.name]
+    reply = environment_of(jobs, service, say).ask(jobs, program + words, COMMAND_S + timeout)
+    print(reply["err"], end="", file=sys.stderr)
+    if reply["code"]:
+        raise typer.Exit(reply["code"])
+    return str(reply["out"])

@@ -1,13 +1,20 @@
 """`stepstream collect`, `inspect`, `export` and `import`."""
 
-import json
 import signal
 import sys
 from typing import Annotated
 
 import typer
 
-from stepstream.cli.options import AddressOption, ConfigArgument, JsonOption, SetOption, interrupt
+from stepstream.cli.options import (
+    AddressOption,
+    ConfigArgument,
+    JsonOption,
+    SetOption,
+    interrupt,
+    print_result,
+    say,
+)
 from stepstream.support.units import short_count, short_size
 
 DatasetArgument = Annotated[str, typer.Argument(metavar="DIR", help="The dataset's folder or URL.")]
@@ -29,19 +36,19 @@ def collect(
     try:
         done = collection.collect(config, steps, out, resume, overrides=overrides, address=address)
     except KeyboardInterrupt as stop:
-        print("stopped. Finished parts are kept; run again with --resume", file=sys.stderr)
+        say("stopped. Finished parts are kept; run again with --resume")
         raise typer.Exit(128 + (stop.args[0] if stop.args else signal.SIGINT)) from None
     finally:
         signal.signal(signal.SIGTERM, before)
-    if as_json:
-        print(json.dumps(done._asdict()))
-        return
-    print(f"{done.path} has {done.steps:,} steps and {done.episodes:,} episodes, {short_size(done.nbytes)}")
+    lines = [
+        f"{done.path} has {done.steps:,} steps and {done.episodes:,} episodes, {short_size(done.nbytes)}"
+    ]
     if done.new_steps:
         rate = short_count(done.new_steps / done.seconds)
-        print(f"collected {done.new_steps:,} steps in {done.seconds:.1f} s ({rate} steps/s)")
+        lines.append(f"collected {done.new_steps:,} steps in {done.seconds:.1f} s ({rate} steps/s)")
     if done.new_steps < done.steps:
-        print("the parts that were already there were not read; `stepstream inspect` verifies them")
+        lines.append("the parts that were already there were not read; `stepstream inspect` verifies them")
+    print_result(as_json, done._asdict(), lines)
 
 
 def inspect(
@@ -61,12 +68,12 @@ def inspect(
     if commit:
         close_abandoned(Store(path))
     summary = summarize(Catalog.opened(path), verify=verify)
-    print(json.dumps(summary) if as_json else render(summary))
+    print_result(as_json, summary, [render(summary)])
     if summary["faults"]:
         for fault in summary["faults"]:
-            print(f"error: {fault['message']}", file=sys.stderr)
+            say(f"error: {fault['message']}")
         damaged = [fault["part"] for fault in summary["faults"] if not fault["is_missing"]]
-        print(f"{how_to_repair(damaged, summary['origin'])}.", file=sys.stderr)
+        say(f"{how_to_repair(damaged, summary['origin'])}.")
         raise typer.Exit(1)
 
 
@@ -89,14 +96,11 @@ def export(
             print(f"\r{done:,}/{total:,} episodes", end="\n" * (done == total), file=sys.stderr, flush=True)
 
     done = export_minari(dataset, minari, max_episodes=episodes, report=report)
-    left_out = len(dataset) - done.steps
-    if as_json:
-        print(json.dumps(done._asdict() | {"id": minari, "steps_left_out": left_out}))
-        return
-    print(f"wrote {minari} to {done.path}: {done.episodes:,} episodes, {done.steps:,} steps")
-    if left_out:
+    lines = [f"wrote {minari} to {done.path}: {done.episodes:,} episodes, {done.steps:,} steps"]
+    if left_out := len(dataset) - done.steps:
         why = "episodes that had not ended" if total == dataset.n_episodes else "other episodes"
-        print(f"left out {left_out:,} steps of {why}")
+        lines.append(f"left out {left_out:,} steps of {why}")
+    print_result(as_json, done._asdict() | {"id": minari, "steps_left_out": left_out}, lines)
 
 
 def import_(
@@ -108,10 +112,8 @@ def import_(
     from stepstream.datasets.minari.from_minari import import_minari
 
     data = import_minari(minari, out)
-    if as_json:
-        print(json.dumps({"path": data.path, "steps": len(data), "episodes": data.n_episodes}))
-    else:
-        print(f"{data.path} has {len(data):,} steps and {data.n_episodes:,} episodes")
-
-
-COMMANDS = [collect, inspect, export, import_]
+    print_result(
+        as_json,
+        {"path": data.path, "steps": len(data), "episodes": data.n_episodes},
+        [f"{data.path} has {len(data):,} steps and {data.n_episodes:,} episodes"],
+    )

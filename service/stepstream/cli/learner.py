@@ -13,11 +13,12 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import psutil
 
 from stepstream.cli.options import say
+from stepstream.cli.view import watch
 from stepstream.run import Run
 from stepstream.runtime.ray.discovery import ADDRESS_VARIABLE, NAME_VARIABLE, STOPPED_CODE
 
@@ -98,19 +99,19 @@ class LearnerProcess:
         return sorted(filter(_is_alive, self._found), key=lambda process: process != self._learner)
 
 
-def run_learner(run: Run, command: Sequence[str], watch: Callable[[Callable[[], object]], bool]) -> int:
+def run_learner(run: Run, command: Sequence[str], as_json: bool, seconds: float | None) -> int:
     """Runs the learner until it ends, the service does, a signal comes or time is up. Returns the exit code.
 
-    That is the learner's own, except that an end on request is no failure. `watch` waits for the service to
-    end or its argument to hold, and returns whether time ran out first.
+    That is the learner's own, except that an end on request is no failure.
     """
     signals: list[int] = []
     for each in (signal.SIGINT, signal.SIGTERM):  # The second stays, or it could cut the last checkpoint.
         signal.signal(each, lambda number, _: signals.append(number))
     learner = LearnerProcess(command, {NAME_VARIABLE: run.name, ADDRESS_VARIABLE: run.address})
     try:
-        is_asked = watch(lambda: signals or learner.exit_code is not None)
-        if _is_stopping(run):
+        is_asked = watch(run, as_json, seconds, lambda: signals or learner.exit_code is not None)
+        # A learner may hear of a stop, and exit, while the last checkpoint is still being saved.
+        if run.wait(0) or run._backend.is_stopping:
             is_asked = True
             learner.wait(_GRACE_S)
     finally:
@@ -120,11 +121,6 @@ def run_learner(run: Run, command: Sequence[str], watch: Callable[[Callable[[], 
     code = 128 + signal.SIGKILL if learner.exit_code is None else learner.exit_code
     say(f"the learner exited with code {code}")
     return 0 if is_asked and code == STOPPED_CODE else code
-
-
-def _is_stopping(run: Run) -> bool:
-    """Whether a stop was asked for. A learner may hear of it, and exit, during the last checkpoint."""
-    return run.wait(0) or run._backend.is_stopping
 
 
 def _mark_of(process: psutil.Process) -> str | None:

@@ -136,6 +136,3 @@ def stop(name: NameArgument, address: ClusterOption = None, timeout: TimeoutOpti
 
         service.stop(name, address, timeout)
     print(f"{name} has stopped")
-
-
-COMMANDS = [list_, status, logs, checkpoint, scale, stop]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,8 +23,14 @@ def interrupt(number: int, frame: object) -> None:
 
 def say(message: str) -> None:
     """Prints a line for the user that is no part of the command's result."""
-    sys.stderr.write(f"{message}\n")  # In one piece, as a learner may write to the same log.
-    sys.stderr.flush()
+    print(
+        f"{message}\n", end="", file=sys.stderr, flush=True
+    )  # In one piece, as a learner may share the log.
+
+
+def print_result(as_json: bool, data: object, lines: Iterable[str]) -> None:
+    """Prints a command's result: `data` on one line with `--json`, and otherwise `lines`."""
+    print(json.dumps(data) if as_json else "\n".join(lines), flush=True)
 
 
 def learner_command(words: list[str] | None) -> list[str]:

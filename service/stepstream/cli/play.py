@@ -7,14 +7,13 @@ import ctypes.util
 import json
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stepstream.cli.options import ConfigArgument, JsonOption, SetOption
-from stepstream.errors import ConfigError, UserCodeError
+from stepstream.cli.options import ConfigArgument, JsonOption, SetOption, print_result
+from stepstream.errors import ConfigError, ServiceError
 from stepstream.support.units import by_agent
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.tracebacks import is_from_user_code, user_traceback
@@ -53,33 +52,30 @@ def play(
     from stepstream_workers.gif import encode_gif
     from stepstream_workers.playing import player_of
 
-    # What the user's code prints is no part of the result.
-    with contextlib.redirect_stdout(sys.stderr), _running_user_code():
-        player = player_of(job)
-        played = player.play(max_steps or loaded.eval.max_steps)
-        frames = len(played.states)
-        fps = fps or min(max(frames / _SHORTEST_S, _SLOWEST_FPS), _USUAL_FPS)
-        write_atomically(target, [encode_gif(player.pictures(played), fps)])
-    end = "terminated" if played.terminated else "truncated" if played.truncated else "stopped"
-    if as_json:
-        result = {"return": played.episode_return, "length": played.length, "end": end}
-        result |= {"agent_returns": played.agent_returns} if played.agent_returns else {}
-        print(json.dumps(result | {"path": str(target), "frames": frames, "stride": played.stride}))
-        return
-    why = "stopped before its end; see --max-steps" if end == "stopped" else end
-    print(f"return {played.episode_return:g}{by_agent(played.agent_returns)}, length {played.length} ({why})")
-    print(f"wrote {target}: {frames} frames" + f", one every {played.stride} steps" * (played.stride > 1))
-
-
-@contextlib.contextmanager
-def _running_user_code() -> Iterator[None]:
-    """Keeps the traceback of what the user's code raises: its ValueError would pass for a refusal."""
     try:
-        yield
-    except Exception as error:
+        with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is no part of the result.
+            player = player_of(job)
+            played = player.play(max_steps or loaded.eval.max_steps)
+            frames = len(played.states)
+            fps = fps or min(max(frames / _SHORTEST_S, _SLOWEST_FPS), _USUAL_FPS)
+            write_atomically(target, [encode_gif(player.pictures(played), fps)])
+    except Exception as error:  # Without its traceback, the user's own ValueError would pass for a refusal.
         if isinstance(error, JobError | ConfigError) or not is_from_user_code(error):
             raise
-        raise UserCodeError(f"the environment or the policy raised:\n{user_traceback(error)}") from None
+        raise ServiceError(f"the environment or the policy raised:\n{user_traceback(error)}") from None
+    end = "terminated" if played.terminated else "truncated" if played.truncated else "stopped"
+    why = "stopped before its end; see --max-steps" if end == "stopped" else end
+    print_result(
+        as_json,
+        {"return": played.episode_return, "length": played.length, "end": end}
+        | ({"agent_returns": played.agent_returns} if played.agent_returns else {})
+        | {"path": str(target), "frames": frames, "stride": played.stride},
+        [
+            f"return {played.episode_return:g}{by_agent(played.agent_returns)}, "
+            f"length {played.length} ({why})",
+            f"wrote {target}: {frames} frames" + f", one every {played.stride} steps" * (played.stride > 1),
+        ],
+    )
 
 
 def _target(out: str) -> Path:
@@ -101,6 +97,3 @@ def _draw_off_screen() -> None:
             if ctypes.util.find_library(library):
                 os.environ["MUJOCO_GL"] = backend
                 return
-
-
-COMMANDS = [play]

@@ -51,6 +51,3 @@ def _schema_text() -> str:
     from stepstream.config.json_schema import json_schema
 
     return json.dumps(json_schema(), indent=2) + "\n"
-
-
-COMMANDS = [init, schema]

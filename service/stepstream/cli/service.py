@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import signal
-import time
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -35,18 +32,9 @@ def serve(
 ) -> None:
     """Run the service, with a live view, until Ctrl-C, `stepstream stop` or the end of its learner."""
     from stepstream.cli.learner import check_program, run_learner
-    from stepstream.cli.view import live_view
+    from stepstream.cli.view import watch
     from stepstream.config import load_config
     from stepstream.service import start
-
-    def watch(is_over: Callable[[], object] = lambda: False) -> bool:
-        """Shows the service until it ends, time is up, or `is_over`. Returns whether time is up."""
-        end = time.monotonic() + (math.inf if seconds is None else seconds)
-        with live_view(run, as_json, beside_learner=bool(command)) as show_if_due:
-            while True:
-                show_if_due()
-                if is_over() or time.monotonic() >= end or run.wait(timeout=0.1):
-                    return time.monotonic() >= end
 
     if command := learner_command(learner):
         check_program(command)
@@ -56,12 +44,9 @@ def serve(
         with start(loaded, address=address, resume=resume) as run:
             say(f"{run.name} is ready; attach with stepstream.connect({run.name!r})")
             if not command:
-                watch()
+                watch(run, as_json, seconds)
                 return
-            code = run_learner(run, command, watch)
+            code = run_learner(run, command, as_json, seconds)
     except KeyboardInterrupt as sign:  # A learner has not run, or the last checkpoint was cut.
         code = 128 + (sign.args[0] if sign.args else signal.SIGINT) if command else 0
     raise typer.Exit(code)
-
-
-COMMANDS = [serve]

@@ -1,6 +1,5 @@
 """`stepstream submit`."""
 
-import json
 import math
 import secrets
 import shlex
@@ -17,6 +16,7 @@ from stepstream.cli.options import (
     SetOption,
     duration,
     learner_command,
+    print_result,
     refuse_inline,
     say,
 )
@@ -72,10 +72,11 @@ def submit(
     jobs = JobsClient(address or default_address())
     job = submit_job(jobs, settings, arguments, say, learner)
 
-    if as_json:
-        print(json.dumps({"job": job, "name": settings.name, "address": jobs.url}), flush=True)
-    else:
-        print(f"submitted job {job}" + f", which is to serve {settings.name!r}" * serves, flush=True)
+    print_result(
+        as_json,
+        {"job": job, "name": settings.name, "address": jobs.url},
+        [f"submitted job {job}" + f", which is to serve {settings.name!r}" * serves],
+    )
     target = shlex.join(["--address", jobs.url, job])
     hint = f"follow it: stepstream logs --follow {target}\nstop it:   stepstream stop {target}"
     if wait:
@@ -102,6 +103,3 @@ def job_arguments(seconds: float | None, steps: str | None, out: str | None, res
         return ["collect", *flags, f"--steps={parse_count(steps, low=1)}", f"--out={out}"]
     except ValueError as error:
         raise ValueError(f"--steps={steps} {error}") from None
-
-
-COMMANDS = [submit]

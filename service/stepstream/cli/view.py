@@ -9,7 +9,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from rich.console import Group
 from rich.live import Live
@@ -21,6 +21,7 @@ from stepstream.errors import ServiceStopped
 from stepstream.run import Run
 from stepstream.stats import Stats
 from stepstream.support.units import by_agent, short_count, short_size
+from stepstream.support.waiting import Deadline
 
 _ADVICE = {
     "workers": "they compute all the time; more workers or GPUs give more steps",
@@ -103,32 +104,31 @@ def panel(name: str, stats: Stats, rates: Rates, most_actors: int | None = 12) -
     return Group(Text(name, "bold"), summary, Text(), actors)
 
 
-@contextlib.contextmanager
-def live_view(run: Run, as_json: bool, *, beside_learner: bool) -> Iterator[Callable[[], None]]:
-    """Gives a function that shows a reading if one is due: as a panel on a terminal, else as a line or JSON.
+def watch(
+    run: Run, as_json: bool, seconds: float | None, is_over: Callable[[], object] | None = None
+) -> bool:
+    """Shows the service until it ends or `seconds` have passed. Returns whether they have.
 
-    Beside a learner, which has the output, readings are rarer and go to standard error.
+    A terminal gets a panel, and anything else a line or JSON. Beside a learner, which has the output,
+    readings are rarer and go to standard error, and `is_over` says when it has ended.
     """
-    live = Live(auto_refresh=False) if sys.stdout.isatty() and not (as_json or beside_learner) else None
-    rates, due = Rates(), 0.0
-
-    def show_if_due() -> None:
-        nonlocal due
-        if time.monotonic() < due:
-            return
-        due = time.monotonic() + (10 if beside_learner else 0.5 if live else 2)
-        with contextlib.suppress(TimeoutError, ServiceStopped):  # An actor restarts, or all are gone.
-            rates.add(stats := run.stats(timeout=1))
-            text = json.dumps(as_data(run.name, stats, rates)) if as_json else line(stats, rates)
-            if live:
-                live.update(panel(run.name, stats, rates), refresh=True)
-            elif beside_learner:
-                say(text if as_json else f"[{run.name}] {text}")
-            else:
-                print(text, flush=True)
-
+    live = Live(auto_refresh=False) if sys.stdout.isatty() and not (as_json or is_over) else None
+    rates, due, deadline = Rates(), 0.0, Deadline(seconds, "")
     with live or contextlib.nullcontext():
-        yield show_if_due
+        while True:
+            if time.monotonic() >= due:
+                due = time.monotonic() + (10 if is_over else 0.5 if live else 2)
+                with contextlib.suppress(TimeoutError, ServiceStopped):  # An actor restarts, or all are gone.
+                    rates.add(stats := run.stats(timeout=1))
+                    text = json.dumps(as_data(run.name, stats, rates)) if as_json else line(stats, rates)
+                    if live:
+                        live.update(panel(run.name, stats, rates), refresh=True)
+                    elif is_over:
+                        say(text if as_json else f"[{run.name}] {text}")
+                    else:
+                        print(text, flush=True)
+            if (is_over and is_over()) or deadline.left <= 0 or run.wait(timeout=0.1):
+                return deadline.left <= 0
 
 
 def _return(stats: Stats) -> str:

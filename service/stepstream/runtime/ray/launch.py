@@ -162,7 +162,7 @@ class RayDeployment:
         busy = [nodes.get(other) or actor.node or "" for other, actor in self.workers.items()]
         room = {node: cpus for node, cpus in node_room(self._gpus).items() if node not in avoid}
         node = emptiest(room, busy)
-        return self._start_worker(number, node, busy.count(node or "") + 1)
+        return self._start_worker(number, node or None, busy.count(node) + 1)
 
     def is_pinned(self, number: int) -> bool:
         return number in self.workers and self.workers[number].card is not None

@@ -60,13 +60,10 @@ class Placement(NamedTuple):
 
 def place(room: Mapping[str, float], workers: int, shards: int, eval_workers: int = 0) -> Placement:
     """Spreads workers over the nodes in proportion to `room`, keeping each shard with most of its workers."""
-    counts = dict.fromkeys(room, 0)
-    chosen = []
+    chosen: list[str] = []
     for _ in range(workers + eval_workers):
-        node = min(room, key=lambda n: (counts[n] >= room[n], counts[n] / room[n], -room[n]))
-        counts[node] += 1
-        chosen.append(node)
-    largest_first = sorted(room, key=lambda node: -counts[node])
+        chosen.append(emptiest(room, chosen))
+    largest_first = sorted(room, key=chosen.count, reverse=True)
     by_shard = sorted(range(workers), key=lambda worker: worker % max(shards, 1))
     nodes = dict(zip(by_shard, sorted(chosen[:workers], key=largest_first.index), strict=True))
     homes = [
@@ -83,9 +80,10 @@ def node_room(gpus: GpuGrant) -> dict[str, float]:
     return {node: count for node, count in room.items() if count} or dict.fromkeys(nodes, 1.0)
 
 
-def emptiest(room: Mapping[str, float], busy: Sequence[str]) -> str | None:
-    """The node for one more worker, where `busy` has the node of each that runs."""
-    return min(room, key=lambda node: (busy.count(node) / room[node], -room[node]), default=None)
+def emptiest(room: Mapping[str, float], busy: Sequence[str]) -> str:
+    """The node for one more worker, where `busy` has the node of each that runs. Empty if there is none."""
+    counts = collections.Counter(busy)
+    return min(room, key=lambda node: (counts[node] / room[node], -room[node]), default="")
 
 
 def near(node: str | None) -> dict[str, object]:

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _HANDSHAKE_TIMEOUT_S = (5, 120)  # To connect, and for the reply.
 _REPLY_TIMEOUT_S = 120
-_POLL_S = 0.2
 _MOST_LISTED = 10_000  # The State API's own limit.
 _QUIET_S = 30
 _LAST_LINES_S = 5
@@ -99,59 +97,41 @@ class JobsClient:
 
     def wait(self, job: str, timeout_s: float) -> bool:
         """Waits for the job to end, and returns whether it has."""
-        return any(self.info(job).status.is_terminal() for _ in polling(timeout_s, _POLL_S))
-
-    def run(
-        self, job: str, command: str, runtime_env: Mapping[str, object], timeout_s: float, fix: str
-    ) -> str:
-        """Runs a short job, and returns what it printed. Ctrl-C stops it."""
-        self.start(job, command, runtime_env)
-        try:
-            if not self.wait(job, timeout_s):
-                why = self.info(job).message
-                raise TimeoutError(f"waited {timeout_s:g} s for the cluster to run a job ({why}); {fix}")
-        except (KeyboardInterrupt, TimeoutError):
-            self.stop(job)
-            raise
-        return self.log(job) or str(self.info(job).message)
+        return any(self.info(job).status.is_terminal() for _ in polling(timeout_s, pause_s=0.2))
 
     def follow(self, job: str, write: Callable[[str], None], report: Callable[[str], None]) -> JobDetails:
         """Writes the job's log once, even across a broken connection. Returns its final state.
 
         While the job is pending, `report` is told why now and then.
         """
-        written = 0
 
-        async def relay() -> None:
-            nonlocal written
-            seen = 0  # Each connection starts at the log's first line.
-            async for text in self._client.tail_job_logs(job):
-                seen += len(text)
-                if seen > written:
-                    write(text[written - seen :])
-                    written = seen
-
-        async def watch() -> None:
-            task = asyncio.create_task(relay())
-            while not (await asyncio.wait([task], timeout=_QUIET_S))[0]:
+        async def watch() -> JobDetails:
+            relaying = asyncio.create_task(self._relay(job, write))
+            while not (await asyncio.wait([relaying], timeout=_QUIET_S))[0]:
                 info = self.info(job)  # This also notices a head that has frozen.
                 if info.status == "PENDING":
                     report(f"the job is still pending. Ray says: {info.message}")
                 if info.status.is_terminal():
-                    await asyncio.wait([task], timeout=_LAST_LINES_S)
-                    return
-            task.result()
+                    await asyncio.wait([relaying], timeout=_LAST_LINES_S)
+                    return info
+            return relaying.result()
 
+        return asyncio.run(watch())
+
+    async def _relay(self, job: str, write: Callable[[str], None]) -> JobDetails:
+        """`follow`, but it waits for ever on a connection that stays open and says nothing."""
+        written = 0
         while True:
-            try:
-                asyncio.run(watch())
-            except ClusterError:
-                raise
-            except (RuntimeError, ConnectionResetError, aiohttp.ClientError):
-                time.sleep(1)
+            seen = 0  # Each connection starts at the log's first line.
+            with contextlib.suppress(RuntimeError, ConnectionResetError, aiohttp.ClientError):
+                async for text in self._client.tail_job_logs(job):
+                    seen += len(text)
+                    if seen > written:
+                        write(text[written - seen :])
+                        written = seen
             if (info := self.info(job)).status.is_terminal():
                 return info
-            time.sleep(_POLL_S)
+            await asyncio.sleep(1)
 
     def _handshake(self, token: dict[str, str]) -> tuple[dict[str, str], str]:
         """The headers that the cluster accepts, and its version of Ray. It may want no token."""

@@ -49,9 +49,24 @@ class JobEnvironment:
 
     def ask(self, jobs: JobsClient, arguments: Sequence[str], timeout_s: float) -> Any:
         """Runs `python ARGUMENTS` as a short job on the head. Returns the JSON that it prints after MARK."""
-        command = f"exec {self.python} {shlex.join(arguments)}"
-        output = jobs.run(new_job_id("command"), command, self.runtime_env, timeout_s, "see its dashboard")
-        return _read_answer(output)
+        return _read_answer(jobs, self.run(jobs, "command", arguments, timeout_s))
+
+    def run(
+        self, jobs: JobsClient, kind: str, arguments: Sequence[str], timeout_s: float, fix: str = ""
+    ) -> str:
+        """Runs `python ARGUMENTS` as a short job, and returns its id once it has ended. Ctrl-C stops it."""
+        job = new_job_id(kind)
+        jobs.start(job, f"exec {self.python} {shlex.join(arguments)}", self.runtime_env)
+        try:
+            if not jobs.wait(job, timeout_s):
+                raise TimeoutError(
+                    f"waited {timeout_s:g} s for the cluster to run a job ({jobs.info(job).message}); "
+                    f"see its dashboard{fix}"
+                )
+        except (KeyboardInterrupt, TimeoutError):
+            jobs.stop(job)
+            raise
+        return job
 
 
 def new_job_id(name: str | None, suffix: str | None = None) -> str:
@@ -98,10 +113,11 @@ def prepare_environment(
 ) -> JobEnvironment:
     """Uploads the job's files, and adds to the config's runtime_env what the cluster lacks."""
     runtime_env = parse_runtime_env(config.runtime_env)
-    bundle, printed = _take_inventory(jobs, new_job_id("inventory"), config, learner)
+    first_job = _take_inventory(jobs, config, learner)
+    bundle = (jobs.info(first_job).runtime_env or {})["working_dir"]
     python = "python"  # Where a runtime_env makes an environment, Ray activates it.
     if not _OWN_PYTHON & set(runtime_env):
-        inventory = requirements.Inventory(**_read_answer(printed))
+        inventory = requirements.Inventory(**_read_answer(jobs, first_job))
         if missing := requirements.missing_packages(config, inventory):
             on_cpus = ", or set workers.gpus=0" * all(each.startswith("jax[") for each in missing)
             report(
@@ -167,20 +183,21 @@ def _check_room(
     report("the job waits for the autoscaler to add GPUs")
 
 
-def _take_inventory(jobs: JobsClient, job: str, config: Config, learner: Learner | None) -> tuple[str, str]:
-    """Uploads the bundle, and runs its `inventory.py` as a job. Returns the bundle's URI and the output."""
-    command = f'"$(command -v python3 || echo python)" -m {PACKAGE}.inventory'
-    if config.workers.gpus != 0:  # Only then do the GPU nodes matter, and asking them takes seconds.
-        command += " gpus"
-    fix = "see its dashboard, or raise cluster.start_timeout_s"
+def _take_inventory(jobs: JobsClient, config: Config, learner: Learner | None) -> str:
+    """Runs `inventory.py` as a job, and returns its id. That uploads the bundle, as the job's working_dir."""
+    # Only for workers that may use a GPU do the GPU nodes matter, and asking them takes seconds.
+    arguments = ["-m", f"{PACKAGE}.inventory", *([] if config.workers.gpus == 0 else ["gpus"])]
     with tempfile.TemporaryDirectory() as folder:
         write_bundle(config, Path(folder), learner)  # Not as a zip, which Ray 2.53 cannot upload.
-        output = jobs.run(job, command, {"working_dir": folder}, config.cluster.start_timeout_s, fix)
-    return (jobs.info(job).runtime_env or {})["working_dir"], output
+        any_python = JobEnvironment('"$(command -v python3 || echo python)"', {"working_dir": folder})
+        return any_python.run(
+            jobs, "inventory", arguments, config.cluster.start_timeout_s, ", or raise cluster.start_timeout_s"
+        )
 
 
-def _read_answer(output: str) -> Any:
+def _read_answer(jobs: JobsClient, job: str) -> Any:
     """The JSON that a short job printed after MARK."""
+    output = jobs.log(job) or str(jobs.info(job).message)
     for line in output.splitlines():
         if line.startswith(MARK):
             return json.loads(line.removeprefix(MARK))

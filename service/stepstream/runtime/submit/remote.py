@@ -4,9 +4,7 @@ A command runs on the head, as a short job. Where `submit` started the service, 
 own runtime environment, so nothing is uploaded or installed, and both run the same copy of stepstream.
 """
 
-import shutil
-from collections.abc import Callable, Sequence
-from subprocess import CompletedProcess
+from collections.abc import Callable
 
 from stepstream.config import load_config
 from stepstream.runtime.ray.driver import NAMESPACE
@@ -17,7 +15,7 @@ from stepstream.runtime.submit.job import JobEnvironment, Report, prepare_enviro
 from stepstream.runtime.submit.listing import GPUS_KEY, PYTHON_KEY, ListedService, list_services
 from stepstream.support.waiting import polling
 
-_COMMAND_S = 1500
+COMMAND_S = 1500
 """Longer than a job may take to start and any command may then wait."""
 _LEARNER_END_S = 60
 """Longer than `serve` gives a learner whose service has stopped."""
@@ -48,17 +46,6 @@ def find_service(
     raise TimeoutError(f"waited {timeout:g} s for a service named {name!r}; {why}")
 
 
-def run_command(
-    jobs: JobsClient, service: ListedService, arguments: Sequence[str], timeout: float, report: Report
-) -> CompletedProcess[str]:
-    """Runs `stepstream ARGUMENTS` for `service` on the head, where it waits up to `timeout` for it."""
-    columns = str(shutil.get_terminal_size().columns)
-    words = [*arguments, "--address=auto", f"--timeout={timeout}", "--", service.name]
-    environment = _environment(jobs, service, report)
-    reply = environment.ask(jobs, ["-m", "stepstream.cli.reply", columns, *words], _COMMAND_S + timeout)
-    return CompletedProcess(words, reply["code"], reply["out"], reply["err"])
-
-
 def end_job(jobs: JobsClient, service: ListedService, job: str) -> None:
     """Returns once its job has ended, and so its name is free. One that served gets time to end by itself."""
     if service.is_serving and jobs.wait(job, _LEARNER_END_S):
@@ -68,12 +55,12 @@ def end_job(jobs: JobsClient, service: ListedService, job: str) -> None:
     for actor in jobs.live("actors", "PENDING_CREATION") if GPUS_KEY in service.metadata else ():
         if actor.name.endswith(job) and actor.ray_namespace != NAMESPACE:
             kill = ["-c", _KILL_ACTOR, actor.name, actor.ray_namespace]
-            _environment(jobs, service, lambda _: None).ask(jobs, kill, _COMMAND_S)
+            environment_of(jobs, service, lambda _: None).ask(jobs, kill, COMMAND_S)
     if not jobs.wait(job, _JOB_STOP_S):
         raise TimeoutError(f"waited {_JOB_STOP_S} s for Ray to stop the job {job}; see its dashboard")
 
 
-def _environment(jobs: JobsClient, service: ListedService, report: Report) -> JobEnvironment:
+def environment_of(jobs: JobsClient, service: ListedService, report: Report) -> JobEnvironment:
     """An environment for commands about `service`: its own, if `submit` sent it."""
     if service.job and PYTHON_KEY in service.metadata:
         return JobEnvironment(service.metadata[PYTHON_KEY], service.job.runtime_env or {})
