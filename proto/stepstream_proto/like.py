@@ -11,9 +11,8 @@ import numpy as np
 
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
-from stepstream_proto.params import is_key_dtype
 from stepstream_proto.spec import ArraySpec, Spec
-from stepstream_proto.static import is_numeric
+from stepstream_proto.static import is_key, is_numeric
 from stepstream_proto.tensors import is_tensor, tensor_like, to_numpy
 from stepstream_proto.tree import Path, Tree
 
@@ -105,7 +104,7 @@ def _as(like: Tree, value: Tree, path: Path, what: str) -> Tree:
         # A float travels in 32 bits, and one that has not changed should not come back rounded.
         return like if type(like) is float and like == value else np.asarray(value).item()
     jax = sys.modules.get("jax")
-    if jax and is_key_dtype(getattr(like, "dtype", None)):
+    if jax and is_key(like):
         return typed_key(_checked(jax.eval_shape(jax.random.key_data, like), value, path, what), like)
     if is_tensor(like):
         return tensor_like(_checked(to_numpy(like), value, path, what), like)

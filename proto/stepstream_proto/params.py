@@ -16,7 +16,7 @@ from stepstream_proto import codec, tree
 from stepstream_proto.codec import Array, Buffer, DecodeError
 from stepstream_proto.files import EnvelopeFormat
 from stepstream_proto.spec import ArraySpec
-from stepstream_proto.static import describe_static, is_numeric, static_leaves
+from stepstream_proto.static import describe_static, is_key, is_numeric, static_leaves
 from stepstream_proto.tensors import to_numpy
 from stepstream_proto.tree import Structure, Tree
 
@@ -168,11 +168,6 @@ def load_params(path: str | os.PathLike[str]) -> Tree:
         raise DecodeError(f"{os.fspath(path)} is not a sound file from save_params: {error}") from None
 
 
-def is_key_dtype(dtype: object) -> bool:
-    """Whether it is the dtype of JAX's typed random keys."""
-    return not isinstance(dtype, np.dtype) and str(dtype).startswith("key<")
-
-
 def _to_numpy(path: tree.Path, leaf: Tree, expected: Callable[[], Signature]) -> Array:
     own = getattr(leaf, "dtype", None)
     if isinstance(own, np.dtype) and own.kind in "biuf" and hasattr(leaf, "__array__"):
@@ -180,7 +175,7 @@ def _to_numpy(path: tree.Path, leaf: Tree, expected: Callable[[], Signature]) ->
     dtype = _PYTHON_DTYPES.get(type(leaf))
     if dtype and (spec := expected().get(path)) and np.result_type(spec.dtype, leaf) == spec.dtype:
         dtype = spec.dtype
-    if is_key_dtype(own):  # which travels as its raw words
+    if is_key(leaf):  # which travels as its raw words
         leaf = sys.modules["jax"].random.key_data(leaf)
     try:
         array = to_numpy(leaf) if dtype is None else np.asarray(leaf, dtype)

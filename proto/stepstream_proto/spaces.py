@@ -60,7 +60,17 @@ class Discrete:
         return f"Discrete(n={self.n}{'' if self.dtype == np.int32 else f', dtype={self.dtype}'})"
 
 
-class Box:
+class _ByValue:
+    """A space that equals any other with the same data."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByValue) and space_to_data(self) == space_to_data(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple((path, part.shape, part.dtype) for path, part in tree.items(parts(self))))
+
+
+class Box(_ByValue):
     """The space of arrays between `low` and `high`, both included. An integer `dtype` makes it a grid.
 
     Args:
@@ -115,21 +125,12 @@ class Box:
         is_whole = self.dtype.kind not in "iu" or value % 1 == 0
         return value.shape == self.shape and ((value >= self.low) & (value <= self.high) & is_whole).all()
 
-    def _identity(self) -> tuple[object, ...]:
-        return self.shape, self.dtype, self.low.tobytes(), self.high.tobytes()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Box) and self._identity() == other._identity()
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
-
     def __repr__(self) -> str:
         low, high = (b.flat[0] if np.unique(b).size == 1 else b.tolist() for b in (self.low, self.high))
         return f"Box(low={low}, high={high}, shape={self.shape}, dtype={self.dtype})"
 
 
-class _Composite:
+class _Composite(_ByValue):
     """Several spaces at once. An action is a tree of the same form as `spaces`."""
 
     spaces: Tree
@@ -152,12 +153,6 @@ class _Composite:
         except ValueError:
             return False
         return functools.reduce(operator.and_, inside, True)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Composite) and self.spaces == other.spaces
-
-    def __hash__(self) -> int:
-        return hash(tuple(tree.items(parts(self))))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.spaces!r})"
@@ -212,7 +207,7 @@ def as_space(space: Any) -> Space:
     )
 
 
-def parts(space: Space | _Composite) -> Tree:
+def parts(space: Space | _ByValue) -> Tree:
     """The Discrete and Box spaces that `space` consists of, as a tree of the same form as an action."""
     return tree.map_leaves(parts, space.spaces) if isinstance(space, _Composite) else space
 
@@ -230,14 +225,18 @@ def map_actions(
     raise ValueError(f"an action of the form {tree.map_leaves(np.shape, action)} is not in {space}")
 
 
-def space_to_data(space: Space) -> dict[str, object]:
+def space_to_data(space: Space | _ByValue) -> dict[str, object]:
     """A space as plain data, fit for msgpack or JSON."""
-    if isinstance(space, _Composite):
-        return {"spaces": tree.map_leaves(space_to_data, space.spaces)}
     if isinstance(space, Discrete):
         return {"dtype": space.dtype.name, "n": space.n}
-    bounds = {"low": space.low.tolist(), "high": space.high.tolist()}
-    return {"dtype": space.dtype.name, **bounds, "shape": space.shape}
+    if isinstance(space, Box):
+        return {
+            "dtype": space.dtype.name,
+            "low": space.low.tolist(),
+            "high": space.high.tolist(),
+            "shape": space.shape,
+        }
+    return {"spaces": tree.map_leaves(space_to_data, cast(_Composite, space).spaces)}
 
 
 def space_from_data(data: dict[str, Any]) -> Space:

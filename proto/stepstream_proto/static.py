@@ -31,6 +31,12 @@ def is_numeric(leaf: object) -> bool:
     return (hasattr(leaf, "dtype") and not callable(leaf)) or isinstance(leaf, (int, float, complex))
 
 
+def is_key(leaf: object) -> bool:
+    """Whether it is a typed key of JAX's, as `jax.random.key` makes, or the shape and dtype of one."""
+    dtype = getattr(leaf, "dtype", None)
+    return not isinstance(dtype, np.dtype) and str(dtype).startswith("key<")
+
+
 def static_leaves(params: Tree, numbers: Numbers = ()) -> dict[Path, object]:
     """The leaves that are functions, other objects in a pytree class, or Equinox's numbers of those types."""
     return {path: value for path, value, kind in _parts(params, numbers) if kind == "static leaf"}
@@ -111,7 +117,7 @@ def _text(value: object, depth: int = _DEEPEST) -> str:
     if type(value) in _SCALARS or isinstance(value, (enum.Enum, str, bytes, range, np.dtype)):
         return repr(value)
     inner = functools.partial(_text, depth=depth - 1)
-    if is_numeric(value) and not str(getattr(value, "dtype", "")).startswith("key<"):
+    if is_numeric(value) and not is_key(value):
         array = np.asarray(value)
         if array.ndim:
             return f"array {hashlib.sha256(array.tobytes()).hexdigest()[:8]}"

@@ -16,6 +16,7 @@ from stepstream_proto.pytrees import Action, Params
 from stepstream_proto.spaces import Space, parts
 from stepstream_proto.spec import ArraySpec
 from stepstream_proto.static import Numbers, is_numeric, static_leaves
+from stepstream_proto.static import is_key as is_key
 from stepstream_proto.tree import Tree
 from stepstream_workers.keys import spread
 from stepstream_workers.loading.job import JobError, as_job_error
@@ -27,11 +28,6 @@ KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 def shape_of(leaf: Tree, *leading: int) -> jax.ShapeDtypeStruct:
     """A leaf's shape and dtype, after any `leading` axes."""
     return jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype)
-
-
-def is_key(leaf: object) -> bool:
-    """Whether it is a typed key, as `jax.random.key` makes."""
-    return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
 def raw(leaf: Tree) -> Tree:

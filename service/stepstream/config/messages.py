@@ -9,6 +9,14 @@ from pydantic_core import ErrorDetails
 
 Key = tuple[str | int, ...]
 """The path to a setting: `env.wrappers[0].id` is `("env", "wrappers", 0, "id")`."""
+_RULES = {
+    "missing": "{key} is missing and has no default; add it",
+    "greater_than_equal": "{key}={value} must be at least {ge:g}",
+    "greater_than": "{key}={value} must be above {gt:g}",
+    "less_than_equal": "{key}={value} must be at most {le:_}",
+    "value_error": "{key}={value} {error}",
+}
+"""The wording of Pydantic's errors, by their type."""
 
 
 def clip(text: str, most: int = 200) -> str:
@@ -37,24 +45,11 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 def broken_rule(fault: ErrorDetails) -> str:
     """One of Pydantic's errors, as a sentence that gives the key, its value and the rule."""
-    key = dotted(fault["loc"])
-    if fault["type"] == "missing":
-        return f"{key} is missing and has no default; add it"
-    return f"{key}={show(fault['input'])} {_rule(fault)}"
-
-
-def _rule(fault: ErrorDetails) -> str:
-    match fault.get("ctx"):
-        case {"ge": low}:
-            return f"must be at least {low:g}"
-        case {"gt": low}:
-            return f"must be above {low:g}"
-        case {"le": high}:
-            return f"must be at most {high:_}"
-        case {"expected": listed}:
-            words = re.findall(r"'(\w+)'", listed)
-            near = nearest(show(fault["input"]), words)
-            return f"must be one of {', '.join(words)}" + (f"; did you mean {near}?" if near else "")
-        case {"error": error}:
-            return str(error)
-    return fault["msg"].replace("Input should", "must")
+    key, value, context = dotted(fault["loc"]), show(fault["input"]), fault.get("ctx", {})
+    if fault["type"] in _RULES:
+        return _RULES[fault["type"]].format(key=key, value=value, **context)
+    if fault["type"] != "literal_error":
+        return f"{key}={value} {fault['msg'].replace('Input should', 'must')}"
+    words = re.findall(r"'(\w+)'", context["expected"])
+    near = nearest(value, words)
+    return f"{key}={value} must be one of {', '.join(words)}" + (f"; did you mean {near}?" if near else "")

@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import inspect
 import linecache
+import operator
 import os
 import re
 import sys
@@ -237,12 +238,11 @@ def _names_function(id: str) -> bool:
 
 
 def _function_in(module: ModuleType, name: str, where: str) -> Function:
-    found: object = module
-    for part in name.split("."):
-        if not hasattr(found, part):
-            known = [key for key, value in vars(found).items() if callable(value) and key[0] != "_"]
-            raise JobError(f"{where} has no function {name!r}; {nearest(part, known)}")
-        found = getattr(found, part)
+    try:
+        found: object = operator.attrgetter(name)(module)
+    except AttributeError:
+        known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise JobError(f"{where} has no function {name!r}; {nearest(name, known)}") from None
     if not callable(found):
         raise JobError(f"{name!r} in {where} is a {type(found).__name__}; an id must name a function")
     return found

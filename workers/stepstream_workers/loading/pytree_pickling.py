@@ -30,11 +30,11 @@ def dumps(value: object, pickler: type[pickle.Pickler]) -> bytes:
     """The value, pickled by cloudpickle's Pickler or Ray's copy of it, with its pytree classes."""
 
     def reducer_override(self: pickle.Pickler, value: object) -> object:
-        if _forwards(value) and type(value) not in self.dispatch_table:
-            # pickle would ask the empty wrapper for `__setstate__`, which it forwards for ever.
+        # pickle would ask an empty wrapper for `__setstate__`, which it forwards for ever; and it would call
+        # the `__new__` of a `custom_vjp` without arguments.
+        is_wrapper = _forwards(value) and type(value) not in self.dispatch_table
+        if is_wrapper or isinstance(value, getattr(sys.modules.get("jax"), "custom_vjp", ())):
             return _blank, (type(value),), vars(value), None, None, _set_attributes
-        if isinstance(value, getattr(sys.modules.get("jax"), "custom_vjp", ())):
-            return _blank, (type(value),), vars(value)  # its `__new__` cannot be called without arguments
         reduced: Any = pickler.reducer_override(self, value)
         is_by_value = isinstance(reduced, tuple) and len(reduced) == 6
         if not (isinstance(value, type) and is_by_value and _is_registered(value)):
