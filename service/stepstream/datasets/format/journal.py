@@ -18,6 +18,7 @@ import dataclasses
 import itertools
 import os
 import re
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ import numpy as np
 
 from stepstream.datasets.format.manifest import PART_NAME, Gap
 from stepstream.datasets.format.parts import PartWriter, Series, opening_of
-from stepstream.datasets.format.sidecar import Sidecar, read_sidecar
+from stepstream.datasets.format.sidecar import NO_STATE, Sidecar, read_sidecar
 from stepstream.datasets.format.store import Overlay, Store
 from stepstream.errors import DatasetError
 from stepstream.support.logs import log
@@ -38,7 +39,6 @@ from stepstream_proto.spec import Spec
 
 JOURNAL_NAME = re.compile(r"_journal-(\d{5})-(\d{10})")
 _ENTRY = TrailerFormat("journal_version", 1)
-_NO_BYTES = np.empty(0, np.uint8)
 
 
 class Header(NamedTuple):
@@ -53,9 +53,9 @@ class Header(NamedTuple):
     """The `state_mark` before its first chunk. None if the lanes began afresh there."""
 
 
-def state_mark(state: ResumeState) -> str:
+def state_mark(state: ResumeState | None) -> str | None:
     """Tells whether a worker carries on from the state that a chunk left. It is quick, and no signature."""
-    return f"{state.seq} {zlib.crc32(np.ascontiguousarray(state.data).data):08x}"
+    return None if state is None else f"{state.seq} {zlib.crc32(np.ascontiguousarray(state.data).data):08x}"
 
 
 class Journal:
@@ -63,16 +63,14 @@ class Journal:
 
     def __init__(self, store: Store, worker: int, seq: int, header: Header) -> None:
         self.name, self.seqs = f"_journal-{worker:05d}-{seq + header.offset:010d}", range(seq, seq)
-        self.closes = header.opens
-        """The `state_mark` after its last chunk."""
+        self.opened_at = time.monotonic()
         self._file = open(store.path(self.name), "xb")  # noqa: SIM115
         self._write(header._asdict())
 
-    def append(self, chunk: Chunk) -> None:
-        """Adds the next chunk, which would then survive the process, though not its machine."""
-        assert chunk.resume is not None
-        self.closes, self.seqs = state_mark(chunk.resume), range(self.seqs.start, chunk.seq + 1)
-        self._write({"chunk": vars(chunk) | {"resume": None}, "closes": self.closes})
+    def append(self, chunk: Chunk, closes: str | None) -> None:
+        """Adds the next chunk and the `state_mark` after it, which outlive the process, not its machine."""
+        self.seqs = range(self.seqs.start, chunk.seq + 1)
+        self._write({"chunk": vars(chunk) | {"resume": None}, "closes": closes})
 
     def close(self) -> None:
         self._file.close()
@@ -124,7 +122,11 @@ class Committer:
     def commit(self, name: str, before: int | None = None) -> None:
         """Makes parts of the journal, and deletes it. One that is damaged is kept, as `*.damaged`."""
         path = self._store.path(name)
-        data = np.memmap(path, np.uint8, "r").view(np.ndarray) if os.path.getsize(path) else _NO_BYTES
+        data = (
+            np.memmap(path, np.uint8, "r").view(np.ndarray)
+            if os.path.getsize(path)
+            else np.empty(0, np.uint8)
+        )
         if self.write_parts(name, data, before):
             self._store.remove(name)
         else:
@@ -168,7 +170,7 @@ class Committer:
         with part.file.discarded_on_error():
             for chunk in chunks:
                 part.add_chunk(chunk)
-        resume = ResumeState(chunks[-1].seq + 1 - header.offset, chunks[-1].policy_version, 0, _NO_BYTES)
+        resume = ResumeState(chunks[-1].seq + 1 - header.offset, chunks[-1].policy_version, 0, NO_STATE)
         return part.commit(last, resume, marks[-1], gap)
 
 

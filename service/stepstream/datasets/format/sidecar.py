@@ -18,6 +18,8 @@ from stepstream_proto.files import EnvelopeFormat
 _FILE = EnvelopeFormat("format_version", 1)
 FRESH = "fresh"
 """What a worker's first part opens with, in place of a state's hash."""
+NO_STATE = np.empty(0, np.uint8)
+"""The resume state's bytes in a part that no worker will carry on from."""
 
 
 class Sidecar(NamedTuple):

@@ -66,13 +66,13 @@ def _episodes(source: MinariDataset, origin: Mapping[str, Tree]) -> Iterator[dic
             node[path[-1]][...] = found.get(path, 0)
         obs = _newest_frames(episode.observations, origin) if origin else episode.observations
         by_step = {
-            "act": _unescaped(episode.actions),
+            "act": _arrays(episode.actions, left_out, ("act",)),
             "reward": episode.rewards,
             "is_terminated": np.array(episode.terminations, bool),
             "is_truncated": np.array(episode.truncations, bool),
             **(infos if infos and infos.keys() <= {*OWN_INFOS} else {"info": infos}),  # as `export` has them
         }
-        yield from _whole_episodes(_without_text(_unescaped(obs), left_out), by_step, mended)
+        yield from _whole_episodes(_arrays(obs, left_out, ("obs",)), by_step, mended)
     for flaw, count in mended.items():
         log.warning("%d episodes %s", count, flaw)
     if left_out:
@@ -123,7 +123,7 @@ def _info_kinds(source: MinariDataset, left_out: set[str]) -> dict[Path, ArraySp
 def _step_infos(episode: EpisodeData, left_out: set[str]) -> Iterator[tuple[Path, Array]]:
     """The entries that have numbers for each step. Minari's collector puts the reset's before those."""
     steps = len(episode.rewards)
-    for path, value in tree.items(_without_text(_unescaped(episode.infos or {}), left_out, ())):
+    for path, value in tree.items(_arrays(episode.infos or {}, left_out, ())):
         is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
         if is_numbers and value.shape[:1] in ((steps,), (steps + 1,)):
             yield path, value[len(value) - steps :]
@@ -144,20 +144,15 @@ def _newest_frames(obs: Tree, origin: Mapping[str, Tree]) -> Tree:
     return tree.flatten(obs)[1].unflatten(frames)
 
 
-def _without_text(obs: Tree, left_out: set[str], path: Path = ("obs",)) -> Tree:
-    """The tree without the values of Text spaces, which Minari gives as lists."""
-    if not isinstance(obs, Mapping):
-        return obs
-    left_out.update(".".join((*path, key)) for key, value in obs.items() if isinstance(value, list))
-    kept = {key: value for key, value in obs.items() if not isinstance(value, list)}
-    return {key: _without_text(value, left_out, (*path, key)) for key, value in kept.items()}
-
-
-def _unescaped(node: Tree) -> Tree:
-    """The tree with the slashes that `export` took out of keys."""
-    if isinstance(node, Mapping):
-        return {_key(key): _unescaped(value) for key, value in node.items()}
-    return tuple(map(_unescaped, node)) if isinstance(node, tuple) else node
+def _arrays(node: Tree, left_out: set[str], path: Path) -> Tree:
+    """The tree with the slashes that `export` took out of keys, and without Text, which comes as lists."""
+    if isinstance(node, tuple):
+        return tuple(_arrays(item, left_out, (*path, str(index))) for index, item in enumerate(node))
+    if not isinstance(node, Mapping):
+        return node
+    left_out.update(".".join((*path, _key(key))) for key, value in node.items() if isinstance(value, list))
+    kept = {_key(key): value for key, value in node.items() if not isinstance(value, list)}
+    return {key: _arrays(value, left_out, (*path, key)) for key, value in kept.items()}
 
 
 def _unescaped_space(space: Space) -> Space:

@@ -28,7 +28,9 @@ from stepstream_proto.tree import Path, Tree
 _FLAGS = "is_terminated", "is_truncated"
 _REQUIRED = "obs", "act", "reward", *_FLAGS
 _TREES = "obs", "act", "info", "extras"
-_FIELDS = [(name, (name,)) for name in (*_REQUIRED, "info", "extras", "policy_version")]
+_FIELDS: list[tuple[str, Path]] = [
+    (name, (name,)) for name in (*_REQUIRED, "info", "extras", "policy_version")
+]
 """Each field's name and path."""
 _REWARD: Path = ("reward",)
 _VERSION: Path = ("policy_version",)

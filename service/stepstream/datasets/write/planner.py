@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 
 from stepstream.datasets.format.catalog import Catalog, save_manifest
 from stepstream.datasets.format.manifest import Built, Manifest, Part
@@ -18,33 +17,33 @@ from stepstream_proto.spec import Spec
 class Planner:
     """The driver's record of a dataset's parts. `chunks` is how many each worker is to make in all."""
 
-    def __init__(self, store: Store, manifest: Manifest, chunks: int, parts: Iterable[Part] = ()) -> None:
+    def __init__(self, store: Store, manifest: Manifest, chunks: int, parts: Sequence[Part] = ()) -> None:
         self._store, self.spec = store, Spec.from_data(manifest.spec)
-        self.manifest = manifest.model_copy(update={"chunks": chunks, "parts": ()})
-        self._parts = {part.name: part for part in parts}
-        if (reached := max((part.stop for part in (*self.parts, *manifest.parts)), default=0)) > chunks:
+        if (reached := max((part.stop for part in (*parts, *manifest.parts)), default=0)) > chunks:
             raise ConfigError(
                 f"{store.label} has already gone past the steps asked for, and a dataset is never "
                 f"cut; give --steps={reached * manifest.workers * self.spec.chunk_steps:_} or more"
             )
+        self.manifest = manifest.model_copy(update={"chunks": chunks, "parts": ()})
+        self.total = manifest.workers * chunks * self.spec.chunk_steps
         self.chunks_made = 0
         """The chunks that this run's processes have made so far, those that died included."""
+        self._parts = [
+            {part.seq: part for part in parts if part.worker == w} for w in range(manifest.workers)
+        ]
+        """Each worker's parts, by seq."""
         self._at_plan: dict[int, tuple[int, int]] = {}
         """The chunks and bytes in a worker's parts when its process was given its plan."""
-        self._written = [_sizes([p for p in self.parts if p.worker == w]) for w in range(manifest.workers)]
+        self._written = [_sizes(own.values()) for own in self._parts]
         """The chunks and bytes that each worker has written, with its unfinished part."""
 
     @property
     def parts(self) -> list[Part]:
-        return [self._parts[name] for name in sorted(self._parts)]
+        return [own[seq] for own in self._parts for seq in sorted(own)]
 
     @property
     def steps(self) -> int:
         return sum(chunks for chunks, _ in self._written) * self.spec.chunk_steps
-
-    @property
-    def total(self) -> int:
-        return self.manifest.workers * self.manifest.chunks * self.spec.chunk_steps
 
     @property
     def nbytes(self) -> int:
@@ -52,14 +51,11 @@ class Planner:
 
     @property
     def is_complete(self) -> bool:
-        return sum(part.chunks for part in self._parts.values()) * self.spec.chunk_steps == self.total
+        return not self.unfinished()
 
     def unfinished(self) -> list[int]:
         """The workers that have chunks left to commit."""
-        done = collections.Counter[int]()
-        for part in self._parts.values():
-            done[part.worker] += part.chunks
-        return [worker for worker in range(self.manifest.workers) if done[worker] < self.manifest.chunks]
+        return [w for w, own in enumerate(self._parts) if _sizes(own.values())[0] < self.manifest.chunks]
 
     def assign(self, worker: int, built: Built) -> Assignment:
         """What a new process of the worker is to write. Raises ConfigError if it built something else."""
@@ -68,14 +64,14 @@ class Planner:
 
     def plan(self, worker: int) -> list[ChunkRange]:
         """The gaps between the worker's parts, and what follows the last. A second call lists the folder."""
+        own = self._parts[worker]
         if worker in self._at_plan:  # its last process may have committed a part that it never reported
             self._store.remove_drafts(str(worker))
             found = Catalog(self._store, self.manifest, self.spec, self.parts)
-            self._parts |= {part.name: part for part in found.by_worker[worker]}
-        parts = [part for part in self.parts if part.worker == worker]
-        self._at_plan[worker] = self._written[worker] = _sizes(parts)
+            own |= {part.seq: part for part in found.by_worker[worker]}
+        self._at_plan[worker] = self._written[worker] = _sizes(own.values())
         ranges, seq, after = [], 0, None
-        for part in parts:
+        for _, part in sorted(own.items()):
             ranges.append(ChunkRange(seq, part.seq, after, part.opens))
             seq, after = part.stop, part.name
         ranges.append(ChunkRange(seq, self.manifest.chunks, after))
@@ -86,7 +82,7 @@ class Planner:
         chunks, nbytes = self._at_plan[worker]
         self.chunks_made += chunks + report.chunks - self._written[worker][0]
         self._written[worker] = chunks + report.chunks, nbytes + report.nbytes
-        self._parts |= {part.name: part for part in report.parts}
+        self._parts[worker] |= {part.seq: part for part in report.parts}
 
     def save(self) -> None:
         """Writes the manifest. Raises ConfigError if another job has begun in a folder that has no lock."""
@@ -98,5 +94,5 @@ class Planner:
         self.saved_at = time.monotonic()
 
 
-def _sizes(parts: list[Part]) -> tuple[int, int]:
+def _sizes(parts: Collection[Part]) -> tuple[int, int]:
     return sum(part.chunks for part in parts), sum(part.nbytes for part in parts)

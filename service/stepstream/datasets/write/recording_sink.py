@@ -14,7 +14,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import math
 import secrets
 import time
 from collections.abc import Iterator
@@ -28,7 +27,7 @@ from stepstream.datasets.write.recorded import Recorded
 from stepstream.datasets.write.task_thread import TaskThread
 from stepstream.replay.delivery.messages import Superseded
 from stepstream.support.logs import log
-from stepstream_proto.chunk import Chunk, ResumeState
+from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import MAX_AGE
 from stepstream_proto.roles import ChunkSink, Start
 from stepstream_workers.loop import Clock
@@ -52,18 +51,15 @@ class RecordingSink:
     """
 
     def __init__(self, replay: DeliveringSink, series: Series, part_steps: int | None, clock: Clock) -> None:
-        self._replay, self._store, self._worker, self._clock = replay, series.store, series.worker, clock
-        self._series = series
-        spec = self._spec = series.layout.spec
-        self._header = Header(spec.to_data(), series.workers, series.device, 0, None)
+        self._replay, self._series, self._clock = replay, series, clock
+        self._store, self._worker, spec = series.store, series.worker, series.layout.spec
         self._part_chunks = -(-(part_steps or _PART_BYTES // Columns(spec).row_bytes) // spec.chunk_steps)
         self._committing = TaskThread("commit")
         self._journal: Journal | None = None
         self._closed: collections.deque[Journal] = collections.deque()
         """The journals that are full, and wait for their chunks to be delivered."""
-        self._recorded: Recorded | None = None
-        """Set while this worker may be making chunks again."""
-        self._due = math.inf
+        self._offset: int | None = None
+        """What is added to the service's seqs. It is decided by the first chunk that is new."""
         self._owner_file, self._token = f"{DRAFT_PREFIX}owner-{self._worker}", secrets.token_bytes(8)
         with self._writing():
             self._store.write(self._owner_file, [self._token], "owner")
@@ -86,7 +82,7 @@ class RecordingSink:
                 # If their seqs differ, an earlier service went back, and may not have caught up.
                 may_repeat = last and (start.seq < last.resume.seq or last.part.stop != last.resume.seq)
                 self._recorded = Recorded(self._series) if may_repeat else None
-            self._carry_on_from(start.seq, start.state)
+            self._offset, self._opens = None, state_mark(start.state)
             yield start
 
     def may_start(self, seq: int, policy_version: int) -> bool:
@@ -96,10 +92,11 @@ class RecordingSink:
     def send(self, chunk: Chunk) -> None:
         with self._writing():
             self._committing.check()
-            if self._recorded and self._recorded.holds(chunk):
-                self._carry_on_from(chunk.seq + 1, chunk.resume)
-            else:
-                self._append(chunk)
+            closes = state_mark(chunk.resume)
+            if not (self._recorded and self._recorded.holds(chunk)):
+                self._journal = self._journal or self._new_journal(chunk.seq)
+                self._journal.append(chunk, closes)
+            self._opens = closes
         self._replay.send(chunk)
         self._commit_what_is_due()
 
@@ -122,22 +119,28 @@ class RecordingSink:
         if self._store.read(self._owner_file) != self._token:
             raise Superseded
 
-    def _append(self, chunk: Chunk) -> None:
-        if self._journal is None:
-            self._check_owner()
-            self._journal = Journal(self._store, self._worker, chunk.seq, self._header)
-            self._due, self._recorded = time.monotonic() + _PART_S, None
-        self._journal.append(chunk)
+    def _new_journal(self, seq: int) -> Journal:
+        self._check_owner()
+        if self._offset is None:
+            self._offset, self._recorded = self._offset_from(seq), None
+        series = self._series
+        header = Header(
+            series.layout.spec.to_data(), series.workers, series.device, self._offset, self._opens
+        )
+        return Journal(self._store, self._worker, seq, header)
 
     def _close_journal(self) -> None:
-        if (journal := self._journal) is not None:
-            self._journal, self._header = None, self._header._replace(opens=journal.closes)
+        journal, self._journal = self._journal, None
+        if journal is not None:
             self._closed.append(journal)
             journal.close()
 
     def _commit_what_is_due(self) -> None:
         """Closes the journal if it is full or old, and commits those that replay has been delivered."""
-        if self._journal and (len(self._journal.seqs) >= self._part_chunks or time.monotonic() > self._due):
+        journal = self._journal
+        if journal and (
+            len(journal.seqs) >= self._part_chunks or time.monotonic() > journal.opened_at + _PART_S
+        ):
             with self._writing():
                 self._close_journal()
         while self._closed and self._closed[0].seqs.stop <= self._replay.delivered:
@@ -145,24 +148,19 @@ class RecordingSink:
                 self._check_owner()
                 self._committing.run(functools.partial(self._committer.commit, self._closed.popleft().name))
 
-    def _carry_on_from(self, seq: int, state: ResumeState | None) -> None:
-        """Makes the header of a journal that would begin at the service's `seq`."""
-        opens = None if state is None else state_mark(state)
-        self._header = self._header._replace(offset=self._offset(seq, opens), opens=opens)
-
-    def _offset(self, seq: int, opens: str | None) -> int:
+    def _offset_from(self, seq: int) -> int:
         """What to add to the service's seqs from `seq` on, so that they follow those recorded."""
         if (last := self._committer.last) is None:
             return 0
-        offset, unroll = last.part.stop - last.resume.seq, self._spec.unroll
+        spec = self._series.layout.spec
         furthest = self._recorded.stop if self._recorded else last.resume.seq
-        if seq > furthest and opens is not None:
-            steps = (seq - furthest) * self._spec.chunk_steps
+        if seq > furthest and self._opens is not None:
+            steps = (seq - furthest) * spec.chunk_steps
             log.warning(
                 "the recording lacks %d steps of worker %d, which it marks as a gap", steps, self._worker
             )
-        if seq > furthest or opens == last.part.closes:
-            return offset
+        if seq > furthest or self._opens == last.part.closes:
+            return last.part.stop - last.resume.seq
         # The gap has room for the running episodes to have begun in it, so that their ids are new.
-        least = last.part.stop + -(-MAX_AGE // unroll) - min(seq, last.resume.seq)
-        return least + -least % (self._spec.state_period or 1)
+        least = last.part.stop + -(-MAX_AGE // spec.unroll) - min(seq, last.resume.seq)
+        return least + -least % (spec.state_period or 1)

@@ -13,6 +13,7 @@ from stepstream.datasets.format.catalog import save_manifest
 from stepstream.datasets.format.columns import Columns
 from stepstream.datasets.format.manifest import Built, Manifest, Part
 from stepstream.datasets.format.parts import PART_BYTES, PartWriter, Series, Steps
+from stepstream.datasets.format.sidecar import NO_STATE
 from stepstream.datasets.format.store import Location, Store
 from stepstream.datasets.read.dataset import Dataset, Stacking, open_dataset
 from stepstream.datasets.read.members import UNKNOWN_SPACE
@@ -21,12 +22,10 @@ from stepstream.datasets.write.provenance import library_versions
 from stepstream.errors import ConfigError
 from stepstream.support.arguments import whole
 from stepstream_proto.chunk import ResumeState
-from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 from stepstream_proto.spaces import as_space
 
 _DEVICE = "outside"
-_NO_STATE = np.empty(0, np.uint8)
 
 
 def write_dataset(
@@ -121,21 +120,30 @@ def _write_parts(
         try:
             following = next(rest, None)
         finally:  # if the next episode is refused, these are the last
-            steps, stops, done = _steps_of(episodes, following), episodes.lengths.cumsum(), 0
-            while done < len(stops):
+            steps, stops, start = _steps_of(episodes, following), episodes.lengths.cumsum(), 0
+            while start < stops[-1]:
+                running = int(stops.searchsorted(start, "right"))
                 if writer is None:
-                    seq, depth = parts[-1].stop if parts else 0, series.layout.spec.depth
-                    opening = [leaf[None, done : done + 1].repeat(depth, axis=1) for leaf in episodes.first]
+                    seq, depth = last.part.stop if last else 0, series.layout.spec.depth
+                    opening = [leaf[None, running, None].repeat(depth, axis=1) for leaf in episodes.first]
                     writer = PartWriter(series, seq, opening, np.array([seq]))
-                start = int(stops[done - 1]) if done else 0
-                done = min(len(stops), int(stops.searchsorted(start + part_steps - writer.steps)) + 1)
+                # Up to the end of the row group, of the episode that fills the part, or of the last of these.
+                final = max(running, int(stops[:-1].searchsorted(start + part_steps - writer.steps)))
+                stop = min(start + writer.room, int(stops[final]))
+                ends = slice(running, stops.searchsorted(stop, "right"))
                 with writer.file.discarded_on_error():
-                    _add(writer, steps, stops, start, int(stops[done - 1]))
-                if writer.steps >= part_steps or (following is None and done == len(stops)):
-                    stop = writer.seq + writer.steps
-                    last = writer.commit(last, ResumeState(stop, 0, 0, _NO_STATE), f"step {stop}")
+                    writer.add(
+                        Steps(
+                            [each[:, start:stop] for each in steps.by_lane],
+                            [each[ends] for each in steps.by_end],
+                        )
+                    )
+                if stop == stops[final] and (writer.steps >= part_steps or following is None):
+                    end = writer.seq + writer.steps
+                    last = writer.commit(last, ResumeState(end, 0, 0, NO_STATE), f"step {end}")
                     parts.append(last.part)
                     writer = None
+                start = stop
         episodes = following
 
 
@@ -149,14 +157,3 @@ def _steps_of(episodes: Checked, following: Checked | None) -> Steps:
     return Steps(
         [leaf[None] for leaf in by_step], [np.zeros(len(lengths), np.uint8), returns, lengths, *init_obs]
     )
-
-
-def _add(writer: PartWriter, steps: Steps, stops: Array, start: int, stop: int) -> None:
-    """Adds those from `start` to `stop - 1`, a row group at a time. Episodes end just before `stops`."""
-    while start < stop:
-        until = min(stop, start + writer.room)
-        ends = slice(*stops.searchsorted([start, until], "right"))
-        writer.add(
-            Steps([each[:, start:until] for each in steps.by_lane], [each[ends] for each in steps.by_end])
-        )
-        start = until
