@@ -23,9 +23,9 @@ from stepstream.client.timeouts import TimeoutExplainer
 from stepstream.client.writes import Writes
 from stepstream.config import Config
 from stepstream.config.values import MAX_COUNT
-from stepstream.control.coordinator.env_params import successor
-from stepstream.control.coordinator.requests import ScoreRequest
-from stepstream.control.coordinator.weights import NAMES
+from stepstream.control.coordinator.env_params import Delivery
+from stepstream.control.coordinator.requests import ScaleRequest, ScoreRequest
+from stepstream.control.coordinator.weights import Outdated
 from stepstream.control.messages import ENV, EVAL_ENV, EVAL_SPEC, POLICY
 from stepstream.control.service_file import LearnerState
 from stepstream.control.shard.buffer_server import BufferClient
@@ -33,7 +33,7 @@ from stepstream.errors import ServiceStopped
 from stepstream.replay.store import episodes
 from stepstream.stats import Stats
 from stepstream.support.arguments import fraction, whole
-from stepstream.support.waiting import Deadline, check_timeout
+from stepstream.support.waiting import Deadline, check_timeout, retry
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
 from stepstream_proto.device_chunk import DeviceChunk
@@ -83,7 +83,6 @@ class Run:
         self._lock, self._pid, self._closed = threading.Lock(), os.getpid(), False
         self._episode_cursors = [episodes.EpisodeCursor()] * backend.plan.shards
         self._writes = Writes(self.config, backend.layout, backend.shards)
-        self._batches: Batches | None = None
         atexit.register(self._abandon)
 
     # Buffer mode
@@ -211,8 +210,8 @@ class Run:
             ```
         """
         self._writes.add_episodes(episodes, timeout)
-        if self._batches is not None:
-            self._batches.sampler.expect_added()
+        if (batches := self._backend.sampling) is not None:
+            batches.sampler.expect_added()
 
     # Whole chunks
 
@@ -279,13 +278,17 @@ class Run:
         if self.config.replay.mode != "queue":
             raise ValueError("rollouts needs replay.mode=queue; from a buffer, use batches or steps")
         check_timeout(timeout)
-        workers = _workers_of(shard, self._backend.fix_workers(Deadline(CALL_TIMEOUT_S, "the supervisor")))
+        count = self._backend.ask(ScaleRequest(None), Deadline(CALL_TIMEOUT_S, "the supervisor"))
+        workers = _workers_of(shard, count)
         builder = RolloutBuilder(self._backend.layout, self.config.replay.gamma, workers)
         to_device, convert = copier(device), observations_like(like, self.spec)
-        rollouts = self._backend.rollouts(
-            workers, lambda chunks: convert(to_device(builder.build(chunks))), builder.nbytes
+        take, stop = self._backend.rollouts(
+            workers,
+            len(workers) < count,
+            lambda chunks: convert(to_device(builder.build(chunks))),
+            builder.nbytes,
         )
-        return self._each(timeout, "a chunk from every worker", rollouts.next, rollouts.stop)
+        return self._each(timeout, "a chunk from every worker", take, stop)
 
     # Weights
 
@@ -306,7 +309,7 @@ class Run:
         Leaves are matched by path, and each is of the kind that `like` has there. Another path, shape or
         dtype is refused, but where `like` has None or an empty container, that part comes as it is.
         """
-        found = decode_params(self._backend.fetch(POLICY, Deadline(timeout, "the coordinator")))
+        found = decode_params(self._backend.fetch(POLICY, Deadline(timeout, "the coordinator")).data.copy())
         return as_like(found, like, "the weights")
 
     def publish_env_params(
@@ -340,12 +343,15 @@ class Run:
         """
         backend, deadline = self._backend, Deadline(timeout, "the coordinator")
         lanes = backend.stats(deadline).workers_wanted * self.spec.envs if per_lane else None
-        last = backend.fetch(ENV, deadline)
 
         def send(data: Array) -> int:
-            return backend.send(ENV, successor(data, last, NAMES[ENV], lanes=lanes, reset=reset), deadline)
+            last = backend.fetch(ENV, deadline)
+            delivery = Delivery(lanes is not None, Delivery.of(last.data).resets + bool(reset))
+            return backend.send(ENV, delivery.added_to(data), last.version, deadline)
 
-        return backend.encoder.publish(ENV, params, lambda: last, send)
+        return backend.encoder.publish(
+            ENV, params, lambda data: retry(lambda: send(data), Outdated, deadline), lanes
+        )
 
     def env_params(
         self, timeout: float | None = CALL_TIMEOUT_S, *, like: EnvParams = None, evaluation: bool = False
@@ -357,8 +363,8 @@ class Run:
         deadline, channel, encoder = Deadline(timeout, "the coordinator"), ENV, self._backend.encoder
         if evaluation:
             self._need_evaluators("env_params(evaluation=True)")
-            channel, encoder = EVAL_ENV, Encoder(self._backend.fetch(EVAL_SPEC, deadline))
-        found = decode_params(self._backend.fetch(channel, deadline))
+            channel, encoder = EVAL_ENV, Encoder(self._backend.fetch(EVAL_SPEC, deadline).data)
+        found = decode_params(self._backend.fetch(channel, deadline).data.copy())
         return as_like(found, like, "the environment's parameters", encoder.moved_env_params)
 
     # Reports
@@ -406,15 +412,15 @@ class Run:
         backend, deadline = self._backend, Deadline(timeout, "an evaluation worker's score")
         request = ScoreRequest(seed=None if seed is None else whole("seed", seed, 0, MAX_COUNT))
         if params is not None:
-            current = functools.partial(backend.fetch, POLICY, deadline)
-            request.weights = backend.encoder.encode(POLICY, params, "the weights to evaluate", current)
+            request.weights = backend.encoder.encode(POLICY, params, "the weights to evaluate")
         if env_params is not None:
-            first, what = backend.fetch(EVAL_ENV, deadline), "the environment parameters to evaluate on"
-            data = Encoder(backend.fetch(EVAL_SPEC, deadline)).encode(ENV, env_params, what, lambda: first)
-            request.env_params = successor(
-                data, first, what, lanes=self.config.eval.envs if per_lane else None
+            encoder, lanes = (
+                Encoder(backend.fetch(EVAL_SPEC, deadline).data),
+                self.config.eval.envs if per_lane else None,
             )
-        return backend.evaluate(request, deadline)
+            data = encoder.encode(ENV, env_params, "the environment parameters to evaluate on", lanes)
+            request.env_params = Delivery(lanes is not None).added_to(data)
+        return backend.ask(request, deadline)
 
     def evaluations(self, timeout: float | None = CALL_TIMEOUT_S) -> list[Evaluation]:
         """The scores of published versions since this Run's last call, oldest first: one for each."""
@@ -453,6 +459,8 @@ class Run:
         deadline = Deadline(timeout, "a checkpoint")
         heads = [cursor.heads for cursor in self._episode_cursors]
         state = None if extra is None else LearnerState(state=encode_state(extra), episode_heads=heads)
+        if (batches := self._backend.sampling) is not None:
+            batches.report()
         return Path(self._backend.checkpoint(state, deadline))
 
     def restored(self, like: Tree = None) -> Tree:
@@ -494,7 +502,6 @@ class Run:
                 return
             self._closed = True
         atexit.unregister(self._abandon)
-        self._batches = None  # which maps the shards' memory
         self._backend.close(acknowledge=acknowledge)
 
     def __enter__(self) -> Self:
@@ -512,8 +519,7 @@ class Run:
     def _buffer(self, method: str) -> Batches:
         if self.config.replay.mode != "buffer":
             raise ValueError(f"{method} needs replay.mode=buffer; from a queue, use steps or rollouts")
-        self._batches = self._backend.batches()
-        return self._batches
+        return self._backend.batches()
 
     def _need_evaluators(self, method: str) -> None:
         if not self.config.eval.workers:

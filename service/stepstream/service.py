@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
 import os
 import secrets
 from pathlib import Path
@@ -19,6 +18,7 @@ from stepstream.errors import ConfigError
 from stepstream.replay.delivery.added_steps import lane_layout
 from stepstream.run import Run
 from stepstream.runtime.jobs import job_of, refuse_address
+from stepstream.support.logs import log
 from stepstream_proto.spec import Spec
 from stepstream_workers.loading.job import Job
 from stepstream_workers.loading.provenance import code_files, jax_settings_text
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 _inline_names: set[str] = set()
 """Of the services that run in this process."""
-
-log = logging.getLogger("stepstream")
 
 
 def start(

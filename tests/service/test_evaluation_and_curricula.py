@@ -1,5 +1,6 @@
 """What a learner controls: the environment and levels that it is scored on, and each lane's level."""
 
+import contextlib
 import re
 import shutil
 from pathlib import Path
@@ -10,13 +11,15 @@ import pytest
 from service_rig import kill, slow_on_ray, wait_until
 
 import stepstream
+from stepstream.control.coordinator.env_params import Delivery
 from stepstream.control.coordinator.requests import ScoreRequest
 from stepstream.control.coordinator.weights import Channels
-from stepstream.control.messages import POLICY, Blob
+from stepstream.control.messages import ENV, POLICY, Blob
 from stepstream.control.producer import EvalSettings
 from stepstream.control.worker.evaluator import Evaluator
 from stepstream.replay.store.episodes import EpisodeCursor, EpisodeLog
 from stepstream.runtime.jobs import job_of
+from stepstream.support.waiting import Deadline
 from stepstream_proto.params import encode_params
 from stepstream_workers.building import source_of
 
@@ -231,6 +234,28 @@ def test_a_resume_resets_once_whichever_side_of_the_chunk_it_falls(backend, tmp_
         assert_switches(next_steps(run, run.rollouts()), FIRST, SECOND)
     with stepstream.start(settings, resume=True) as run:
         assert_goes_on(next_steps(run, run.rollouts()), SECOND)
+
+
+def test_a_reset_outlasts_a_publish_that_overlaps_it(backend, monkeypatch):
+    added_to = Delivery.added_to
+
+    def after_a_rivals_reset(delivery, data):
+        """It is called once the count of resets has been read, and before the new params are sent."""
+        monkeypatch.undo()
+        rival.publish_env_params(level(*SECOND), per_lane=True, reset=True)
+        return added_to(delivery, data)
+
+    with stepstream.start(config(backend, env=LONG)) as run, contextlib.ExitStack() as others:
+        rival = (
+            run if backend == "inline" else others.enter_context(stepstream.connect(run.name, run.address))
+        )
+        next(rollouts := run.rollouts())
+        run.publish_env_params(level(*FIRST), per_lane=True, reset=True)
+        next_steps(run, rollouts)
+        monkeypatch.setattr(Delivery, "added_to", after_a_rivals_reset)
+        assert run.publish_env_params(level(*SECOND), per_lane=True) == 3
+        assert Delivery.of(run._backend.fetch(ENV, Deadline(60, "")).data).resets == 2
+        assert_switches(next_steps(run, rollouts), FIRST, SECOND)
 
 
 def test_a_stored_checkpoint_with_levels_and_a_reset_to_come_opens_whole(tmp_path):

@@ -16,7 +16,7 @@ import probe
 import stepstream
 from cluster.ray_nodes import HEAD, can_make_nodes, finish
 from stepstream.checkpoints.folder import Checkpoints
-from stepstream.control.supervisor import checkpointer
+from stepstream.control.service_file import CheckpointWriter
 
 pytestmark = pytest.mark.slow
 
@@ -170,7 +170,7 @@ class TestOneQueueThroughFaults:
             monkeypatch.undo()
             raise OSError("the disk is busy")
 
-        monkeypatch.setattr(checkpointer, "finish_checkpoint", fail_once)
+        monkeypatch.setattr(CheckpointWriter, "_finish", fail_once)
         wait_until(lambda: "the disk is busy; trying again in 0.5 s" in caplog.text)
         self.assert_carries_on(run)
 

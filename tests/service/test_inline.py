@@ -1,10 +1,13 @@
 """What only `backend: inline` promises. What both backends do is tested on both, in the other files."""
 
 import collections
+import gc
 import itertools
 import signal
+import sys
 import threading
 import traceback
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,6 +16,7 @@ from service_rig import config, output_of, python, slow_on_ray, wait_until
 
 import probe
 import stepstream
+from added import Added
 from stepstream.client.prefetch import Stream
 from stepstream.replay.store.episodes import EpisodeLog
 
@@ -271,6 +275,20 @@ def test_weights_on_the_device_outlive_their_donation_and_reach_all_who_ask(lag,
             run.publish({"version": jax.numpy.float32(1)})
         assert run.publish(weights) == 7
     assert stepstream.load_params(tmp_path) == probe.weights(7)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_closed_run_lets_go_of_the_added_episodes():
+    def shared_files():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("/memfd:")
+
+    before = shared_files()
+    with stepstream.start(inline(workers={"count": 0})) as run:
+        run.add_episodes(Added(run.config).episodes(5))
+        run.sample(8)
+        assert shared_files() > before
+    assert shared_files() <= before and "closed" in repr(run)
 
 
 def test_weights_on_the_device_may_hold_a_typed_key():

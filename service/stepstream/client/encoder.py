@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import logging
+import pickle
 from collections.abc import Callable
 
-from stepstream.control.coordinator.weights import NAMES
-from stepstream.control.messages import ENV
+from stepstream.control.coordinator.env_params import one_lane
+from stepstream.control.messages import ENV, POLICY
+from stepstream.support.logs import log
 from stepstream_proto import codec, tree
 from stepstream_proto.codec import Array
-from stepstream_proto.params import Signature, decode_params, encode_params, signature
+from stepstream_proto.params import check_same, decode_params, encode_params, signature
 from stepstream_proto.spec import Spec
 from stepstream_proto.static import check_static
 from stepstream_proto.tree import Tree
 
-log = logging.getLogger("stepstream")
+_NAMES = {POLICY: "the published weights", ENV: "the published environment parameters"}
 
 
 class Encoder:
-    """One learner's encoder. `description` is the SPEC channel's content, from `Producer.describe`."""
+    """One learner's encoder. `description` is the SPEC channel's content, from `producer.description`."""
 
     def __init__(self, description: Array) -> None:
-        spec, self._static, moved = codec.unpack(description)
+        spec, self._static, self._leaves, moved = pickle.loads(description.data)
         self.spec = Spec.from_data(spec)
         self.moved_env_params: list[str] = moved
         """Fields of a suite's own params that the workers' have None for."""
-        self._signatures: dict[str, Signature] = {}
+        self._last_checked: dict[str, object] = {}
         self._has_published_nan = False
 
     def encode(
@@ -33,30 +34,31 @@ class Encoder:
         channel: str,
         params: Tree,
         what: str,
-        current: Callable[[], Array],
+        lanes: int | None = None,
         on_nan: Callable[[str], None] | None = None,
     ) -> Array:
-        """`current` fetches the channel, whose dtypes Python's numbers take. Errors call the tree `what`."""
+        """Raises ValueError, which calls the tree `what`, unless it has the channel's leaves.
 
-        def expected() -> Signature:
-            if channel not in self._signatures:
-                self._signatures[channel] = signature(decode_params(current()))
-            return self._signatures[channel]
-
+        It has them once, or with `lanes` for each of that many.
+        """
         check_static(params, self._static[channel], what)
         if channel == ENV and self.moved_env_params:
             params = tree.without(params, self.moved_env_params)
-        return encode_params(params, expected, on_nan)
+        data = encode_params(params, lambda: self._leaves[channel], on_nan)
+        if (shapes := (codec.header(data), lanes)) != self._last_checked.get(channel):
+            check_same(one_lane(signature(decode_params(data)), lanes, what), self._leaves[channel], what)
+            self._last_checked[channel] = shapes
+        return data
 
     def publish(
-        self, channel: str, params: Tree, current: Callable[[], Array], send: Callable[[Array], int]
+        self, channel: str, params: Tree, send: Callable[[Array], int], lanes: int | None = None
     ) -> int:
         """Encodes the tree, and returns the version that `send` gives it. It warns of the first NaN."""
         nans: list[str] = []
         on_nan = None if self._has_published_nan else nans.append
-        version = send(self.encode(channel, params, NAMES[channel], current, on_nan))
+        version = send(self.encode(channel, params, _NAMES[channel], lanes, on_nan))
         if nans:
             self._has_published_nan = True
             message = "%s have a NaN at %s, in version %d; later NaNs get no warning"
-            log.warning(message, NAMES[channel], nans[0], version)
+            log.warning(message, _NAMES[channel], nans[0], version)
         return version

@@ -13,10 +13,6 @@ class Crew(Protocol):
     """What `collect` needs of a backend."""
 
     @property
-    def chunks_made(self) -> int:
-        """The chunks that its processes have made so far, those that died included."""
-
-    @property
     def restarts(self) -> int:
         """How many times a worker has been replaced."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import pickle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,11 @@ import numpy as np
 from stepstream.control.coordinator.env_params import Delivery
 from stepstream.control.coordinator.weights import Channels
 from stepstream.control.messages import ENV, POLICY, SPEC, Blob
-from stepstream.errors import ConfigError, DatasetError, ServiceError
-from stepstream_proto import codec
+from stepstream.errors import ConfigError, DatasetError, ServiceError, WriteFailed
+from stepstream.support.logs import log
 from stepstream_proto.codec import Array
-from stepstream_proto.params import encode_params
-from stepstream_workers.loading.job import Job, JobError
+from stepstream_proto.params import decode_params, encode_params, signature
+from stepstream_workers.loading.job import JobError
 from stepstream_workers.tracebacks import user_traceback
 
 if TYPE_CHECKING:
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 UNPUBLISHED = -1
 """The policy version of weights that are only scored."""
-
-log = logging.getLogger("stepstream")
 
 
 class EvalSettings(NamedTuple):
@@ -37,10 +35,6 @@ class EvalSettings(NamedTuple):
     @staticmethod
     def of(config: EvalConfig) -> EvalSettings:
         return EvalSettings(config.envs, config.every, config.max_steps)
-
-    def job(self, job: Job) -> Job:
-        """What an evaluation worker of that job's service runs."""
-        return job.for_evaluation(self.envs)
 
 
 class Producer:
@@ -91,13 +85,16 @@ def description(source: Source[Any]) -> Array:
     """The source's Spec, with what a learner needs to check the trees that it sends there."""
     rules = source.rules
     static = {POLICY: rules.static_weights(), ENV: rules.static_env_params()}
-    return codec.pack((source.spec.to_data(), static, rules.moved_env_params()))
+    trees = {POLICY: rules.weights, ENV: rules.env_params}
+    leaves = {channel: signature(decode_params(encode_params(own))) for channel, own in trees.items()}
+    described = source.spec.to_data(), static, leaves, rules.moved_env_params()
+    return np.frombuffer(pickle.dumps(described), np.uint8)
 
 
 def explain(error: BaseException, worker: int) -> Exception:
     """What a learner is told of a worker's error. A refusal stays short; the rest keep their traceback."""
     if isinstance(error, JobError | ConfigError):
         return ConfigError(str(error))
-    if type(error) is DatasetError:
+    if type(error) is DatasetError or isinstance(error, WriteFailed):
         return error
     return ServiceError(f"worker {worker} raised:\n{user_traceback(error)}")

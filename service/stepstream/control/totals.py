@@ -3,19 +3,35 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from stepstream.config import Config
 from stepstream.control.plan import Plan
+from stepstream.control.service_file import CheckpointWriter
 from stepstream.replay.delivery.ledger import Ledger
-from stepstream.stats import CAUSES, DISK, Stats
+from stepstream.stats import CAUSES, DISK, ShardStats, Stats, WorkerStats
 from stepstream_workers.loop import Phase
 
 Seconds = Mapping[Phase, float]
 
 
-def stats_of(config: Config, plan: Plan, ledgers: Sequence[Ledger], wanted: int) -> Stats:
-    """The totals, for `wanted` workers. What is known of processes, weights and checkpoints is left empty."""
+def stats_of(
+    config: Config,
+    plan: Plan,
+    ledgers: Sequence[Ledger],
+    *,
+    shards: Sequence[ShardStats],
+    workers: Sequence[WorkerStats],
+    wanted: int,
+    shares: dict[str, float],
+    stored_at: float,
+    checkpoints: CheckpointWriter,
+) -> Stats:
+    """The totals, for `wanted` workers, but for `policy_version`, `coordinator_pid` and `worker_restarts`.
+
+    `workers` has the evaluation workers too, and `stored_at` is when the newest step was stored.
+    """
     size = sum(ledger.size for ledger in ledgers)
     accounts = [account for ledger in ledgers for account in ledger.accounts.values()]
     head, produced, stored, lost = (
@@ -43,11 +59,15 @@ def stats_of(config: Config, plan: Plan, ledgers: Sequence[Ledger], wanted: int)
         policy_version=0,
         stale_priority_updates=sum(ledger.stale_priority_updates for ledger in ledgers),
         chunks_redelivered=sum(ledger.redelivered for ledger in ledgers),
-        checkpoints=0,
-        time_shares={},
-        workers=(),
-        shards=(),
-        eval_workers=(),
+        checkpoints=checkpoints.newest,
+        checkpoint_age_s=time.monotonic() - checkpoints.saved_at if plan.checkpoint_dir else math.nan,
+        newest_step_age_s=time.monotonic() - stored_at,
+        time_shares=shares,
+        workers=tuple(worker for worker in workers if worker.index < plan.workers),
+        shards=tuple(shards),
+        eval_workers=tuple(worker for worker in workers if worker.index >= plan.workers)[
+            : config.eval.workers
+        ],
         coordinator_pid=0,
         workers_wanted=wanted,
         steps_added=added,

@@ -11,6 +11,7 @@ transports, and the kernel does the waking.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import os
 import pickle
@@ -19,7 +20,7 @@ import socket
 import struct
 import traceback
 from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
@@ -65,6 +66,13 @@ async def serve(listener: socket.socket, handle: Handler) -> None:
     await server.serve_forever()
 
 
+class _Connection(socket.socket):
+    """A caller's socket. One whose call is given up is dropped, so that a late answer meets no other call."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 class Caller:
     """The connections of one process to one server. Any thread may call."""
 
@@ -72,62 +80,58 @@ class Caller:
         self.address = address
         self.is_broken = False
         """The server has died, or is in another container."""
-        self._idle: list[socket.socket] = []
+        self._idle: list[_Connection] = []
 
     def send(self, call: tuple[str, Args, Kwargs], check: Callable[[], None]) -> Callable[[], object] | None:
         """Starts a call and returns a function that waits for it, or None if the server cannot be reached.
 
         `check` runs while waiting, and raises to give up.
         """
-        if (connection := self._connection()) is None:
-            return None
         try:
+            connection = self._connection()
             for unsent in _frame(call):
                 while unsent:
-                    unsent = unsent[_transfer_or_check(connection.send, unsent, check) :]
-        except BaseException as error:
-            connection.close()
-            if not isinstance(error, ConnectionError):
-                raise
-            self.is_broken = True
+                    unsent = unsent[self._transfer(connection.send, unsent, check) :]
+        except Unavailable:
             return None
         return functools.partial(self._receive, connection, check)
 
-    def _receive(self, connection: socket.socket, check: Callable[[], None]) -> object:
+    def _receive(self, connection: _Connection, check: Callable[[], None]) -> object:
         answer = _Incoming()
-        try:
-            while not answer.is_whole:
-                if not (count := _transfer_or_check(connection.recv_into, answer.room(), check)):
-                    raise ConnectionResetError
-                answer.add(count)
-        except BaseException as error:
-            connection.close()  # so that a late answer meets no other call
-            if not isinstance(error, ConnectionError):
-                raise
-            self.is_broken = True
-            raise Unavailable("the actor has died") from None
+        while not answer.is_whole:
+            answer.add(self._transfer(connection.recv_into, answer.room(), check))
         self._idle.append(connection)
-        error_raised, result = answer.value()
-        if error_raised is not None:
-            raise error_raised
+        error, result = answer.value()
+        if error is not None:
+            raise error
         return result
 
-    def _connection(self) -> socket.socket | None:
-        try:
+    def _connection(self) -> _Connection:
+        with contextlib.suppress(IndexError):
             return self._idle.pop()
-        except IndexError:
-            connection = socket.socket(socket.AF_UNIX)
+        connection = _Connection(socket.AF_UNIX)
         connection.settimeout(_CHECK_S)
-        if connection.connect_ex(self.address) == 0 and _is_trusted(connection):
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-            return connection
-        connection.close()
-        self.is_broken = True
-        return None
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        if connection.connect_ex(self.address) or not _is_trusted(connection):
+            self._break()
+        return connection
 
-    def __del__(self) -> None:
-        for connection in self._idle:
-            connection.close()
+    def _transfer(
+        self, move: Callable[[memoryview], int], data: memoryview, check: Callable[[], None]
+    ) -> int:
+        """Sends or receives some of `data`, and returns how many bytes."""
+        while True:
+            try:
+                return move(data) or self._break()
+            except ConnectionError:
+                self._break()
+            except TimeoutError:
+                pass
+            check()
+
+    def _break(self) -> NoReturn:
+        self.is_broken = True
+        raise Unavailable("the actor has died") from None
 
 
 class _Answerer(asyncio.BufferedProtocol):
@@ -203,17 +207,6 @@ def _frame(value: object) -> list[memoryview]:
         return [memoryview(_HEADER.pack(_HEADER.size + len(body), False) + body)]
     pieces = list(codec.pieces([np.frombuffer(part, np.uint8) for part in (memoryview(body), *large)]))
     return [memoryview(_HEADER.pack(_HEADER.size + sum(map(len, pieces)), True)), *filter(None, pieces)]
-
-
-def _transfer_or_check(
-    transfer: Callable[[memoryview], int], data: memoryview, check: Callable[[], None]
-) -> int:
-    while True:
-        try:
-            return transfer(data)
-        except TimeoutError:
-            pass
-        check()
 
 
 def _is_trusted(connection: socket.socket) -> bool:

@@ -90,10 +90,6 @@ class Coordinator(WeightServer, RequestServer):
             result = dataclasses.replace(result, policy_version=version, coordinator_pid=os.getpid())
         await super().answer(tokens, result)
 
-    async def weights(self) -> dict[str, Blob]:
-        await self._wait_for(POLICY, ENV)
-        return {channel: self._store.blobs[channel] for channel in (POLICY, ENV)}
-
     # Workers and learners
 
     async def relay(
@@ -161,18 +157,15 @@ class Coordinator(WeightServer, RequestServer):
             wait_s,
         )
 
-    async def evaluations(self, epoch: str, cursor: int) -> tuple[str, int, list[Evaluation]]:
-        return self._scores.since(epoch, cursor)
+    async def evaluations(self, seen: tuple[str, int]) -> tuple[tuple[str, int], list[Evaluation]]:
+        return self._scores.since(seen)
 
     async def ask(self, request: Request[object]) -> object:
         await self._wait_for(POLICY, ENV)
-        store = self._store
         if isinstance(request, ScoreRequest):
-            if request.weights is not None:
-                store.check(POLICY, request.weights, "the weights to evaluate")
-            elif request.is_plain and (score := self._scores.find(store.version(POLICY))):
+            if request.is_plain and (score := self._scores.find(self._store.version(POLICY))):
                 return score
-            await self.offer(ASKS, Blob(store.version(ASKS) + 1, np.zeros(0, np.uint8)))
+            await self.offer(ASKS, Blob(self._store.version(ASKS) + 1, np.zeros(0, np.uint8)))
         return await super().ask(request)
 
     async def stop(self) -> None:
@@ -213,11 +206,10 @@ class Coordinator(WeightServer, RequestServer):
     def _broadcast(self) -> Broadcast:
         return Broadcast(self._store.blobs, self._settle(), self._status.error, self._status.orders)
 
-    def _has(self, *channels: str) -> bool:
-        return self._settle() and all(channel in self._store.blobs for channel in channels)
-
     async def _wait_for(self, *channels: str) -> None:
-        if not await self._changes.until(lambda: self._has(*channels), SLICE_S):
+        if not await self._changes.until(
+            lambda: self._settle() and self._store.blobs.keys() >= {*channels}, SLICE_S
+        ):
             raise Unavailable("the coordinator has restarted, and is getting the weights back")
 
     def _settle(self) -> bool:
@@ -272,7 +264,6 @@ class CoordinatorClient(WeightClient):
     poll = Remote(Coordinator.poll)
     announce = Remote(Coordinator.announce)
     answer = Remote(Coordinator.answer)
-    weights = Remote(Coordinator.weights)
     relay = Remote(Coordinator.relay)
     evaluated = Remote(Coordinator.evaluated)
     describe = Remote(Coordinator.describe)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stepstream_proto import codec, tree
 from stepstream_proto.codec import Array
-from stepstream_proto.params import Signature, check_same, decode_params, signature
+from stepstream_proto.params import Signature
 from stepstream_proto.spec import ArraySpec
 
 
@@ -25,17 +25,9 @@ class Delivery(NamedTuple):
     def of(data: Array) -> Delivery:
         return Delivery(*codec.unpack(data).get("delivery", ()))
 
-
-def successor(data: Array, last: Array, what: str, *, lanes: int | None, reset: bool = False) -> Array:
-    """The encoded tree `data` with its Delivery, as the next after `last`. Errors call the tree `what`.
-
-    Raises ValueError unless it has the leaves of `last`: once, or for each of `lanes`.
-    """
-    found, expected = (signature(decode_params(each)) for each in (data, last))
-    before = Delivery.of(last)
-    check_same(one_lane(found, lanes, what), _entries(expected) if before.per_lane else expected, what)
-    delivery = Delivery(lanes is not None, before.resets + bool(reset))
-    return data if delivery == Delivery() else codec.pack(codec.unpack(data) | {"delivery": delivery})
+    def added_to(self, data: Array) -> Array:
+        """The encoded tree, with this in its header."""
+        return data if self == Delivery() else codec.pack(codec.unpack(data) | {"delivery": self})
 
 
 def one_lane(leaves: Signature, lanes: int | None, what: str) -> Signature:
@@ -51,8 +43,4 @@ def one_lane(leaves: Signature, lanes: int | None, what: str) -> Signature:
                 f"{what} have {length} at {tree.label(path)}, but there are {lanes} lanes; with "
                 "per_lane=True every leaf needs a leading axis with an entry for each"
             )
-    return _entries(leaves)
-
-
-def _entries(leaves: Signature) -> Signature:
     return {path: ArraySpec(leaf.shape[1:], leaf.dtype) for path, leaf in leaves.items()}

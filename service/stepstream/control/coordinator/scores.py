@@ -25,7 +25,7 @@ class Scores:
     def find(self, version: int) -> Evaluation | None:
         return next((score for score in reversed(self._recent) if score.policy_version == version), None)
 
-    def since(self, epoch: str, cursor: int) -> tuple[str, int, list[Evaluation]]:
-        """The `epoch` and `cursor` to pass next time, and the evaluations made since the given ones."""
-        new = self._count - (cursor if epoch == self._epoch else 0)
-        return self._epoch, self._count, list(self._recent)[-new:] if new else []
+    def since(self, seen: tuple[str, int]) -> tuple[tuple[str, int], list[Evaluation]]:
+        """What to pass as `seen` next time, and the scores since the call that gave this one."""
+        new = self._count - (seen[1] if seen[0] == self._epoch else 0)
+        return (self._epoch, self._count), list(self._recent)[-new:] if new else []

@@ -5,18 +5,20 @@ Workers, learners and the supervisor each keep copies, and put them back if the 
 
 from __future__ import annotations
 
-import collections
 import threading
 from collections.abc import Mapping
 
 import numpy as np
 
-from stepstream.control.messages import ENV, POLICY, Blob
-from stepstream_proto.codec import Array, header
-from stepstream_proto.params import check_same, decode_params, signature
+from stepstream.control.messages import ENV, Blob
+from stepstream.rpc.calls import Refused
+from stepstream_proto.codec import Array
 
-NAMES = {POLICY: "the published weights", ENV: "the published environment parameters"}
 _TOKENS_KEPT = 1024
+
+
+class Outdated(Refused):
+    """Another learner has published environment parameters since this one read them."""
 
 
 class Channels:
@@ -45,7 +47,7 @@ class WeightStore(Channels):
     def __init__(self) -> None:
         super().__init__()
         self._reported: dict[str, int] = {}
-        self._tokens: collections.OrderedDict[str, int] = collections.OrderedDict()
+        self._tokens: dict[str, int] = {}
 
     def wanted(self, have: Mapping[str, int]) -> tuple[str, ...]:
         """The channels on which that holder is ahead."""
@@ -64,17 +66,15 @@ class WeightStore(Channels):
             self.keep({channel: blob._replace(data=np.require(blob.data, requirements="W"))})
             self._tokens[blob.token] = blob.version
             if len(self._tokens) > _TOKENS_KEPT:
-                self._tokens.popitem(last=False)
-
-    def check(self, channel: str, data: Array, what: str) -> None:
-        """Raises ValueError unless `data` has the tree, shapes and dtypes of that channel."""
-        if header(data) != header(last := self.blobs[channel].data):
-            check_same(signature(decode_params(data)), signature(decode_params(last)), what)
+                del self._tokens[next(iter(self._tokens))]
 
     def publish(self, channel: str, data: Array, token: str, after: int) -> int:
-        """Returns the new version, which is above `after`. Refuses weights of another tree or shape."""
+        """Returns the new version, which is above `after`.
+
+        Environment parameters carry on the count of resets of version `after`, so that must be the newest.
+        """
         if token not in self._tokens:
-            if channel == POLICY:  # environment parameters are checked by `env_params.successor`
-                self.check(channel, data, NAMES[channel])
+            if channel == ENV and self.version(ENV) > after:
+                raise Outdated
             self.offer(channel, Blob(max(after, self.version(channel)) + 1, data, token))
         return self._tokens[token]

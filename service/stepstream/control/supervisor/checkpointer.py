@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from stepstream.checkpoints.folder import Checkpoints
 from stepstream.control.coordinator.coordinator import CoordinatorClient
 from stepstream.control.coordinator.requests import CheckpointRequest
 from stepstream.control.coordinator.weights import Channels
+from stepstream.control.messages import ENV, POLICY, Blob
 from stepstream.control.plan import Plan
-from stepstream.control.service_file import finish_checkpoint, resumed_channels
+from stepstream.control.service_file import CheckpointWriter, LearnerState, resumed_channels
 from stepstream.control.shard.shard_server import ShardClient
 from stepstream.errors import ServiceError
 from stepstream.rpc.calls import Unavailable
@@ -36,7 +34,7 @@ class _WhileAnswering(Deadline):
             raise Unavailable(f"{name} does not answer")
 
 
-class Checkpointer:
+class Checkpointer(CheckpointWriter):
     """The supervisor's means of saving checkpoints, one at a time.
 
     `channels` gets the weights of the newest checkpoint. `silent` names an actor that does not answer.
@@ -51,53 +49,35 @@ class Checkpointer:
         channels: Channels,
         silent: Callable[[], str | None],
     ) -> None:
-        self._plan, self._coordinator, self._shards = plan, coordinator, shards
-        self._keep, self._channels, self._silent = keep, channels, silent
-        self._store, self._saving = Checkpoints(plan.checkpoint_dir or ""), threading.RLock()
-        self.newest = self._last_tried = plan.resumed.number
-        self.saved_at = time.monotonic()
-        """When the newest was saved, or else when the service started."""
+        super().__init__(plan, keep)
+        self._coordinator, self._shards, self._channels = coordinator, shards, channels
+        self._silent, self._saving = silent, threading.RLock()
         channels.keep(resumed_channels(plan))
 
-    def save(
-        self, timeout: float, request: CheckpointRequest | None = None, *, is_last: bool = False
-    ) -> Path:
+    def save(self, timeout: float, request: CheckpointRequest | None = None, *, is_last: bool = False) -> str:
         """Saves a checkpoint, and returns its folder. Raises only ServiceError.
 
         It has the learner's state from `request`, if that is still waiting when the shards are saved. After
         the last one begins, nothing more is acknowledged.
         """
         deadline = _WhileAnswering(timeout, self._silent)
-        try:
-            with holding(self._saving, Deadline(timeout, "the checkpoint before")):
-                recovery = Deadline(_RECOVERY_S, "the service to recover")
-                return retry(
-                    lambda: self._attempt(deadline, request, is_last),
-                    Unavailable,
-                    recovery,
-                    longest_pause_s=1,
-                )
-        except Exception as error:
-            why = error.__context__ if isinstance(error, Expired) and error.__context__ else error
-            raise ServiceError(f"cannot save a checkpoint in {self._store.folder}: {why}") from None
 
-    def _attempt(self, deadline: Deadline, request: CheckpointRequest | None, is_last: bool) -> Path:
-        deadline.check()
-        store = self._store
-        # Never that of an attempt that was given up, which a shard may still be writing.
-        number = self._last_tried = max([self._last_tried, *store.numbers()]) + 1
-        try:
+        def write_shards(number: int) -> tuple[dict[str, Blob], LearnerState | None]:
+            deadline.check()
             with contextlib.ExitStack() as answers:  # each is awaited, even once another has failed
                 for shard in self._shards:
                     answers.callback(shard.once(deadline).save.send(number, is_last))
-            if not all(store.shard_file(number, index).exists() for index in range(len(self._shards))):
+            if not all(self.store.shard_file(number, index).exists() for index in range(len(self._shards))):
                 raise OSError("the shards' files are not visible here; use a folder that all nodes share")
-            # Taken last, the weights are at least as new as any that a saved step used.
-            blobs = self._coordinator.until(deadline).weights()
-            is_waiting = request and self._coordinator.until(deadline).is_taken(request.token)
-            finish_checkpoint(self._plan, number, blobs, request.state if request and is_waiting else None)
-            self.newest, self.saved_at = number, time.monotonic()
+            coordinator = self._coordinator.until(deadline)
+            blobs = coordinator.download(POLICY, ENV)  # last, so that no saved step used newer ones
             self._channels.keep({name: blob._replace(data=blob.data.copy()) for name, blob in blobs.items()})
-        finally:
-            store.prune(self._keep, self._plan.resumed.passed_over)
-        return store.path(number)
+            return blobs, request.state if request and coordinator.is_taken(request.token) else None
+
+        try:
+            with holding(self._saving, Deadline(timeout, "the checkpoint before")):
+                recovery = Deadline(_RECOVERY_S, "the service to recover")
+                return retry(lambda: self.write(write_shards), Unavailable, recovery, longest_pause_s=1)
+        except Exception as error:
+            why = error.__context__ if isinstance(error, Expired) and error.__context__ else error
+            raise ServiceError(f"cannot save a checkpoint in {self.store.folder}: {why}") from None

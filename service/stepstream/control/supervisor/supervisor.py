@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import operator
 import os
@@ -25,12 +26,12 @@ from stepstream.control.coordinator.weights import Channels
 from stepstream.control.messages import JOB, Blob, Status, WorkerReport
 from stepstream.control.plan import Plan
 from stepstream.control.shard.shard_server import ShardClient
-from stepstream.control.supervisor.census import census
 from stepstream.control.supervisor.checkpointer import Checkpointer
 from stepstream.control.supervisor.scaler import Scaler, Workforce
 from stepstream.control.supervisor.watchdog import SILENT_S, Actor, Watchdog
 from stepstream.control.supervisor.watched_shard import WatchedShard
 from stepstream.control.supervisor.worker_pool import WorkerPool
+from stepstream.control.totals import stats_of
 from stepstream.errors import ClusterError, ConfigError, ServiceError, ServiceStopped
 from stepstream.rpc.calls import NO_ANSWER, Peer
 from stepstream.stats import Stats
@@ -123,25 +124,18 @@ class Supervisor:
         self._status = Status(0, None, self.pool.not_ready())
         self._gone: tuple[int, ...] = ()
         self._began, self._next_progress_s = time.monotonic(), LONG_S
-        self._checkpointer: Checkpointer | None = None
-        if plan.checkpoint_dir:
-            clients = [shard.client for shard in self._shards]
-            self._checkpointer = Checkpointer(
-                plan, config.checkpoint.keep, self._coordinator, clients, self._channels, self._silent
-            )
+        clients = [shard.client for shard in self._shards]
+        self._checkpointer = Checkpointer(
+            plan, config.checkpoint.keep, self._coordinator, clients, self._channels, self._silent
+        )
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
-        self._repeat(self._poll_coordinator)
-        self._repeat(self._watch)
-        self._repeat(self._scale)
-        self._repeat(self._watch_nodes)
-        for shard in self._shards:
-            self._repeat(functools.partial(self._record_ledger, shard))
-        if self._shards:
-            self._repeat(self._answer_stats)
-        if self._checkpointer is not None:
-            self._repeat(functools.partial(self._save_when_due, self._checkpointer))
+        duties = [self._poll_coordinator, self._watch, self._scale, self._watch_nodes]
+        duties += [functools.partial(self._record_ledger, shard) for shard in self._shards]
+        duties += [self._answer_stats] if self._shards else []
+        duties += [self._save_when_due] if self.plan.checkpoint_dir else []
+        self._threads += [spawn(functools.partial(self._repeat, duty), "supervisor") for duty in duties]
 
     def check(self) -> None:
         """Raises the error that the service has ended with, if it has."""
@@ -171,7 +165,7 @@ class Supervisor:
     def stop(self) -> None:
         """Ends the service, after a last checkpoint if it keeps any. Safe to repeat."""
         if self._pid == os.getpid():  # a forked child must not end what its parent runs
-            self._end(ServiceStopped(f"the service {self.plan.name!r} was stopped"), save=True)
+            self._end(None)
             self.ended.wait()
             for thread in self._threads:
                 thread.join(10)
@@ -198,9 +192,8 @@ class Supervisor:
             self._end(self.pool.error, linger=True)
         elif polled.is_stop_asked and not self._status.is_stopping:
             self._update(is_stopping=True)
-            stopped = ServiceStopped(f"the service {self.plan.name!r} was stopped")
             # On another thread, since the last checkpoint needs this one.
-            self._threads.append(spawn(lambda: self._end(stopped, save=True, linger=True), "supervisor"))
+            self._threads.append(spawn(lambda: self._end(None, linger=True), "supervisor"))
 
     def _record_ledger(self, shard: WatchedShard) -> None:
         report = shard.poll(self._gone, len(self.scaler.wanted))
@@ -227,24 +220,25 @@ class Supervisor:
 
     def _scale(self) -> None:
         for request in self._take(ScaleRequest, _TICK_S):
-            count = len(self.scaler.wanted)
-            if request.workers is None or request.workers == count:
-                self._is_count_fixed |= request.workers is None
-                self._answer([request], count)
-            elif self._is_count_fixed:
-                self._answer([request], ValueError(_FIXED.format(counted(count, "worker"))))
-            else:
-                progress.info("scaling to %s", counted(request.workers, "worker"))
-                self.scaler.wanted = range(request.workers)
-                self._answer([request], request.workers)
+            self._answer([request], self._aim_for(request.workers))
         if not self._status.is_stopping:
             self.scaler.adjust(self._draining)
+
+    def _aim_for(self, workers: int | None) -> int | ValueError:
+        """The answer to a ScaleRequest."""
+        self._is_count_fixed |= workers is None
+        if workers is not None and workers != (count := len(self.scaler.wanted)):
+            if self._is_count_fixed:
+                return ValueError(_FIXED.format(counted(count, "worker")))
+            progress.info("scaling to %s", counted(workers, "worker"))
+            self.scaler.wanted = range(workers)
+        return len(self.scaler.wanted)
 
     def _answer_stats(self) -> None:
         if requests := self._take(StatsRequest, SLICE_S):
             self._answer(requests, self._fresh_stats())
 
-    def _save_when_due(self, checkpointer: Checkpointer) -> None:
+    def _save_when_due(self) -> None:
         """Saves one checkpoint for all who have asked, or after `every_s`. It holds one learner's state."""
         due = Deadline(self._config.checkpoint.every_s, "")
         while not (requests := self._take(CheckpointRequest, due.slice())) and due.left > 0:
@@ -254,32 +248,27 @@ class Supervisor:
         with_state = next((request for request in requests if request.state is not None), None)
         served = [request for request in requests if request.state is None or request is with_state]
         try:
-            self._answer(served, str(checkpointer.save(_SAVE_S, with_state)))
+            self._answer(served, self._checkpointer.save(_SAVE_S, with_state))
         except ServiceError as error:
             self.check()
             if not served:
                 log.warning("%s; trying again in %g s", error, due.timeout)
             self._answer(served, error)
 
-    def _repeat(self, step: Callable[[], None]) -> None:
-        """Repeats a duty on its own thread. Any error but an absent actor ends the service."""
-
-        def run() -> None:
+    def _repeat(self, duty: Callable[[], None]) -> None:
+        """Repeats a duty until the service ends, as it does at any error but an absent actor."""
+        try:
             while self.error is None:
                 try:
-                    step()
+                    duty()
                 except NO_ANSWER:
                     time.sleep(RETRY_S)
-                except (ServiceError, ConfigError) as error:
-                    self._end(error, linger=True)
-                    return
-                except Exception as error:
-                    if self.error is None:  # or a wait has only passed on what ended the service
-                        log.exception("the supervisor failed")
-                    self._end(ServiceError(f"the supervisor failed: {error!r}"), linger=True)
-                    return
-
-        self._threads.append(spawn(run, "supervisor"))
+        except (ServiceError, ConfigError) as error:
+            self._end(error, linger=True)
+        except Exception as error:
+            if self.error is None:  # or a wait has only passed on what ended the service
+                log.exception("the supervisor failed")
+            self._end(ServiceError(f"the supervisor failed: {error!r}"), linger=True)
 
     # Their helpers
 
@@ -296,23 +285,29 @@ class Supervisor:
 
     def _fresh_stats(self) -> Stats:
         """Statistics from ledgers made after this call, except those of shards that are away."""
-        deadline, due = Deadline(0, "a shard"), []
+        deadline, due = Deadline(0, "a shard"), {}
         heard = [shard for shard in self._shards if shard.watchdog.silent_s <= 2]
-        for shard, requested in [
-            (shard, shard.client.once(deadline).request_ledger.send()) for shard in heard
-        ]:
+        for shard, answer in [(shard, shard.client.once(deadline).request_ledger.send()) for shard in heard]:
             with contextlib.suppress(*NO_ANSWER):
-                due.append((shard, *requested()))
-
-        def is_fresh(shard: WatchedShard, epoch: str, serial: int) -> bool:
-            return bool(
-                shard.report and shard.report.ledger.epoch == epoch and shard.report.ledger.serial >= serial
-            )
-
-        self._wait(lambda: all(is_fresh(*entry) for entry in due), 2)
+                due[shard] = answer()
+        self._wait(lambda: all(shard.has_ledger(*ledger) for shard, ledger in due.items()), 2)
         with self._changed:
-            wanted = len(self.scaler.wanted)
-            return census(self._config, self.plan, self._shards, self.pool, wanted, self._checkpointer)
+            stats = stats_of(
+                self._config,
+                self.plan,
+                [shard.report.ledger for shard in self._shards if shard.report],
+                shards=[
+                    shard.stats(index, shard.report)
+                    for index, shard in enumerate(self._shards)
+                    if shard.report
+                ],
+                workers=self.pool.stats(),
+                wanted=len(self.scaler.wanted),
+                shares=self.pool.time_shares(),
+                stored_at=max(shard.stored_at for shard in self._shards),
+                checkpoints=self._checkpointer,
+            )
+            return dataclasses.replace(stats, worker_restarts=self.pool.restarts)
 
     def _silent(self) -> str | None:
         return next((watchdog.name for watchdog in self._server_watchdogs if watchdog.is_silent), None)
@@ -328,18 +323,20 @@ class Supervisor:
         with contextlib.suppress(*NO_ANSWER, ServiceError):
             self._coordinator.once(Deadline(0, "the coordinator")).announce(self._status)
 
-    def _end(self, error: Exception, *, save: bool = False, linger: bool = False) -> None:
+    def _end(self, failure: Exception | None, *, linger: bool = False) -> None:
+        """Ends the service. Without a `failure` it is a stop, and saves a last checkpoint."""
         if not self._ending.acquire(blocking=False):  # it is never released: a service ends once
             return
+        error = failure or ServiceStopped(f"the service {self.plan.name!r} was stopped")
         try:
-            if save and self._checkpointer is not None and not self._status.not_ready:
+            if not failure and self.plan.checkpoint_dir and not self._status.not_ready:
                 self._announce(is_stopping=True)
                 for watchdog in self.pool.watchdogs.values():  # a frozen worker may hold its ring's lock
                     watchdog.limit_s = min(watchdog.limit_s, SILENT_S)
                 try:
                     self._checkpointer.save(_LAST_SAVE_S, is_last=True)
-                except ServiceError as failure:
-                    log.warning("no last checkpoint was saved: %s", failure)
+                except ServiceError as why:
+                    log.warning("no last checkpoint was saved: %s", why)
             if linger and not isinstance(error, ClusterError):
                 self._announce(error=error)
         finally:

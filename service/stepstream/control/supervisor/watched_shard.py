@@ -18,6 +18,7 @@ from stepstream.control.shard.shard_server import ShardClient, ShardReport
 from stepstream.control.supervisor.watchdog import Watchdog
 from stepstream.replay.delivery.ledger import Account
 from stepstream.replay.delivery.messages import NOTHING_KEPT, Kept, Position, ShardRestarted
+from stepstream.stats import ShardStats
 from stepstream.support.waiting import SLICE_S, Deadline
 from stepstream_proto.codec import Array
 
@@ -60,6 +61,14 @@ class WatchedShard:
                 self.stored_at = time.monotonic()
         self.report = report
         self.watchdog.on_answer()
+
+    def has_ledger(self, epoch: str, serial: int) -> bool:
+        """Whether it has reported that ledger, or a later one of the same process."""
+        return bool(self.report and self.report.ledger.epoch == epoch and self.report.ledger.serial >= serial)
+
+    def stats(self, index: int, report: ShardReport) -> ShardStats:
+        state = "silent" if self.watchdog.is_silent else "running"
+        return ShardStats(index, report.pid, report.node.address, self.restarts, report.ledger.size, state)
 
     def needs_parking(self, worker: int) -> bool:
         """Whether the shard has anything of a worker with no process, which its death would take along."""

@@ -15,7 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 import psutil
 
@@ -24,12 +24,12 @@ from stepstream.control.coordinator.relay import Uplink
 from stepstream.control.coordinator.requests import ScoreRequest
 from stepstream.control.coordinator.weight_server import WeightClient
 from stepstream.control.coordinator.weights import Channels
-from stepstream.control.messages import ASKS, JOB, POLICY, Blob, Failure, WorkerReport
+from stepstream.control.messages import ASKS, JOB, POLICY, Blob, Failure, SyncReply, WorkerReport
 from stepstream.control.plan import Node, Plan
 from stepstream.control.producer import EvalSettings, Producer, explain
 from stepstream.control.shard.shard_server import ShardClient
 from stepstream.control.worker.evaluator import Evaluator
-from stepstream.errors import ServiceStopped
+from stepstream.errors import ServiceStopped, WriteFailed
 from stepstream.replay.delivery.messages import Superseded
 from stepstream.replay.delivery.writer import ReplayWriter
 from stepstream.replay.settings import ShardSettings
@@ -45,10 +45,11 @@ from stepstream_workers.loading.shipping import unpack_job
 from stepstream_workers.loop import Clock, Loop
 
 if TYPE_CHECKING:
-    from stepstream.datasets.write.assignments import Assignment, Destination, RecordingSetup
+    from stepstream.datasets.write.assignments import Destination, RecordingSetup
     from stepstream.datasets.write.sink import ParquetSink
     from stepstream_workers.source import Source
 
+T = TypeVar("T")
 CLOSE_S = 10.0
 """The longest that a worker's environments get to close, before its process is ended."""
 _RETIRE_S = 5.0
@@ -91,12 +92,13 @@ class Worker:
         self._uplink = Uplink(self._coordinator, WeightClient(self._shard.peer) if plan.has_relays else None)
         self._channels, self._clock = Channels(), Clock()
         self._process_id, self._serials = secrets.token_hex(6), itertools.count()
-        self._weights_used, self._has_job = threading.Event(), threading.Event()
+        self._weights_used = threading.Event()
         self._wake = Inbox(is_open=plan.uses_sockets)
         self._wake.handlers[dict] = self._on_posted_weights
         self._device, self._is_ready = "", False
         self._failure: Failure | None = None
-        self._assignment: Assignment | None = None
+        self._reply = SyncReply({}, (), False, None)
+        """The coordinator's latest."""
         self._source: Source[Any] | None = None
         self._producer: Producer | None = None
         self._writer: ReplayWriter | None = None
@@ -148,27 +150,23 @@ class Worker:
         self._device = device.prepare(setup.gpus, device.cpu_threads(setup.threads_among))
         from stepstream_workers.building import source_of  # loads JAX while the job is on its way
 
-        self._has_job.wait()
+        self._wait_for(lambda: self._reply.is_settled and JOB in self._channels.blobs)
         job = unpack_job(self._channels.blobs[JOB].data.data)
         if setup.describes:
             with contextlib.closing(source_of(job, 0)) as source:
                 Producer(source, self._channels).describe()
-            if setup.evaluation is None:
-                self._clock.enter("held")
-                self._on_ready()
-                return
         if setup.evaluation:
-            self._source = source_of(setup.evaluation.job(job), EVAL_WORKER)
+            self._source = source_of(job.for_evaluation(setup.evaluation.envs), EVAL_WORKER)
             self._evaluate(self._source, setup.evaluation)
-        self._source = source_of(job, setup.number)
-        self._producer = producer = Producer(self._source, self._channels)
-        with self._open_sink(producer) as sink:
-            producer.source.compile()
-            lag = setup.shard.max_policy_lag if setup.shard else None
-            Loop(producer.source, sink, self._refresh, self._wake, self._clock, lag).run(self._on_ready)
+        elif not setup.describes:
+            self._source = source_of(job, setup.number)
+            self._producer = producer = Producer(self._source, self._channels)
+            with self._open_sink(producer) as sink:
+                producer.source.compile()
+                lag = setup.shard.max_policy_lag if setup.shard else None
+                Loop(producer.source, sink, self._refresh, self._wake, self._clock, lag).run(self._on_ready)
         self._clock.enter("held")
-        self._is_ready = True
-        self._report_now()
+        self._on_ready()
 
     def _open_sink(self, producer: Producer) -> contextlib.AbstractContextManager[ChunkSink]:
         setup, source = self._setup, producer.source
@@ -181,7 +179,9 @@ class Worker:
             writer = self._open_writer(producer, setup.shard)
             return recording_sink(writer, setup.record, source, kind, self._clock)
         assert setup.dataset is not None
-        self._parquet = collecting_sink(setup.dataset, source, kind, self._wait_for_assignment)
+        self._parquet = collecting_sink(
+            setup.dataset, source, kind, lambda: self._wait_for(lambda: self._reply.order)
+        )
         self._report_now()
         return contextlib.closing(self._parquet)
 
@@ -207,17 +207,17 @@ class Worker:
             _lower_priority()
         return self._writer
 
-    def _wait_for_assignment(self) -> Assignment:
-        while (assignment := self._assignment) is None:
-            self._refresh()
-            self._wake.wait()
-            self._wake.clear()
-        return assignment
-
-    def _evaluate(self, source: Source[Any], settings: EvalSettings) -> NoReturn:
-        while POLICY not in self._channels.blobs:  # whose version 0 is the training environment's
+    def _wait_for(self, news: Callable[[], T | None]) -> T:
+        """The first true result of `news`, which looks at what has come from the coordinator."""
+        while not (found := news()):
             self._hold()
         self._clock.enter("start")
+        return found
+
+    def _evaluate(self, source: Source[Any], settings: EvalSettings) -> NoReturn:
+        self._wait_for(
+            lambda: POLICY in self._channels.blobs
+        )  # whose version 0 is the training environment's
         plan, asks_served = self._setup.plan, -1
         evaluator = Evaluator(
             source, self._channels, settings, self._setup.number - plan.workers, plan.evaluators
@@ -255,9 +255,8 @@ class Worker:
         self._wake.clear()
 
     def _on_ready(self) -> None:
-        if not self._is_ready:
-            self._is_ready = True
-            self._report_now()
+        self._is_ready = True
+        self._report_now()
 
     def _refresh(self) -> None:
         if self._stopping.is_set():
@@ -273,7 +272,7 @@ class Worker:
     # Keeping in touch
 
     def _report(self) -> WorkerReport:
-        timing, producer, writer, order = self._clock.read(), self._producer, self._writer, self._assignment
+        timing, producer, writer, order = self._clock.read(), self._producer, self._writer, self._reply.order
         written = self._parquet.report(order.parts_known if order else 0) if self._parquet else None
         waits_for_weights = self._setup.shard and self._setup.shard.max_policy_lag is not None
         return WorkerReport(
@@ -309,14 +308,12 @@ class Worker:
 
     def _sync(self) -> None:
         self._wake.read()  # so that the coordinator does not send again what it has posted
-        reply = self._uplink.exchange(self._channels, self._report(), self._assignment)
+        last = self._reply
+        self._reply = reply = self._uplink.exchange(self._channels, self._report(), last.order)
         if reply.error:
             raise ServiceStopped
-        is_reassigned, self._assignment = reply.order != self._assignment, reply.order
-        if reply.is_settled and JOB in self._channels.blobs:
-            self._has_job.set()
         self._weights_used.clear()
-        if reply.has_news or is_reassigned:
+        if reply.has_news or (reply.order, reply.is_settled) != (last.order, last.is_settled):
             self._wake.set()
         if reply.has_news and self._is_ready:
             self._weights_used.wait(_FETCH_EVERY_S)
@@ -325,15 +322,6 @@ class Worker:
                 time.sleep(_FETCH_EVERY_S)
 
     # Errors
-
-    def _write_failure(self, error: BaseException) -> Failure | None:
-        """What to report, if the error is that its dataset cannot be written."""
-        if destination := self._setup.record.destination if self._setup.record else self._setup.dataset:
-            from stepstream.datasets.write.worker_side import write_failure
-
-            if failure := write_failure(error, destination):
-                return Failure(*failure)
-        return None
 
     def _repeat(self, step: Callable[[], None]) -> None:
         def for_ever() -> None:
@@ -359,7 +347,9 @@ class Worker:
         if isinstance(error, Superseded):
             time.sleep(_RETIRE_S)  # Ray would log an exit as a death
             os._exit(1)
-        self._failure = self._write_failure(error) or Failure(explain(error, self._setup.number))
+        self._failure = Failure(
+            explain(error, self._setup.number), isinstance(error, WriteFailed) and error.is_transient
+        )
         with contextlib.suppress(ServiceStopped):
             while True:
                 self._coordinator.sync(self._channels.versions(), self._report(), None, 0)

@@ -11,11 +11,9 @@ from stepstream.config import Config
 from stepstream.control.coordinator.weights import Channels
 from stepstream.control.producer import Producer
 from stepstream.datasets.format.manifest import Built
-from stepstream.datasets.format.store import Store
-from stepstream.datasets.write.assignments import Assignment, Destination
+from stepstream.datasets.write.assignments import Destination
 from stepstream.datasets.write.planner import Planner
 from stepstream.datasets.write.provenance import built_by
-from stepstream.datasets.write.resuming import check_built
 from stepstream.datasets.write.worker_side import collecting_sink
 from stepstream.runtime.inline.workers import device_kind, failure, warn_of_nan
 from stepstream_workers.building import guest_source_of
@@ -30,7 +28,7 @@ class InlineCrew:
 
     def __init__(self, config: Config, job: Job, destination: Destination) -> None:
         self._job, self._destination, self._device = job, destination, device_kind(config)
-        self.chunks_made, self._has_met_nan = 0, False
+        self._has_met_nan = False
         self.pids: tuple[int | None, ...] = (os.getpid(),) * job.workers
         self._producer: Producer | None = None
 
@@ -58,10 +56,9 @@ class InlineCrew:
         return self._producer
 
     def _write(self, producer: Producer, planner: Planner, on_progress: Callable[[], None]) -> None:
-        source, made_before = producer.source, self.chunks_made
-        assignment = Assignment(planner.plan(source.worker))
+        source = producer.source
+        assignment = planner.assign(source.worker, built_by(source, self._device))
         sink = collecting_sink(self._destination, source, self._device, lambda: assignment)
-        check_built(planner.manifest, sink.report().built, Store(self._destination.location).label)
         parts_known, is_reporting = 0, False
 
         def report() -> None:
@@ -69,7 +66,7 @@ class InlineCrew:
             is_reporting = True
             written = sink.report(parts_known)
             planner.record(source.worker, written)
-            parts_known, self.chunks_made = written.n_parts, made_before + written.chunks
+            parts_known = written.n_parts
             self._has_met_nan = self._has_met_nan or warn_of_nan(producer)
             on_progress()
             is_reporting = False
@@ -80,7 +77,7 @@ class InlineCrew:
         except Exception as error:
             if is_reporting:  # such as the user's own function for progress
                 raise
-            raise failure(error, source.worker, self._destination) from None
+            raise failure(error, source.worker) from None
         finally:
             planner.record(source.worker, sink.report(parts_known))
         report()

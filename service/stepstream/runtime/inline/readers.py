@@ -12,13 +12,11 @@ from stepstream.replay.delivery.added_steps import Addition
 from stepstream.replay.delivery.open_buffer import OpenBuffer
 from stepstream.replay.delivery.queue import QueueShard
 from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
-from stepstream.replay.store.episodes import EpisodeCursor
 from stepstream.runtime.inline.service import InlineService, in_turn
-from stepstream.runtime.inline.workers import InlineWorker, Uninterrupted
+from stepstream.runtime.inline.workers import Uninterrupted
 from stepstream.support.waiting import Deadline
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
-from stepstream_proto.records import Episodes, Rollout
 
 T = TypeVar("T")
 
@@ -26,16 +24,17 @@ T = TypeVar("T")
 class ShardPeer:
     """The Peer of an inline shard. It answers a learner's calls of `BufferServer`, at once.
 
-    `is_limited`: the user set `replay.samples_per_insert`, so that `follow` may not run ahead of sampling.
+    A call that has no method here goes to the shard as it is.
     """
 
-    def __init__(self, service: InlineService, index: int, *, is_limited: bool) -> None:
-        self._service, self._is_limited = service, is_limited
-        self._shard = cast(OpenBuffer, service.shards[index])  # a queue's is asked only for its episodes
-        self._workers = service.workers[index :: len(service.shards)]
-        self._deadline = Deadline(None, "")
+    def __init__(self, service: InlineService, index: int) -> None:
+        self._service, self._index, self._deadline = service, index, Deadline(None, "")
         self._stepped_at = service.weights.version
         """The weights' version when a draw last made a worker step."""
+
+    @property
+    def _shard(self) -> OpenBuffer:
+        return cast(OpenBuffer, self._service.shards[self._index])  # a queue's is asked only for its episodes
 
     def send(
         self, method: str, args: Sequence[object], kwargs: Mapping[str, object], deadline: Deadline | None
@@ -43,17 +42,11 @@ class ShardPeer:
         with self._service.changed:
             self._service.check()
             self._deadline = deadline or self._deadline
-            answer = getattr(self, method)(*args, **kwargs)
+            answer = (getattr(self, method, None) or getattr(self._shard, method))(*args, **kwargs)
         return lambda: answer
 
     def resolve(self, data: T) -> T:
         return data
-
-    def episodes(self, cursor: EpisodeCursor) -> tuple[EpisodeCursor, Episodes]:
-        return self._shard.episodes(cursor)
-
-    def enrol(self) -> tuple[int, int]:
-        return self._shard.enrol()
 
     def next_insert(self, wait_s: float) -> None:
         """Any shard's will do, since the learner waits for their sum."""
@@ -67,32 +60,27 @@ class ShardPeer:
         next draw then overlaps that update, and its steps are one version older.
         """
         service, deadline, has_stepped = self._service, self._deadline, False
+        workers = service.workers[self._index :: len(service.shards)]
         is_lock_step = self._shard.settings.max_policy_lag == 0
         if is_lock_step:
             service.catch_up()
-        while not self._shard.charge(steps) and service.step_one(self._workers):
+        while not self._shard.charge(steps) and service.step_one(workers):
             has_stepped = True
             deadline.check()
         if has_stepped:
             if service.weights.version == self._stepped_at + 1 and not is_lock_step:
-                service.begin(in_turn(self._workers)[0])
+                service.begin(in_turn(workers)[0])
             self._stepped_at = service.weights.version
         return True, self._shard.status()
 
     def draw(self, request: Request | None, feedback: Feedback) -> Drawn:
-        if feedback.ids is None:
+        with contextlib.nullcontext() if feedback.ids is None else Uninterrupted():
             self._shard.hear(feedback)
-        else:
-            with Uninterrupted():
-                self._shard.hear(feedback)
         return self._shard.draw(request)
 
     def draw_added(self, request: Request | None, feedback: Feedback) -> Drawn:
         with contextlib.nullcontext() if feedback.ids is None else Uninterrupted():
             return self._shard.draw_added(request, feedback)
-
-    def newest(self, since: dict[int, int], most: int) -> tuple[dict[int, int], Array]:
-        return self._shard.newest(since, most)
 
     def add(self, addition: Addition) -> None:
         self._service.share_highest_priority()
@@ -110,14 +98,18 @@ class ShardPeer:
         """A follower asks every shard with no wait first, so a worker steps only once none had anything."""
         service = self._service
         if self._shard.follow(cursors) is None and (wait_s or len(service.shards) == 1):
-            allowed = [worker for worker in service.workers if not self._is_limited or _has_credit(worker)]
-            if not (allowed and service.step_one(allowed)):
+            allowed = service.workers
+            if (
+                service.config.replay.samples_per_insert
+            ):  # the user's own, so it may not run ahead of sampling
+                allowed = [
+                    each
+                    for each in allowed
+                    if each.shard.limit(each.number) > each.shard.next_seqs[each.number]
+                ]
+            if not service.step_one(allowed):
                 service.wait_for_learner(self._deadline)
         return self._shard.follow(cursors)
-
-
-def _has_credit(worker: InlineWorker) -> bool:
-    return worker.shard.limit(worker.number) > worker.shard.next_seqs[worker.number]
 
 
 class InlineQueue:
@@ -125,8 +117,8 @@ class InlineQueue:
 
     def __init__(self, service: InlineService) -> None:
         self._service = service
-        self._shards = cast(list[QueueShard], service.shards)
-        self._handed: list[Chunk] = []
+        self._handed: list[tuple[int, int]] = []
+        """The worker and seq of each chunk that was handed out last."""
         self._handed_for: Deadline | None = None
 
     def next(
@@ -134,13 +126,14 @@ class InlineQueue:
     ) -> T:
         service = self._service
         with service.changed:
+            service.check()
             self.acknowledge()
             while not (chunks := self._any() if workers is None else self._of_each(workers)):
                 service.wait_for_learner(deadline)
                 deadline.check()
                 self.acknowledge()  # what another thread took meanwhile
             built = build(chunks)
-            self._handed_for, self._handed = deadline, chunks
+            self._handed_for, self._handed = deadline, [(chunk.worker, chunk.seq) for chunk in chunks]
             return built
 
     def recall(self, deadline: Deadline) -> None:
@@ -148,13 +141,14 @@ class InlineQueue:
             self._handed = []
 
     def acknowledge(self) -> None:
-        for chunk in self._handed:
-            self._shard_of(chunk.worker).leases.restore(chunk.worker, 0, [chunk.seq])
+        for worker, seq in self._handed:
+            self._shard_of(worker).leases.restore(worker, 0, [seq])
         self._handed = []
 
     def _any(self) -> list[Chunk]:
         """The oldest stored chunk, which is made now if there is none."""
-        while not (held := [(seqs[0], w) for s in self._shards for w in s.accounts if (seqs := s.stored(w))]):
+        shards = cast(list[QueueShard], self._service.shards)
+        while not (held := [(seqs[0], w) for s in shards for w in s.accounts if (seqs := s.stored(w))]):
             if not self._service.step_one(self._service.workers):
                 return []
         return [self._oldest(min(held)[1])]
@@ -167,7 +161,7 @@ class InlineQueue:
             service.begin(each)
         if not all(map(service.step, due)):
             return []
-        if self._shards[0].settings.max_policy_lag:
+        if service.config.workers.max_policy_lag:
             for each in due:
                 service.begin(each)
         return [*map(self._oldest, workers)]
@@ -180,19 +174,4 @@ class InlineQueue:
         return RingChunk(worker, view.seq, view.policy_version, view.sections, ring=ring, slot=slot)
 
     def _shard_of(self, worker: int) -> QueueShard:
-        return self._shards[worker % len(self._shards)]
-
-
-class InlineRollouts:
-    """The RolloutReader of an inline service. It builds nothing ahead of need."""
-
-    def __init__(
-        self, queue: InlineQueue, workers: range, build: Callable[[Sequence[Chunk]], Rollout]
-    ) -> None:
-        self._queue, self._workers, self._build = queue, workers, build
-
-    def next(self, deadline: Deadline) -> Rollout:
-        return self._queue.next(self._build, deadline, workers=self._workers)
-
-    def stop(self) -> None:
-        pass
+        return cast(QueueShard, self._service.shard_of(worker))

@@ -14,7 +14,6 @@ from stepstream.client.encoder import Encoder
 from stepstream.control.coordinator.weights import WeightStore
 from stepstream.control.messages import POLICY, SPEC
 from stepstream.control.producer import Producer
-from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import Params
 from stepstream_proto.tree import Tree
 from stepstream_workers.compiled.unroll import Unroll
@@ -52,7 +51,6 @@ class InlineWeights:
         return self._store
 
     def _encode(self, params: Tree) -> int:
-        def send(data: Array) -> int:
-            return self._store.publish(POLICY, data, secrets.token_hex(8), 0)
-
-        return self.encoder.publish(POLICY, params, lambda: self._store.blobs[POLICY].data, send)
+        return self.encoder.publish(
+            POLICY, params, lambda data: self._store.publish(POLICY, data, secrets.token_hex(8), 0)
+        )

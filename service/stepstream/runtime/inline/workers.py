@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import signal
 import threading
 from collections.abc import Iterator
@@ -18,14 +17,13 @@ from stepstream.control.shard.opening import allocate
 from stepstream.errors import ConfigError, ServiceError
 from stepstream.replay.delivery.ledger import Shape
 from stepstream.replay.delivery.shard import Shard
+from stepstream.support.logs import log
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.roles import ChunkSink, PendingChunk, Start
 from stepstream_workers.loop import Clock
 
 if TYPE_CHECKING:
-    from stepstream.datasets.write.assignments import Destination, RecordingSetup
-
-log = logging.getLogger("stepstream")
+    from stepstream.datasets.write.assignments import RecordingSetup
 
 
 def device_kind(config: Config) -> str:
@@ -40,13 +38,8 @@ def device_kind(config: Config) -> str:
     return kind
 
 
-def failure(error: Exception, worker: int, destination: Destination | None = None) -> Exception:
+def failure(error: Exception, worker: int) -> Exception:
     """The error that Ray's backend would raise. For one in the user's code, a debugger finds its frames."""
-    if destination is not None:
-        from stepstream.datasets.write.worker_side import write_failure  # loads PyArrow
-
-        if found := write_failure(error, destination):
-            return found[0]
     explained = explain(error, worker)
     return explained.with_traceback(error.__traceback__) if type(explained) is ServiceError else explained
 

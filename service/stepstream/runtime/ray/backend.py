@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import secrets
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from stepstream.client.backend import Backend
 from stepstream.client.chunks import QueueReader
 from stepstream.client.encoder import Encoder
 from stepstream.client.session import Session
@@ -19,8 +19,8 @@ from stepstream.config import Config
 from stepstream.config.checks import check_scale
 from stepstream.control.coordinator.requests import (
     CheckpointRequest,
+    Request,
     ScaleRequest,
-    ScoreRequest,
     StatsRequest,
 )
 from stepstream.control.messages import POLICY, Blob
@@ -29,14 +29,12 @@ from stepstream.control.service_file import LearnerState
 from stepstream.control.shard.buffer_server import BufferClient
 from stepstream.control.shard.shard_server import QueueClient
 from stepstream.errors import ServiceError
-from stepstream.rpc.calls import Peer, Unavailable
-from stepstream.stats import Stats
+from stepstream.rpc.calls import Unavailable
 from stepstream.support.logs import log
 from stepstream.support.units import counted
 from stepstream.support.waiting import Deadline, retry
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
-from stepstream_proto.layout import Layout
 from stepstream_proto.records import Evaluation, Rollout
 from stepstream_proto.tree import Tree
 
@@ -45,12 +43,13 @@ if TYPE_CHECKING:
     from stepstream.client.rollouts import Rollouts
     from stepstream.control.supervisor.supervisor import Supervisor
 
+T = TypeVar("T")
 _BUILD_AHEAD_BYTES = 256 << 10
 """A smaller rollout takes less time to build than a thread takes to ask for it."""
 _REPORT_S = 0.25
 
 
-class RayBackend:
+class RayBackend(Backend):
     """The Backend of a service on Ray.
 
     `description` is the SPEC channel's content.
@@ -67,32 +66,26 @@ class RayBackend:
         opened: contextlib.ExitStack,
         supervisor: Supervisor | None = None,
     ) -> None:
-        self.encoder = Encoder(description)
-        self.config, self.plan, self.layout, self.address = config, plan, Layout(self.encoder.spec), address
-        self.shards: Sequence[Peer] = [session.peer(plan.shard_name(i)) for i in range(plan.shards)]
+        shards = [session.peer(plan.shard_name(i)) for i in range(plan.shards)]
+        super().__init__(config, plan, address, Encoder(description), shards)
         self._session, self._opened, self._supervisor = session, opened, supervisor
-        self._lock = threading.Lock()
-        self._batches: Batches | None = None
         self._queue: QueueReader | None = None
         self._rollouts: weakref.WeakSet[Rollouts] = weakref.WeakSet()
-        self._evaluation_cursor = "", 0
-        self._workers, self._has_other_ranks = 0, False
-        self._asked_version = 0
+        self._scores_seen = "", 0
+        self._is_rank, self._asked_version = False, 0
 
     def check(self) -> None:
         self._session.check()
 
-    def batches(self) -> Batches:
+    def _open_batches(self) -> Batches:
         from stepstream.client.batches import Batches  # loads Numba, which a queue never needs
 
-        with self._lock:
-            self.check()
-            if self._batches is None:
-                shards = [*map(BufferClient, self.shards)]
-                explainer = TimeoutExplainer(self.config, self.check, self._service_stats)
-                self._batches = Batches(self.config, self.layout, shards, self._session.node, explainer)
-                self._session.every(_REPORT_S, self._batches.sampler.refresh)
-            return self._batches
+        explainer = TimeoutExplainer(self.config, self.check, lambda until: self.ask(StatsRequest(), until))
+        batches = Batches(
+            self.config, self.layout, [*map(BufferClient, self.shards)], self._session.node, explainer
+        )
+        self._session.every(_REPORT_S, batches.sampler.refresh)
+        return batches
 
     def queue(self) -> QueueReader:
         with self._lock:
@@ -105,63 +98,50 @@ class RayBackend:
                     session.every(period_s, functools.partial(self._queue.keep_alive, shard))
             return self._queue
 
-    def fix_workers(self, deadline: Deadline) -> int:
-        self._workers = self._session.ask(ScaleRequest(None), deadline)
-        return self._workers
-
-    def rollouts(self, workers: range, build: Callable[[Sequence[Chunk]], Rollout], nbytes: int) -> Rollouts:
+    def rollouts(
+        self, workers: range, is_rank: bool, build: Callable[[Sequence[Chunk]], Rollout], nbytes: int
+    ) -> tuple[Callable[[Deadline], Rollout], Callable[[], None]]:
         from stepstream.client.rollouts import Rollouts
 
-        lag, has_other_ranks = self.config.workers.max_policy_lag, len(workers) < self._workers
-        self._has_other_ranks |= has_other_ranks
-        ahead = lag != 0 and nbytes >= _BUILD_AHEAD_BYTES
+        lag = self.config.workers.max_policy_lag
+        self._is_rank |= is_rank
         # Another rank may have published, and this one's workers must wait for those weights too.
-        before = self._ask_policy_version if has_other_ranks and lag else None
-        rollouts = Rollouts(self.queue(), workers, build, ahead, before)
+        before = self._ask_policy_version if is_rank and lag else None
+        rollouts = Rollouts(self.queue(), workers, build, lag != 0 and nbytes >= _BUILD_AHEAD_BYTES, before)
         self._rollouts.add(rollouts)
-        return rollouts
+        return rollouts.next, rollouts.stop
 
     def publish(self, params: Tree, deadline: Deadline) -> int:
-        current = functools.partial(self.fetch, POLICY, deadline)
-        return self.encoder.publish(POLICY, params, current, lambda data: self.send(POLICY, data, deadline))
+        after = self._session.published.version(POLICY)
+        return self.encoder.publish(POLICY, params, lambda data: self.send(POLICY, data, after, deadline))
 
-    def send(self, channel: str, data: Array, deadline: Deadline) -> int:
-        published, token = self._session.published, secrets.token_hex(8)
-        coordinator = self._session.coordinator.until(deadline)
-        version = coordinator.publish(channel, data, token, published.version(channel))
-        published.keep({channel: Blob(version, data, token)})
+    def send(self, channel: str, data: Array, after: int, deadline: Deadline) -> int:
+        token = secrets.token_hex(8)
+        version = self._session.coordinator.until(deadline).publish(channel, data, token, after)
+        self._session.published.keep({channel: Blob(version, data, token)})
         return version
 
-    def fetch(self, channel: str, deadline: Deadline) -> Array:
-        def newest() -> Blob:
-            coordinator = self._session.coordinator.once(deadline)
-            return coordinator.small_blob(channel) or coordinator.download(channel)[channel]
+    def fetch(self, channel: str, deadline: Deadline) -> Blob:
+        coordinator = self._session.coordinator.once(deadline)
+        theirs = retry(
+            lambda: coordinator.small_blob(channel) or coordinator.download(channel)[channel],
+            Unavailable,
+            deadline,
+        )
+        return max(self._session.published.blobs.get(channel, theirs), theirs, key=lambda blob: blob.version)
 
-        theirs = retry(newest, Unavailable, deadline)
-        own = self._session.published.blobs.get(channel, theirs)
-        return max(own, theirs, key=lambda blob: blob.version).data.copy()
-
-    def evaluate(self, request: ScoreRequest, deadline: Deadline) -> Evaluation:
+    def ask(self, request: Request[T], deadline: Deadline) -> T:
         return self._session.ask(request, deadline)
 
     def evaluations(self, deadline: Deadline) -> list[Evaluation]:
-        epoch, count, found = self._session.coordinator.until(deadline).evaluations(*self._evaluation_cursor)
-        self._evaluation_cursor = epoch, count
-        return list(found)
-
-    def stats(self, deadline: Deadline) -> Stats:
-        if (batches := self._batches) is None:
-            return self._service_stats(deadline)
-        batches.report()
-        return batches.with_own_counts(self._service_stats(deadline))
+        self._scores_seen, found = self._session.coordinator.until(deadline).evaluations(self._scores_seen)
+        return found
 
     def scale(self, workers: int, deadline: Deadline) -> None:
         check_scale(self.config, workers)
-        self._session.ask(ScaleRequest(workers), deadline)
-        while (stats := self._service_stats(deadline)).workers_wanted == workers:
-            if [each.index for each in stats.workers] == list(
-                range(workers)
-            ) and stats.live_workers == workers:
+        self.ask(ScaleRequest(workers), deadline)
+        while (stats := self.ask(StatsRequest(), deadline)).workers_wanted == workers:
+            if [each.index for each in stats.workers] == [*range(workers)] and stats.live_workers == workers:
                 return
             why = absences(stats) or "others have yet to be retired"
             deadline.what = f"{counted(workers, 'worker')}, which the service still aims for: {why}"
@@ -172,13 +152,11 @@ class RayBackend:
         )
 
     def checkpoint(self, state: LearnerState | None, deadline: Deadline) -> str:
-        if state is not None and self._has_other_ranks:
+        if state is not None and self._is_rank:
             raise ValueError(
                 "extra cannot be saved by a learner that takes rollouts(shard=...), as the other ranks' "
                 "rollouts would not count as used"
             )
-        if self._batches is not None:
-            self._batches.report()
         with contextlib.nullcontext() if state is None or not self._queue else self._queue.paused(deadline):
             self._session.hand_over()
             request = CheckpointRequest(state)
@@ -200,28 +178,20 @@ class RayBackend:
         return self._supervisor is not None and self._supervisor.is_stopping
 
     def close(self, *, acknowledge: bool) -> None:
-        try:
+        with self._opened, contextlib.ExitStack() as last:
             self._session.stop_threads()
             for rollouts in list(self._rollouts):
                 rollouts.stop()
+                last.callback(rollouts.join)
+            last.callback(self._session.close)  # before those, whose calls it interrupts
             if self._queue is not None:
                 with _if_possible():
                     self._queue.leave(acknowledge=acknowledge)
-            if self._batches is not None:
-                with _if_possible():
-                    self._batches.close()
+            with _if_possible():
+                self._close_batches()
             if self._supervisor is None or self.config.checkpoint.dir is not None:
                 with _if_possible():
                     self._session.hand_over()
-        finally:
-            self._batches = None
-            self._session.close()
-            for rollouts in list(self._rollouts):  # which that has interrupted
-                rollouts.join()
-            self._opened.close()
-
-    def _service_stats(self, deadline: Deadline) -> Stats:
-        return self._session.ask(StatsRequest(), deadline)
 
     def _policy_version(self) -> int:
         """The newest weights that this learner has published, or has asked the coordinator about."""

@@ -10,10 +10,8 @@ from stepstream.config import Config
 from stepstream.control.plan import SEPARATOR, Plan
 from stepstream.control.supervisor.supervisor import Supervisor
 from stepstream.datasets.format.manifest import Built
-from stepstream.datasets.format.store import Store
 from stepstream.datasets.write.assignments import Assignment, Destination
 from stepstream.datasets.write.planner import Planner
-from stepstream.datasets.write.resuming import check_built
 from stepstream.runtime.ray.connection import open_cluster
 from stepstream.runtime.ray.launch import launch
 from stepstream.support.waiting import Deadline
@@ -27,21 +25,16 @@ def ray_crew(config: Config, job: Job, destination: Destination, address: str | 
         plan = Plan.of(config, has_replay=False)
         supervisor = launch(cluster, config, plan, job, contextlib.ExitStack(), destination)
         try:
-            yield RayCrew(supervisor, config.cluster.start_timeout_s, Store(destination.location).label)
+            yield RayCrew(supervisor, config.cluster.start_timeout_s)
         finally:
             supervisor.stop()
 
 
 class RayCrew:
-    """The Crew on Ray. Errors call the dataset `label`."""
+    """The Crew on Ray."""
 
-    def __init__(self, supervisor: Supervisor, start_timeout_s: float, label: str) -> None:
-        self._supervisor, self._start_timeout_s, self._label = supervisor, start_timeout_s, label
-        self._made: dict[str, int] = {}
-
-    @property
-    def chunks_made(self) -> int:
-        return sum(self._made.values())
+    def __init__(self, supervisor: Supervisor, start_timeout_s: float) -> None:
+        self._supervisor, self._start_timeout_s = supervisor, start_timeout_s
 
     @property
     def restarts(self) -> int:
@@ -67,33 +60,27 @@ class RayCrew:
 
     def write(self, planner: Planner, on_progress: Callable[[], None]) -> None:
         """Gives each new process of a worker its assignment, and records its parts, until all are there."""
-        supervisor = self._supervisor
+        supervisor, pool = self._supervisor, self._supervisor.pool
         assignments: dict[str, Assignment] = {}
-        while True:
-            reports = supervisor.pool.reports
-            before, assignments = assignments, {}
+        while not planner.is_complete:
+            reports, before, assignments = pool.reports, assignments, {}
             for report in reports:
                 if report is not None and report.sink is not None:
-                    if report.process_id not in before:
-                        check_built(planner.manifest, report.sink.built, self._label)
-                        before[report.process_id] = Assignment(planner.plan(report.number))
-                    assignments[report.process_id] = before[report.process_id]._replace(
-                        parts_known=report.sink.n_parts
+                    assignment = before.get(report.process_id) or planner.assign(
+                        report.number, report.sink.built
                     )
+                    assignments[report.process_id] = assignment._replace(parts_known=report.sink.n_parts)
                     planner.record(report.number, report.sink)
-                    self._made[report.process_id] = report.sink.chunks
             supervisor.order(assignments)
-            _take_turns(supervisor, planner.unfinished())
+            # Ray queues the unfinished workers. The finished go as soon as one of those has no GPU.
+            unfinished = planner.unfinished()
+            supervisor.scaler.wanted = {
+                *unfinished,
+                *(() if any(map(pool.is_waiting, unfinished)) else pool.started),
+            }
             on_progress()
-            if planner.is_complete:
-                return
-            supervisor.wait_for_reports(reports)
-
-
-def _take_turns(supervisor: Supervisor, unfinished: list[int]) -> None:
-    """Wants every unfinished worker, which Ray queues. The finished go as soon as one of those has no GPU."""
-    pool = supervisor.pool
-    supervisor.scaler.wanted = {*unfinished, *(() if any(map(pool.is_waiting, unfinished)) else pool.started)}
+            if not planner.is_complete:
+                supervisor.wait_for_reports(reports)
 
 
 def _as_service(config: Config) -> Config:
