@@ -21,10 +21,6 @@ class ClusterError(ServiceError):
     """Ray cannot be reached or used."""
 
 
-class UserCodeError(Exception):
-    """The user's code raised in a command's own process. The message carries its traceback."""
-
-
 class RuntimeEnvError(ConfigError, ServiceError):
     """Ray cannot set up the config's `runtime_env`."""
 
