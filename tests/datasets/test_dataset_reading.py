@@ -179,7 +179,7 @@ def test_each_index_is_one_transition(rich, monkeypatch, buffer_bytes):
     found = tree.map_leaves(lambda *leaves: np.stack(leaves), *by_index.__getitems__(indices))
     every = joined(data.batches(360, n_step=3))
     in_order = [tree.map_leaves(operator.itemgetter(np.argsort(keys(each))), each) for each in (found, every)]
-    assert by_index.n_pieces > 2 and len(by_index) == 360
+    assert len(by_index._pieces) > 2 and len(by_index) == 360
     assert_same(*in_order)
     assert_same(pickle.loads(pickle.dumps(by_index))[indices[5] - 360], by_index[indices[5]])
     oracle_of(RICH).check(tree.map_leaves(lambda leaf: leaf[None], data[7]))

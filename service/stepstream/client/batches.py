@@ -134,8 +134,6 @@ class Batches:
     def close(self) -> None:
         for fetcher in list(self._fetchers):
             fetcher.join()
-        if self.sampler.offline is not None:
-            self.sampler.offline.close()
         self.sampler.refresh(Deadline(0, "a shard to take the last priorities"))
 
     def _refuse_wrong_mode(self, method: str) -> None:

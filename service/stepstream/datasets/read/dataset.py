@@ -17,11 +17,12 @@ from stepstream.datasets.format.catalog import stored_sums
 from stepstream.datasets.format.columns import Columns
 from stepstream.datasets.format.manifest import Manifest
 from stepstream.datasets.format.store import Location
+from stepstream.datasets.read import mixture
 from stepstream.datasets.read.episodes import Episode, episode_pieces
 from stepstream.datasets.read.iterators import DatasetIterator, in_pieces
 from stepstream.datasets.read.members import Member, open_members
-from stepstream.datasets.read.mixture import Mixture
-from stepstream.datasets.read.shuffle import BUFFER_BYTES, Rows, ShuffleOptions, stateless
+from stepstream.datasets.read.shuffle import BUFFER_BYTES, ShuffleOptions
+from stepstream.datasets.read.step_buffer import Rows, stateless
 from stepstream.datasets.read.steps import step_pieces, written_unroll
 from stepstream.datasets.read.transitions import Index, Transitions
 from stepstream.support.arguments import fraction, whole
@@ -29,6 +30,7 @@ from stepstream_proto.layout import MAX_AGE
 from stepstream_proto.records import GoalBatch, Sequence, StepBatch, Transition
 from stepstream_proto.spec import LAYOUTS, Spec, stacked_leaves
 from stepstream_proto.tree import Tree
+from stepstream_proto.windows import WindowRule
 
 if TYPE_CHECKING:
     import ray.data
@@ -195,7 +197,7 @@ class Dataset:
         they are large, and the last batch has the rest.
         """
         gamma = fraction("gamma", gamma)
-        pieces = [piece for member in self._members for piece in step_pieces(member, self.spec, gamma)]
+        pieces = [functools.partial(step_pieces, member, self.spec, gamma) for member in self._members]
         unrolls = [written_unroll(self.spec) for member in self._members if member.is_written]
         return self._in_order(pieces, {"reader": "steps", "unroll": max(unrolls, default=None)}, start, like)
 
@@ -205,9 +207,8 @@ class Dataset:
         """Every whole episode, worker after worker, and in order within a lane."""
         room, spec, count = whole("buffer_bytes", buffer_bytes, 1), stateless(self.spec), len(self._members)
         pieces = [
-            piece
+            functools.partial(episode_pieces, member, spec, room, (i, count))
             for i, member in enumerate(self._members)
-            for piece in episode_pieces(member, spec, room, (i, count))
         ]
         return self._in_order(pieces, {"reader": "episodes", "buffer_bytes": room}, start, like)
 
@@ -243,8 +244,18 @@ class Dataset:
             start: an iterator's `state()`, to carry on where it was, and with its seed. The batch size and
                 `epochs` may change; any other change to the order or to the dataset is refused.
         """
-        options = _shuffle_options(seed, shard, drop_last, buffer_bytes, start)
-        return self._shuffled("batches", batch_size, self._rows(n_step, gamma), options, epochs, start, like)
+        return self._shuffled(
+            "batches",
+            self._rows(n_step, gamma),
+            batch_size,
+            seed,
+            epochs,
+            shard,
+            drop_last,
+            buffer_bytes,
+            like,
+            start,
+        )
 
     def goal_batches(
         self,
@@ -270,8 +281,9 @@ class Dataset:
         rows = self._rows(n_step, fraction("discount", discount))._replace(
             goal_decay=fraction("gamma", gamma)
         )
-        options = _shuffle_options(seed, shard, drop_last, buffer_bytes, start)
-        return self._shuffled("goal_batches", batch_size, rows, options, epochs, start, like)
+        return self._shuffled(
+            "goal_batches", rows, batch_size, seed, epochs, shard, drop_last, buffer_bytes, like, start
+        )
 
     def sequences(
         self,
@@ -304,11 +316,14 @@ class Dataset:
         if steps > (longest := max(member.longest_lane for member in self._members)):
             raise ValueError(f"length={steps} is more than the {longest} steps that a lane has; lower it")
         has_states = all(member.has_states(self.spec, period) for member in self._members)
-        rows = Rows.sequences(
-            self.spec if has_states else stateless(self.spec), steps, period, fraction("gamma", gamma)
+        rows = Rows(
+            self.spec if has_states else stateless(self.spec),
+            WindowRule(steps, period, cut=False),
+            fraction("gamma", gamma),
         )
-        options = _shuffle_options(seed, shard, drop_last, buffer_bytes, start)
-        return self._shuffled("sequences", batch_size, rows, options, epochs, start, like)
+        return self._shuffled(
+            "sequences", rows, batch_size, seed, epochs, shard, drop_last, buffer_bytes, like, start
+        )
 
     def transitions(
         self, *, n_step: int = 1, gamma: float = 0.99, buffer_bytes: int = BUFFER_BYTES, like: Tree = None
@@ -348,7 +363,11 @@ class Dataset:
         }
 
     def _in_order(
-        self, pieces: list[Callable[[], Iterator[T]]], arguments: dict[str, object], start: State, like: Tree
+        self,
+        pieces: abc.Sequence[Callable[[], Iterator[Iterator[T]]]],
+        arguments: dict[str, object],
+        start: State,
+        like: Tree,
     ) -> DatasetIterator[T]:
         items = functools.partial(in_pieces, pieces)
         return DatasetIterator(items, self._arguments(arguments), (0, 0), start, like, self.spec)
@@ -356,17 +375,39 @@ class Dataset:
     def _shuffled(
         self,
         reader: str,
-        size: int,
         rows: Rows,
-        options: ShuffleOptions,
+        size: int,
+        seed: object,
         epochs: int | None,
-        start: State,
+        shard: tuple[int, int],
+        drop_last: bool,
+        buffer_bytes: int,
         like: Tree,
+        start: State,
     ) -> DatasetIterator[Tree]:
-        epochs = None if epochs is None else whole("epochs", epochs, 1)
-        mixture = Mixture(self._members, self._weights, rows, options, whole("batch_size", size, 1), epochs)
+        """Checks the arguments that the shuffled readers share, and makes the iterator."""
+        if not isinstance(shard, tuple | list) or len(shard) != 2:
+            raise ValueError(f"shard={shard!r} must be (index, count), as in (0, 4)")
+        count = whole("shard's count", shard[1], 1)
+        seed = start.get("seed", seed) if isinstance(start, Mapping) else seed
+        if seed is None and count > 1:
+            raise ValueError(f"shard={shard!r} needs a seed that all the trainers share, not None")
+        options = ShuffleOptions(
+            seed=secrets.randbits(53) if seed is None else whole("seed", seed, 0),
+            shard=(whole("shard's index", shard[0], 0, count - 1), count),
+            drop_last=bool(drop_last),
+            buffer_bytes=whole("buffer_bytes", buffer_bytes, 1),
+        )
+        plan = (
+            self._members,
+            self._weights,
+            rows,
+            options,
+            None if epochs is None else whole("epochs", epochs, 1),
+        )
+        items = functools.partial(mixture.batches, *plan, whole("batch_size", size, 1))
         if epochs is None or self._weights is not None:
-            mixture.shuffles()  # so that one with nothing to repeat is refused now
+            mixture.shuffles(*plan)  # so that one with nothing to repeat is refused now
         arguments: dict[str, object] = {
             "reader": reader,
             **options._asdict(),
@@ -376,26 +417,7 @@ class Dataset:
             "period": rows.windows.period,
         }
         arguments |= {} if rows.goal_decay is None else {"gamma": rows.goal_decay}
-        return DatasetIterator(mixture.batches, self._arguments(arguments), (0,), start, like, self.spec)
-
-
-def _shuffle_options(
-    seed: object, shard: tuple[int, int], drop_last: bool, buffer_bytes: int, start: State
-) -> ShuffleOptions:
-    if not isinstance(shard, tuple | list) or len(shard) != 2:
-        raise ValueError(f"shard={shard!r} must be (index, count), as in (0, 4)")
-    count, seed = (
-        whole("shard's count", shard[1], 1),
-        start.get("seed", seed) if isinstance(start, Mapping) else seed,
-    )
-    if seed is None and count > 1:
-        raise ValueError(f"shard={shard!r} needs a seed that all the trainers share, not None")
-    return ShuffleOptions(
-        seed=secrets.randbits(53) if seed is None else whole("seed", seed, 0),
-        shard=(whole("shard's index", shard[0], 0, count - 1), count),
-        drop_last=bool(drop_last),
-        buffer_bytes=whole("buffer_bytes", buffer_bytes, 1),
-    )
+        return DatasetIterator(items, self._arguments(arguments), (0,), start, like, self.spec)
 
 
 def _checked_weights(weights: Iterable[float], count: int) -> list[float]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +10,7 @@ import numpy as np
 from stepstream.datasets.format.manifest import Totals
 from stepstream.datasets.read.groups import RowGroupReader
 from stepstream.datasets.read.members import Member
-from stepstream.datasets.read.step_buffer import Extent, StepBuffer, place_bytes
-from stepstream.replay.sampling.blocks import BlockType
+from stepstream.datasets.read.step_buffer import Extent, Rows, StepBuffer, place_bytes
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import ENDED
@@ -51,7 +49,7 @@ class Episode(NamedTuple):
 
 def episode_pieces(
     member: Member, spec: Spec, buffer_bytes: int, place: tuple[int, int]
-) -> Iterator[Callable[[], Iterator[Episode]]]:
+) -> Iterator[Iterator[Episode]]:
     """Readers that between them give each whole episode. The member is the `place[0]`-th of `place[1]`.
 
     Each reaches back by the longest episode, so that it has the whole of each that ends in it. Where that
@@ -69,43 +67,39 @@ def episode_pieces(
             earliest, stop = max(stretch.start, start - longest + 1), min(start + stride, stretch.stop)
             for lane in range(0, envs, width):
                 extent = Extent(stretch, np.arange(lane, min(lane + width, envs)), earliest, stop)
-                yield functools.partial(_ending_in, member, groups, spec, extent, start, place)
+                yield _ending_in(member, groups, spec, extent, start, place)
 
 
 def _ending_in(
     member: Member, groups: RowGroupReader, spec: Spec, extent: Extent, start: int, place: tuple[int, int]
 ) -> Iterator[Episode]:
     """The whole episodes that end from `start` on. It reads several at a time, and each is a view of that."""
-    buffer, kind = StepBuffer(groups.spec, spec, extent.places(spec.depth)), BlockType(spec)
-    first = buffer.add(groups, extent) + start - extent.start
-    row, t = np.nonzero(buffer.steps.marks[first[:, None] + np.arange(extent.stop - start)] & ENDED)
-    lengths, read = buffer.ends.length[buffer.end_rows[first[row] + t]].astype(np.int64), buffer.reader(kind)
-    is_whole = start + t - lengths + 1 >= extent.stretch.start
-    row, t, lengths = row[is_whole], t[is_whole], lengths[is_whole]
-    ends, lanes, last_t = (
-        first[row] + t,
-        extent.lanes[row] + extent.stretch.worker * groups.spec.envs,
-        start + t,
+    buffer, rows = StepBuffer(groups, spec, [extent]), Rows.transitions(spec, 1, 1.0)
+    read, kind = buffer.reader(rows), rows.block_type()
+    ends = np.flatnonzero(buffer.steps.marks & ENDED)
+    lengths = buffer.ends.length[buffer.end_rows[ends]].astype(np.int64)
+    run, last_t = np.divmod(ends - buffer.firsts[0][0], spec.depth + extent.stop - extent.start)
+    began, lanes = (
+        extent.start + last_t - lengths + 1,
+        extent.lanes[run] + extent.stretch.worker * groups.spec.envs,
     )
-    blocks = np.cumsum(lengths + 1) * kind.row_bytes // _BLOCK_BYTES
-    for block in np.split(np.arange(len(ends)), np.flatnonzero(np.diff(blocks)) + 1):
+    wanted = np.flatnonzero((began + lengths > start) & (began >= extent.stretch.start))
+    blocks = np.cumsum(lengths[wanted] + 1) * kind.row_bytes // _BLOCK_BYTES
+    for own in np.split(wanted, np.flatnonzero(np.diff(blocks)) + 1):
         # Each episode's last place comes twice, and the second time stands for its final observation.
-        counts, last = lengths[block] + 1, ends[block]
+        counts = lengths[own] + 1
         stops = np.cumsum(counts)
-        places = np.arange(counts.sum()) + np.repeat(last + 2 - stops, counts)
-        places[stops - 1] = last
-        read(gathered := kind.block(len(places)), np.arange(len(places)), places)
-        rows = gathered.finish().record
-        obs, obs_structure = tree.flatten(rows.obs)
-        for leaf, results in zip(obs, tree.leaves(rows.next_obs), strict=True):
+        places = np.arange(counts.sum()) + np.repeat(ends[own] + 2 - stops, counts)
+        places[stops - 1] = ends[own]
+        read(block := kind.block(len(places)), np.arange(len(places)), places)
+        found = block.finish().record
+        obs, obs_structure = tree.flatten(found.obs)
+        for leaf, results in zip(obs, tree.leaves(found.next_obs), strict=True):
             leaf[stops - 1] = results[stops - 1]
-        rest = rows.act, rows.reward, rows.is_terminated, rows.is_truncated, rows.info, rows.extras
-        steps, structure = tree.flatten((*rest, rows.policy_version))
+        rest = found.act, found.reward, found.is_terminated, found.is_truncated, found.info, found.extras
+        steps, structure = tree.flatten((*rest, found.policy_version))
         build_obs, build = obs_structure.builder(), structure.builder()
-        began = last_t[block] - lengths[block] + 1
-        for stop, count, lane, t in zip(
-            *(a.tolist() for a in (stops, counts, lanes[block], began)), strict=True
-        ):
+        for stop, count, lane, t in np.stack([stops, counts, lanes[own], began[own]], axis=1).tolist():
             seen = build_obs(leaf[stop - count : stop] for leaf in obs)
             *taken, versions = build(leaf[stop - count : stop - 1] for leaf in steps)
             id = (t * groups.n_lanes + lane) * place[1] + place[0]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import collections
+import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,8 +21,6 @@ from stepstream.errors import DatasetError
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import AGE_SHIFT, MAX_AGE, TERMINATED, TRUNCATED
 from stepstream_proto.windows import steps_to_start
-
-_CACHED_GROUPS = 2
 
 
 class RowGroup(NamedTuple):
@@ -43,45 +43,26 @@ class RowGroup(NamedTuple):
     """`[ends, ...]`: each episode's last frame."""
     lengths: Array
     """`[ends]`: each episode's steps."""
-    state_steps: Array
-    """`[starts]`: the steps, counted from `start`, that have the policy's state."""
     states: list[Array]
-    """`[envs, starts, ...]`: the leaves of the policy's state at those steps."""
+    """`[envs, starts, ...]`: the leaves of the policy's state, at every `state_period`-th step."""
 
 
-class RowGroupReader:
-    """Reads row groups on one thread. It keeps the two that it read last, and no open file."""
+class RowGroupReader(threading.local):
+    """Reads row groups. For each thread it keeps the two that it read last, and no open file."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self.spec, self._store, self._origin = catalog.spec, catalog.store, catalog.manifest.origin
-        self._catalog, self.columns = catalog, Columns(self.spec)
+        self.spec, self._catalog, self._columns = catalog.spec, catalog, Columns(catalog.spec)
         self.n_lanes = catalog.manifest.workers * self.spec.envs
         self.span = max((part.group_span for part in catalog.parts), default=1)
-        self._groups: dict[tuple[str, int], RowGroup] = {}
+        self._kept: collections.deque[tuple[Part, RowGroup]] = collections.deque(maxlen=2)
         self._footers: dict[str, pq.FileMetaData] = {}
-
-    def __reduce__(self) -> tuple[type[RowGroupReader], tuple[Catalog]]:
-        return RowGroupReader, (self._catalog,)  # PyArrow's schema would come back with other fields
-
-    def another(self) -> RowGroupReader:
-        """A reader of the same dataset, for another thread."""
-        other = object.__new__(RowGroupReader)
-        vars(other).update(vars(self), _groups={}, _footers={})
-        return other
 
     def between(self, stretch: Stretch, start: int, stop: int) -> Iterator[RowGroup]:
         """The row groups that hold any of these steps, in order."""
         while start < stop:
-            part = self._part_at(stretch, start)
-            group = self._group(part, (start - part.seq * self.spec.unroll) // part.group_span)
+            group = self._group_at(self._part_at(stretch, start), start)
             yield group
             start = group.stop
-
-    def edges(self, stretch: Stretch) -> list[int]:
-        """Where each of its groups starts, and where the last stops."""
-        unroll = self.spec.unroll
-        starts = (range(p.seq * unroll, p.stop * unroll, p.group_span) for p in stretch.parts)
-        return [*(start for part in starts for start in part), stretch.stop]
 
     def opening(self, stretch: Stretch, start: int) -> list[Array] | None:
         """If a part begins at `start`, the frames up to the one seen then: `[envs, depth, ...]` a leaf."""
@@ -101,29 +82,28 @@ class RowGroupReader:
 
     def _sidecar(self, part: Part) -> Sidecar:
         try:
-            return read_sidecar(self._store, part.name)
+            return read_sidecar(self._catalog.store, part.name)
         except DatasetError as error:
             raise self._damaged(part, str(error)) from None
 
     def _damaged(self, part: Part, how: str) -> DatasetError:
-        return DatasetError(f"in {self._store.label}: {how}. {how_to_repair([part.name], self._origin)}")
+        advice = how_to_repair([part.name], self._catalog.manifest.origin)
+        return DatasetError(f"in {self._catalog.store.label}: {how}. {advice}")
 
-    def _group(self, part: Part, index: int) -> RowGroup:
-        group = self._groups.pop((part.name, index), None)
-        if group is None:
-            if len(self._groups) >= _CACHED_GROUPS:
-                del self._groups[next(iter(self._groups))]
-            try:
-                group = self._read(part, index)
-            except (pa.ArrowException, OSError, ValueError, IndexError, KeyError) as error:
-                if isinstance(error, MemoryError) or is_transient(error):
-                    raise
-                raise self._damaged(part, f"{part.name} is damaged or cannot be read ({error})") from None
-        self._groups[part.name, index] = group
-        return group
+    def _group_at(self, part: Part, t: int) -> RowGroup:
+        for owner, group in self._kept:
+            if owner is part and group.start <= t < group.stop:
+                return group
+        try:
+            self._kept.append((part, self._read(part, (t - part.seq * self.spec.unroll) // part.group_span)))
+        except (pa.ArrowException, OSError, ValueError, IndexError, KeyError) as error:
+            if isinstance(error, MemoryError) or is_transient(error):
+                raise
+            raise self._damaged(part, f"{part.name} is damaged or cannot be read ({error})") from None
+        return self._kept[-1][1]
 
     def _read(self, part: Part, index: int) -> RowGroup:
-        spec, columns = self.spec, self.columns
+        spec, columns = self.spec, self._columns
         start = part.seq * spec.unroll + index * part.group_span
         stop = min(start + part.group_span, part.stop * spec.unroll)
 
@@ -134,7 +114,7 @@ class RowGroupReader:
             self._footers = {part.name: file.metadata}
             return file.reader.read_row_group(index, use_threads=False)
 
-        table = self._store.reading(part.name, read_table)
+        table = self._catalog.store.reading(part.name, read_table)
         if not table.schema.equals(columns.schema) or len(table) != spec.envs * (stop - start):
             raise ValueError("its columns or rows are not those that the manifest gives")
 
@@ -145,8 +125,7 @@ class RowGroupReader:
             raise ValueError("it holds another part's steps")
 
         flags = (dense(columns.terminated) * TERMINATED | dense(columns.truncated) * TRUNCATED).view(np.uint8)
-        ended = flags != 0
-        ends = np.flatnonzero(ended)
+        ends = np.flatnonzero(flags != 0)
         end_rows = np.zeros(len(table), np.int32)
         end_rows[ends] = np.arange(len(ends))
         seen_next, finals = [], []
@@ -156,14 +135,13 @@ class RowGroupReader:
             frames[ends] = init_obs.from_arrow(table, len(ends))
             seen_next.append(frames.reshape(*flags.shape, *obs.spec.shape))
         period = spec.state_period or 1
-        state_steps = np.arange(steps_to_start(start, period), stop - start, period)
-        starts = len(state_steps)
+        starts = len(range(steps_to_start(start, period), stop - start, period))
         age = np.arange(start, stop) - dense(columns.episode) // self.n_lanes
         return RowGroup(
             start=start,
             stop=stop,
             marks=np.minimum(age, MAX_AGE).astype(np.uint32) << AGE_SHIFT | flags,
-            ended=ended,
+            ended=flags != 0,
             version=dense(columns.version),
             reward=dense(columns.reward),
             values=[dense(column) for column in columns.values],
@@ -171,7 +149,6 @@ class RowGroupReader:
             end_rows=end_rows.reshape(flags.shape),
             finals=finals,
             lengths=np.minimum(age.take(ends) + 1, np.iinfo(np.int32).max).astype(np.int32),
-            state_steps=state_steps,
             states=[
                 column.from_arrow(table, spec.envs * starts).reshape(spec.envs, starts, *column.spec.shape)
                 for column in columns.state

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -129,11 +130,15 @@ class DatasetIterator(Generic[T]):
 
 
 def in_pieces(
-    pieces: Sequence[Callable[[], Iterator[T]]], start: Position, part: Pass
+    members: Sequence[Callable[[], Iterator[Iterator[T]]]], start: Position, part: Pass
 ) -> Iterator[tuple[T, Position]]:
-    """`Items` of pieces that are read one after another. A position is a piece, and its items given."""
+    """`Items` of each member's pieces, which read nothing until they are begun.
+
+    A position is a piece, and how many of its items were given.
+    """
     first, skipped = start
-    for index in range(first + part.process, len(pieces), part.processes):
-        for given, item in enumerate(pieces[index](), 1):
+    pieces = enumerate(piece for pieces_of in members for piece in pieces_of())
+    for index, piece in itertools.islice(pieces, first + part.process, None, part.processes):
+        for given, item in enumerate(piece, 1):
             if index > first or given > skipped:
                 yield item, (index, given)

@@ -48,25 +48,31 @@ class Member(NamedTuple):
         is_same = tree.items(own.policy_state) == tree.items(spec.policy_state)
         return is_same and own.state_period is not None and period % own.state_period == 0
 
-    def check_fits(self, spec: Spec, other: str) -> None:
-        """Raises ValueError unless its steps can be read as those of `spec`, which are `other`'s."""
-        if faults := self.misfits(spec, may_lack=("info", "extras")):
-            raise ValueError(f"{self.label} does not fit {other}: {'; '.join(faults)}")
+    def check_fits(self, spec: Spec, other: str, *, in_full: bool = False) -> None:
+        """Raises ValueError unless its steps can be read as those of `spec`, which are `other`'s.
 
-    def misfits(self, spec: Spec, may_lack: Sequence[str] = (), also: Sequence[str] = ()) -> list[str]:
-        """How its steps differ from `spec`'s. A float may have another width, and so may an integer."""
-        own, faults = self.catalog.spec, []
-        for name in ("frame", "act", "reward", "info", "extras", *also):
+        A float may have another width, and so may an integer. `in_full`, it must have all that `spec` stores.
+        """
+        own, faults, needs_states = self.catalog.spec, [], in_full and spec.state_period is not None
+        for name in ("frame", "act", "reward", "info", "extras", *["policy_state"] * needs_states):
             has, needs = (dict(tree.items(getattr(side, name))) for side in (own, spec))
-            for path in needs if name in ("info", "extras") else {**needs, **has}:
-                if not _fits(has.get(path), needs.get(path)) and (path in has or name not in may_lack):
+            is_optional = name in ("info", "extras")
+            for path in needs if is_optional else {**needs, **has}:
+                if not _fits(has.get(path), needs.get(path)) and (path in has or in_full or not is_optional):
                     label = ".".join(("obs" if name == "frame" else name, *path))
                     faults.append(
                         f"{label} is {has.get(path, 'absent')} there and {needs.get(path, 'absent')} here"
                     )
         if self.knows_space and own.action_space != spec.action_space:
             faults.append(f"the action space is {own.action_space} there and {spec.action_space} here")
-        return faults or list(self._overflows(spec))
+        if needs_states and (own.state_period is None or (spec.state_period or 1) % own.state_period):
+            kept = f"every {own.state_period} steps" if own.state_period else "at no step"
+            faults.append(
+                f"it has the policy's state {kept}, and replay.sequence.period is {spec.state_period}"
+            )
+        if faults := faults or list(self._overflows(spec)):
+            advice = ". Collect it with this config's env, policy and replay.sequence" if in_full else ""
+            raise ValueError(f"{self.label} does not fit {other}: {'; '.join(faults)}{advice}")
 
     def _overflows(self, spec: Spec) -> Iterator[str]:
         """Its integers that `spec` has no room for: in a narrower dtype, or in a discrete action space."""

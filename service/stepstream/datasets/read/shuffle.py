@@ -8,7 +8,6 @@ so any row of it can be reached without reading what comes before.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,10 +17,8 @@ import numpy as np
 from stepstream.datasets.format.catalog import Stretch
 from stepstream.datasets.read.groups import RowGroupReader
 from stepstream.datasets.read.members import Member
-from stepstream.datasets.read.step_buffer import Extent, place_bytes
-from stepstream.replay.sampling.blocks import BlockType
-from stepstream_proto.spec import Spec
-from stepstream_proto.windows import WindowRule, complete_before, steps_to_start
+from stepstream.datasets.read.step_buffer import Extent, Rows, place_bytes
+from stepstream_proto.windows import complete_before, steps_to_start
 
 BUFFER_BYTES = 256 << 20
 _SEGMENTS_IN_LOAD = 4
@@ -29,31 +26,6 @@ _GROUPS_IN_LOAD = 256
 """The most row groups in a load, however small: each takes a millisecond, and a batch waits for all."""
 _INDEX_BYTES = 8
 """The size of each window's entry in the shuffled order."""
-
-
-def stateless(spec: Spec) -> Spec:
-    """The spec of a reader that does not give the policy's state."""
-    return dataclasses.replace(spec, policy_state=None, state_period=None)
-
-
-class Rows(NamedTuple):
-    """The kind of row that is read."""
-
-    spec: Spec
-    windows: WindowRule
-    gamma: float
-    goal_decay: float | None = None
-
-    @staticmethod
-    def transitions(spec: Spec, n_step: int, gamma: float, goal_decay: float | None = None) -> Rows:
-        return Rows(stateless(spec), WindowRule(n_step, 1, cut=True), gamma, goal_decay)
-
-    @staticmethod
-    def sequences(spec: Spec, length: int, period: int, gamma: float) -> Rows:
-        return Rows(spec, WindowRule(length, period, cut=False), gamma)
-
-    def block_type(self) -> BlockType:
-        return BlockType(self.spec, None if self.windows.cut else self.windows.length)
 
 
 class ShuffleOptions(NamedTuple):
@@ -83,21 +55,11 @@ class Segment(NamedTuple):
         return Extent(self.stretch, lanes, self.starts[0], self.stop)
 
 
-class LoadPlan(NamedTuple):
-    """Segments to hold together."""
-
-    segments: list[Segment]
-    seed: list[int]
-    """The seed of the order of their windows."""
-    skipped: int = 0
-    """How many of those have been given already."""
-
-
 class Shuffle:
     """One shard's share of a member's windows, epoch after epoch."""
 
     def __init__(self, member: Member, rows: Rows, options: ShuffleOptions) -> None:
-        self.member, self.rows, self._options = member, rows, options
+        self.member, self.rows, self.options = member, rows, options
         self.groups, source = RowGroupReader(member.catalog), member.catalog.spec
         period = source.state_period if member.has_states(rows.spec, rows.windows.period) else None
         self.spec = dataclasses.replace(rows.spec, state_period=period)
@@ -116,38 +78,20 @@ class Shuffle:
         if options.drop_last:
             self.share = self.share[: total // count]
 
-    def loads(self, start: int, stop: int | None, pass_number: int) -> Iterator[LoadPlan]:
-        """The loads that have the rows from `start` to `stop - 1`, counting on through the epochs.
+    def loads(self, epoch: int, pass_number: int) -> Iterator[list[Segment]]:
+        """The segments of each of an epoch's loads. Each `pass_number` gives the same rows in another order.
 
-        A `pass_number` above 0 gives the same rows in another order.
+        Every shard finds the same order of segments, and takes its own stretch of it.
         """
-        if not self.share:
-            return
-        options, first_epoch = self._options, start // len(self.share)
-        passed = first_epoch * len(self.share)
-        for epoch in itertools.count(first_epoch):
-            own = [*self._own_segments(epoch)]
-            if pass_number:
-                own = [
-                    own[rank] for rank in np.random.default_rng([epoch, pass_number]).permutation(len(own))
-                ]
-            for index, segments in enumerate(self._deal(own)):
-                if stop is not None and passed >= stop:
-                    return
-                seed = [options.seed, epoch, 1 + options.shard[0], index, self.member.first_lane]
-                plan = LoadPlan(segments, seed + [pass_number] * bool(pass_number), max(0, start - passed))
-                passed += sum(len(segment.chosen) for segment in segments)
-                if passed > start:
-                    yield plan
-
-    def _own_segments(self, epoch: int) -> Iterator[Segment]:
-        """Every shard finds the same order of segments, and takes its own stretch of it."""
-        passed = 0
-        for rank in np.random.default_rng([self._options.seed, epoch]).permutation(len(self.segments)):
+        own, passed = [], 0
+        for rank in np.random.default_rng([self.options.seed, epoch]).permutation(len(self.segments)):
             segment = self.segments[rank]
             if chosen := segment.chosen[max(0, self.share.start - passed) : max(0, self.share.stop - passed)]:
-                yield segment._replace(chosen=chosen)
+                own.append(segment._replace(chosen=chosen))
             passed += len(segment.chosen)
+        if pass_number:
+            own = [own[rank] for rank in np.random.default_rng([epoch, pass_number]).permutation(len(own))]
+        return self._deal(own)
 
     def _deal(self, segments: list[Segment]) -> Iterator[list[Segment]]:
         load: list[Segment] = []
@@ -177,7 +121,12 @@ class Shuffle:
         fitting, least = self._room // source.envs, 4 * (reach + depth)
         wanted = max(fitting // _SEGMENTS_IN_LOAD, min(least, max(reach, fitting - reach - depth)))
         start, groups = stretch.first_stacked(source.depth, depth), 0
-        for edge in self.groups.edges(stretch)[1:]:
+        group_stops = (
+            min(t + part.group_span, part.stop * source.unroll)
+            for part in stretch.parts
+            for t in range(part.seq * source.unroll, part.stop * source.unroll, part.group_span)
+        )
+        for edge in group_stops:
             groups, steps = groups + 1, edge - start
             is_full = steps >= wanted or (groups >= _GROUPS_IN_LOAD // _SEGMENTS_IN_LOAD and steps >= least)
             if steps > 0 and (is_full or edge == stretch.stop):

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from stepstream.datasets.read.groups import RowGroupReader
 from stepstream.datasets.read.members import Member
-from stepstream.datasets.read.shuffle import stateless
-from stepstream.datasets.read.step_buffer import Extent, StepBuffer, place_bytes
+from stepstream.datasets.read.step_buffer import Extent, StepBuffer, place_bytes, stateless
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
@@ -28,7 +26,7 @@ def written_unroll(spec: Spec) -> int:
     return max(1, min(_WRITTEN_STEPS, _WRITTEN_BYTES // step_bytes))
 
 
-def step_pieces(member: Member, spec: Spec, gamma: float) -> Iterator[Callable[[], Iterator[StepBatch]]]:
+def step_pieces(member: Member, spec: Spec, gamma: float) -> Iterator[Iterator[StepBatch]]:
     """Readers that give each chunk in turn, with the member's own lanes and, unless it is written, unroll."""
     groups, source = RowGroupReader(member.catalog), member.catalog.spec
     has_states = source.state_period == source.unroll and member.has_states(spec, source.unroll)
@@ -40,17 +38,16 @@ def step_pieces(member: Member, spec: Spec, gamma: float) -> Iterator[Callable[[
         first = stretch.first_stacked(source.depth, spec.depth)
         for start in range(first + -first % source.unroll, stretch.stop, stride):
             extent = Extent(stretch, lanes, start, min(start + stride, stretch.stop))
-            yield functools.partial(_chunks, member, groups, layout, extent, gamma)
+            yield _chunks(member, groups, layout, extent, gamma)
 
 
 def _chunks(
     member: Member, groups: RowGroupReader, layout: Layout, extent: Extent, gamma: float
 ) -> Iterator[StepBatch]:
     spec, worker = layout.spec, member.first_worker + extent.stretch.worker
-    buffer = StepBuffer(groups.spec, spec, extent.places(spec.depth))
-    first = buffer.add(groups, extent)
+    buffer = StepBuffer(groups, spec, [extent])
     for start in range(extent.start, extent.stop, spec.unroll):
-        places, seq = first + start - extent.start, start // spec.unroll
+        places, seq = buffer.firsts[0] + start - extent.start, start // spec.unroll
         if (steps := min(spec.unroll, extent.stop - start)) < spec.unroll:
             layout = Layout(dataclasses.replace(spec, unroll=steps))
         versions = buffer.version[places + np.arange(steps)[:, None] if member.is_written else places]

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, SupportsIndex
 
 import numpy as np
 
-from stepstream.datasets.read.loader import Load, load_segments
+from stepstream.datasets.read.loader import load_segments
 from stepstream.datasets.read.members import Member
-from stepstream.datasets.read.shuffle import Rows, Shuffle, ShuffleOptions
-from stepstream.datasets.read.step_buffer import place_bytes
-from stepstream.replay.sampling.blocks import Block, BlockType
+from stepstream.datasets.read.shuffle import Shuffle, ShuffleOptions
+from stepstream.datasets.read.step_buffer import Rows, place_bytes
+from stepstream.replay.sampling.blocks import Block
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.like import observations_like
@@ -43,22 +43,27 @@ class Transitions:
     """
 
     def __init__(self, members: Sequence[Member], rows: Rows, buffer_bytes: int, like: Tree = None) -> None:
-        observations_like(like, rows.spec)  # so that a wrong one is refused now
-        self._rows, self._like, self._room = rows, like, buffer_bytes // place_bytes(rows.spec)
-        self._labels = [member.label for member in members]
-        shuffles = (
-            Shuffle(member, rows, ShuffleOptions(0, (0, 1), False, _PIECE_BYTES)) for member in members
-        )
-        self._pieces = [(shuffle, segment) for shuffle in shuffles for segment in shuffle.segments]
-        self._firsts = [0, *itertools.accumulate(len(segment.chosen) for _, segment in self._pieces)]
+        self._arguments = members, rows, buffer_bytes, like
+        self._convert: Callable[[Transition], Transition] = observations_like(like, rows.spec)
+        self._kind, options = rows.block_type(), ShuffleOptions(0, (0, 1), False, _PIECE_BYTES)
+        shuffles = (Shuffle(member, rows, options) for member in members)
+        self._pieces = pieces = [(shuffle, [segment]) for shuffle in shuffles for segment in shuffle.segments]
+        self._firsts = [0, *itertools.accumulate(len(segment.chosen) for _, (segment,) in pieces)]
+        kept = max(1, len(pieces) * (buffer_bytes // place_bytes(rows.spec)) // max(1, len(self)))
+        self._load = functools.lru_cache(kept)(lambda piece: load_segments(*pieces[piece]))
         self._is_small = len(self) * self._kind.row_bytes <= buffer_bytes
+        self._gathered: dict[int, list[Array]] = {}
+        """By piece, the leaves of all its rows."""
+
+    def __reduce__(self) -> tuple[type[Transitions], tuple[object, ...]]:
+        return Transitions, self._arguments
 
     def __len__(self) -> int:
         return self._firsts[-1]
 
     def __repr__(self) -> str:
-        spec, (n_step, *_), gamma, _ = self._rows
-        return f"Transitions({self._labels}, {n_step=}, {gamma=}, obs={spec.obs})"
+        members, (spec, (n_step, *_), gamma, _), *_ = self._arguments
+        return f"Transitions({[member.label for member in members]}, {n_step=}, {gamma=}, obs={spec.obs})"
 
     def __getitem__(self, index: Index) -> Transition:
         """One row; or for a list or an array of indices, a batch of them, which is far quicker a row."""
@@ -84,35 +89,22 @@ class Transitions:
         rows = self._kind.structure.rows(iter(self._take(indices)), len(indices))
         return [*map(self._convert, rows)]
 
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if not hasattr(Transitions, name)}
-
-    @property
-    def n_pieces(self) -> int:
-        return len(self._pieces)
-
     def to_ray(self) -> ray.data.Dataset:
         """The rows as a Ray Dataset. Each piece is read by a task, so each node must reach the files."""
         import ray.data
 
         def read(batch: dict[str, Array]) -> Iterator[dict[str, Array]]:
-            for piece in batch["id"].tolist():
-                yield from self.columns(piece)
+            for block in itertools.chain.from_iterable(map(self._blocks, batch["id"].tolist())):
+                yield {".".join(path): leaf for path, leaf in tree.items(block.record) if leaf.size}
 
-        pieces = ray.data.range(self.n_pieces, override_num_blocks=max(1, self.n_pieces))
+        pieces = ray.data.range(len(self._pieces), override_num_blocks=max(1, len(self._pieces)))
         return pieces.map_batches(read, batch_size=None)
 
-    def columns(self, piece: int) -> Iterator[dict[str, Array]]:
-        """A piece's rows, some at a time, with an array for each leaf, such as `next_obs.position`."""
-        for block in self._blocks(piece):
-            yield {".".join(path): leaf for path, leaf in tree.items(block.record) if leaf.size}
-
     def _blocks(self, piece: int) -> Iterator[Block]:
-        shuffle, segment = self._pieces[piece]
-        load, kind = load_segments(shuffle, [segment]), self._kind
-        step = max(1, _BLOCK_BYTES // kind.row_bytes)
+        """A piece's rows, some at a time."""
+        load, step = load_segments(*self._pieces[piece]), max(1, _BLOCK_BYTES // self._kind.row_bytes)
         for places in np.split(load.places, range(step, len(load.places), step)):
-            load.read(block := kind.block(len(places)), np.arange(block.n), places)
+            load.read(block := self._kind.block(len(places)), np.arange(block.n), places)
             yield block.finish()
 
     def _take(self, given: object) -> list[Array]:
@@ -142,22 +134,3 @@ class Transitions:
 
     def _outside(self, index: int) -> IndexError:
         return IndexError(f"index {index} is outside the dataset's {len(self):,} transitions")
-
-    @functools.cached_property
-    def _convert(self) -> Callable[[Transition], Transition]:
-        return observations_like(self._like, self._rows.spec)
-
-    @functools.cached_property
-    def _gathered(self) -> dict[int, list[Array]]:
-        """By piece, the leaves of all its rows."""
-        return {}
-
-    @functools.cached_property
-    def _kind(self) -> BlockType:
-        return self._rows.block_type()
-
-    @functools.cached_property
-    def _load(self) -> Callable[[int], Load]:
-        """Gives a piece by its index, and keeps as many of the last as `buffer_bytes` holds."""
-        pieces, kept = self._pieces, max(1, self.n_pieces * self._room // max(1, len(self)))
-        return functools.lru_cache(kept)(lambda index: load_segments(pieces[index][0], [pieces[index][1]]))
