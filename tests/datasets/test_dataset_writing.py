@@ -61,6 +61,19 @@ def test_a_collected_datasets_episodes_can_be_written_again(rich, tmp_path):
     assert_same(contents(copy), contents(source))
 
 
+def test_tuples_lists_and_either_byte_order_are_taken(tmp_path):
+    def episodes(dtype):
+        for each in counting_episodes([3, 1, 4, 2]):
+            yield each | {"obs": (each["obs"].astype(dtype), {"t": each["obs"][:, 1].tolist()})}
+
+    little, big = (
+        write_dataset(tmp_path / name, episodes(dtype)) for name, dtype in [("a", "<f4"), ("b", ">f4")]
+    )
+    assert little.manifest.parts == big.manifest.parts
+    wanted = [(obs, {"t": np.array(more["t"])}) for obs, more in (each["obs"] for each in episodes("f4"))]
+    assert_same([each.obs for each in big.episodes()], wanted)
+
+
 def test_a_generator_may_reuse_its_arrays_and_is_never_held_whole(tmp_path):
     def episodes(count):
         frames = np.zeros((11, 100, 100), np.uint8)
@@ -85,6 +98,9 @@ def test_a_generator_may_reuse_its_arrays_and_is_never_held_whole(tmp_path):
         ({"obs": [[1, 2]] * 4 + [[1]]}, "obs is not an array"),
         ({"obs": np.full((5, 2), np.nan, np.float32)}, "obs has a NaN at step 0"),
         ({"act": ["left"] * 4}, "act is not an array"),
+        ({"act": np.full(4, "left")}, "act is not an array"),
+        ({"obs": np.zeros((5, 2), complex)}, "obs is not an array"),
+        ({"reward": {"a": np.ones(4)}}, "reward is not an array"),
         ({"act": np.arange(4)}, r"act has 3, which is not in Discrete\(n=3\)"),
         ({"obs": np.full((5, 2), np.nan, ml_dtypes.bfloat16)}, "obs has a NaN at step 0"),
         ({"obs": {0: np.zeros(5), "a": np.zeros(5)}}, "obs has keys of several types"),
