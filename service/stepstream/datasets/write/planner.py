@@ -32,8 +32,8 @@ class Planner:
             {part.seq: part for part in parts if part.worker == w} for w in range(manifest.workers)
         ]
         """Each worker's parts, by seq."""
-        self._at_plan: dict[int, tuple[int, int]] = {}
-        """The chunks and bytes in a worker's parts when its process was given its plan."""
+        self._at_start: dict[int, tuple[int, int]] = {}
+        """The chunks and bytes in a worker's parts when its process got its assignment."""
         self._written = [_sizes(own.values()) for own in self._parts]
         """The chunks and bytes that each worker has written, with its unfinished part."""
 
@@ -58,28 +58,28 @@ class Planner:
         return [w for w, own in enumerate(self._parts) if _sizes(own.values())[0] < self.manifest.chunks]
 
     def assign(self, worker: int, built: Built) -> Assignment:
-        """What a new process of the worker is to write. Raises ConfigError if it built something else."""
-        check_built(self.manifest, built, self._store.label)
-        return Assignment(self.plan(worker))
+        """A new process's work: the gaps between the worker's parts, and what follows the last.
 
-    def plan(self, worker: int) -> list[ChunkRange]:
-        """The gaps between the worker's parts, and what follows the last. A second call lists the folder."""
+        Raises:
+            ConfigError: if the process has built something else than the dataset has.
+        """
+        check_built(self.manifest, built, self._store.label)
         own = self._parts[worker]
-        if worker in self._at_plan:  # its last process may have committed a part that it never reported
+        if worker in self._at_start:  # its last process may have committed a part that it never reported
             self._store.remove_drafts(str(worker))
             found = Catalog(self._store, self.manifest, self.spec, self.parts)
             own |= {part.seq: part for part in found.by_worker[worker]}
-        self._at_plan[worker] = self._written[worker] = _sizes(own.values())
+        self._at_start[worker] = self._written[worker] = _sizes(own.values())
         ranges, seq, after = [], 0, None
         for _, part in sorted(own.items()):
             ranges.append(ChunkRange(seq, part.seq, after, part.opens))
             seq, after = part.stop, part.name
         ranges.append(ChunkRange(seq, self.manifest.chunks, after))
-        return [chunks for chunks in ranges if chunks.seq < chunks.stop]
+        return Assignment([chunks for chunks in ranges if chunks.seq < chunks.stop])
 
     def record(self, worker: int, report: SinkReport) -> None:
-        """Takes in a report from the worker's process that was last given a plan."""
-        chunks, nbytes = self._at_plan[worker]
+        """Takes in a report from the worker's process that last got an assignment."""
+        chunks, nbytes = self._at_start[worker]
         self.chunks_made += chunks + report.chunks - self._written[worker][0]
         self._written[worker] = chunks + report.chunks, nbytes + report.nbytes
         self._parts[worker] |= {part.seq: part for part in report.parts}

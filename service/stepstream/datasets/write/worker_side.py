@@ -14,7 +14,7 @@ from stepstream.datasets.write.assignments import Assignment, Destination, Recor
 from stepstream.datasets.write.provenance import built_by
 from stepstream.datasets.write.recording_sink import DeliveringSink, RecordingSink
 from stepstream.datasets.write.sink import ParquetSink
-from stepstream.errors import ConfigError, WriteFailed
+from stepstream.errors import ConfigError
 from stepstream.support.waiting import Deadline, Expired, retry
 from stepstream_proto.roles import ChunkSink
 from stepstream_workers.loop import Clock
@@ -66,8 +66,3 @@ def recording_sink(
         contextlib.closing(RecordingSink(replay, series, setup.destination.part_steps, clock)) as sink,
     ):
         yield sink
-
-
-def write_failure(error: BaseException, destination: Destination) -> tuple[OSError, bool] | None:
-    """If the error is a sink's own: what to tell the user, and whether it may pass by itself."""
-    return (error, error.is_transient) if isinstance(error, WriteFailed) else None
