@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 
-def folders(controller: str, proc: Path) -> Iterator[Path]:
-    """The folders of a process's cgroup and of those above it, in v1 and v2. Off Linux there are none.
-
-    Args:
-        controller: "cpu" or "memory".
-        proc: the process's folder, such as `/proc/self`.
-    """
+def _folders(controller: str, proc: Path) -> Iterator[Path]:
+    """The folders of a process's cgroup and of those above it, in v1 and v2. Off Linux there are none."""
     try:
         memberships, mounts = (os.fsdecode((proc / name).read_bytes()) for name in ("cgroup", "mountinfo"))
     except FileNotFoundError:
@@ -31,15 +27,23 @@ def folders(controller: str, proc: Path) -> Iterator[Path]:
             yield from (Path(folder, each) for each in (below, *below.parents))
 
 
+def limits(controller: str, proc: Path, *spellings: list[str]) -> Iterator[list[int]]:
+    """The numbers that make up each limit that a process's cgroups set.
+
+    Args:
+        controller: "cpu" or "memory".
+        proc: the process's folder, such as `/proc/self`.
+        spellings: the files that hold the numbers, for each version of cgroups.
+    """
+    for folder, names in itertools.product(_folders(controller, proc), spellings):
+        with contextlib.suppress(OSError, ValueError):  # no limit is "max", or no file
+            yield [int(word) for name in names for word in (folder / name).read_text().split()]
+
+
 def cpu_quota(proc: Path = Path("/proc/self")) -> float:
     """How many cores' worth of time the process's cgroups allow it. Infinite if they set no limit."""
-    least = math.inf
-    for folder in folders("cpu", proc):
-        for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
-            with contextlib.suppress(OSError, ValueError):  # no limit is "max", or no file
-                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
-                least = min(least, quota / period) if quota > 0 else least
-    return least
+    found = limits("cpu", proc, ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    return min((quota / period for quota, period in found if quota > 0), default=math.inf)
 
 
 def usable_cores() -> int:

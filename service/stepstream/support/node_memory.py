@@ -1,6 +1,6 @@
 """How much memory this node lets a service use."""
 
-import contextlib
+import itertools
 import os
 from pathlib import Path
 
@@ -12,12 +12,9 @@ _RAY_THRESHOLD = 0.95
 
 def memory_limit(proc: Path = Path("/proc/self")) -> int:
     """The usable bytes: those of this machine, container or batch job, up to where Ray kills actors."""
-    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for folder in cgroups.folders("memory", proc):
-        for name in ("memory.max", "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):  # No limit is "max", or no file.
-                limit = min(limit, int((folder / name).read_text()))
-    return int(limit * _kill_threshold())
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits = cgroups.limits("memory", proc, ["memory.max"], ["memory.limit_in_bytes"])
+    return int(min([physical, *itertools.chain(*limits)]) * _kill_threshold())
 
 
 def check_replay_fits(needed: int, capacity: int, step_bytes: float) -> None:

@@ -84,15 +84,14 @@ def connect(name: str | None, address: str | None, timeout: float | None) -> Ray
 
 def stop(name: str, address: str | None, timeout: float | None) -> None:
     """Asks the process that started the service to end it, and returns once it has."""
-    with contextlib.ExitStack() as opened:
+    with contextlib.ExitStack() as opened, contextlib.suppress(ServiceStopped):
         cluster, session = _attach(name, address, timeout, opened)
         deadline = Deadline(_STOP_S, f"the process that started {name!r} to end it")
-        with contextlib.suppress(ServiceStopped):
-            while cluster.alive():
-                with contextlib.suppress(*NO_ANSWER):
-                    session.coordinator.once(Deadline(0, "")).stop()
-                deadline.check()
-                time.sleep(0.1)
+        while cluster.alive():
+            with contextlib.suppress(*NO_ANSWER):
+                session.coordinator.once(Deadline(0, "")).stop()
+            deadline.check()
+            time.sleep(0.1)
 
 
 @functools.cache
