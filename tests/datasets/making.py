@@ -41,9 +41,9 @@ def unroll_of(job, worker):
     """Compiled once for each job. The worker's number is an argument of the compiled program."""
     from stepstream_workers.compiled.unroll import Unroll
 
-    unroll = _unrolls[repr(job)] = Unroll(
-        job, worker, like=None if job.dealt_weights else _unrolls.get(repr(job))
-    )
+    if job.dealt_weights:  # which its repr leaves out
+        return Unroll(job, worker)
+    unroll = _unrolls[repr(job)] = Unroll(job, worker, like=_unrolls.get(repr(job)))
     return unroll
 
 
