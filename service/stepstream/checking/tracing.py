@@ -14,7 +14,7 @@ from stepstream.checking.findings import Fatal, Finding, running, warning
 from stepstream_proto.pytrees import Action, EnvParams, EnvState
 from stepstream_proto.tree import Tree
 from stepstream_workers.envs import Environment
-from stepstream_workers.leaves import KEY, as_default_key, shape_of, zero_action
+from stepstream_workers.leaves import KEY, as_default_key, zero_action
 
 
 def trace_faults(env: Environment) -> Iterator[Finding]:
@@ -59,7 +59,8 @@ def _traced(name: str, function: Callable[..., Tree], *lane_args: Tree, params: 
         if fatal.finding.kind == "crash" and _runs_eagerly(function, lane_args, params):
             fatal.finding = fatal.finding._replace(kind="jit", message=f"{name} cannot be jitted")
         raise
-    two_lanes = jax.tree.map(lambda leaf: shape_of(leaf, 2), lane_args)
+    # By vmap, since it gives no lane axis to a leaf that all lanes share, as MuJoCo Warp's contacts.
+    two_lanes = jax.eval_shape(jax.vmap(lambda args: args, in_axes=None, axis_size=2), lane_args)
     with running(name, under_vmap=True):
         jax.eval_shape(jax.vmap(function, (*[0] * len(lane_args), None)), *two_lanes, params)
     return result
