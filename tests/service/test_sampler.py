@@ -95,7 +95,7 @@ def test_a_shard_in_shared_memory_is_asked_again_only_if_its_share_can_change(re
     batches = buffer.learner().stream("batches", 200, 60, 0)
     next(batches)
     buffer.log.clear()
-    monkeypatch.setattr("stepstream.client.sampler._STATUS_S", 0)
+    monkeypatch.setattr("stepstream.client.remote_buffer._STATUS_S", 0)
     next(batches)
     assert bool(buffer.log) == is_asked
 

@@ -37,13 +37,6 @@ _FEWEST_BATCHES = 4
 """Batches that are too large for the cache anyway share a block's fixed cost, which grows with the shards."""
 _LARGEST_BYTES = 64 << 20
 """A block that travels in this size is worth a call to each shard through Ray."""
-_SAMPLERS = {"uniform": Sampler, "prioritized": PrioritizedSampler}
-
-
-@functools.cache
-def _unpacked_bytes() -> int:
-    """The most that such a block may take once it is unpacked. A few are held at a time."""
-    return min(LARGEST_BYTES, memory_limit() // 32)
 
 
 class Batches:
@@ -63,8 +56,11 @@ class Batches:
         rings: Sequence[Ring] = (),
     ) -> None:
         self._config, self._explainer, self._is_inline = config, explainer, config.backend == "inline"
-        self._spec = layout.spec
-        self.sampler = _SAMPLERS[config.replay.sampler](config, layout, shards, node, rings)
+        self._spec, self._memory = layout.spec, memory_limit()
+        self._is_prioritized = config.replay.sampler == "prioritized"
+        self.sampler = (PrioritizedSampler if self._is_prioritized else Sampler)(
+            config, layout, shards, node, rings
+        )
         self._fetchers: weakref.WeakSet[Fetcher[Record]] = weakref.WeakSet()
         self._streams = itertools.count()
 
@@ -83,12 +79,17 @@ class Batches:
         size = whole("batch_size", batch_size, 1)
         kind = RowKind.SEQUENCE if method == "sequences" else RowKind.TRANSITION
         check_timeout(timeout)
-        self._refuse_wrong_mode(method)
+        if kind not in self.sampler.block_types:
+            raise ValueError(
+                "sequences needs replay.sequence, such as {length: 80, period: 40}"
+                if kind == RowKind.SEQUENCE
+                else f"{method} cannot be used: with replay.sequence, priorities belong to sequences"
+            )
         n_bytes = size * self.sampler.block_types[kind].row_bytes
-        if n_bytes > _CACHED_BYTES and n_bytes > memory_limit() // 4:
+        if n_bytes > self._memory // 4:
             raise ValueError(f"batch_size={size:_} makes batches of {n_bytes / 2**30:,.1f} GiB; lower it")
         allowed = sys.maxsize if prefetch is None else whole("prefetch", prefetch, 0)
-        if prefetch is None and self._is_inline and self._config.replay.sampler == "prioritized":
+        if prefetch is None and self._is_inline and self._is_prioritized:
             allowed = 0  # with no other thread to draw them, early batches would only have older priorities
 
         to_device = None if device is None or device is False else copier(device)
@@ -136,23 +137,15 @@ class Batches:
             fetcher.join()
         self.sampler.refresh(Deadline(0, "a shard to take the last priorities"))
 
-    def _refuse_wrong_mode(self, method: str) -> None:
-        replay = self._config.replay
-        if method == "sequences" and replay.sequence is None:
-            raise ValueError("sequences needs replay.sequence, such as {length: 80, period: 40}")
-        if method != "sequences" and replay.sequence and replay.sampler == "prioritized":
-            raise ValueError(f"{method} cannot be used: with replay.sequence, priorities belong to sequences")
-
     def _block_size(self, size: int, kind: RowKind) -> int:
         """The most batches that are drawn together."""
         rows = self.sampler.block_types[kind]
-        in_block = _LARGEST_BYTES // (size * rows.row_bytes)
-        if sent_share := self.sampler.sent_share:
-            in_block = max(
-                in_block, int(min(_LARGEST_BYTES / sent_share, _unpacked_bytes())) // (size * rows.row_bytes)
+        n_bytes = min(_LARGEST_BYTES, max(_CACHED_BYTES, _FEWEST_BATCHES * size * rows.row_bytes))
+        if sent_share := self.sampler.sent_share:  # a few blocks are held at a time, unpacked
+            n_bytes = max(
+                _LARGEST_BYTES, min(int(_LARGEST_BYTES / sent_share), LARGEST_BYTES, self._memory // 32)
             )
-        else:
-            in_block = min(in_block, max(_FEWEST_BATCHES, _CACHED_BYTES // (size * rows.row_bytes)))
+        in_block = n_bytes // (size * rows.row_bytes)
         if ratio := self._config.replay.samples_per_insert:  # no more than one insert allows
             in_block = min(in_block, int(ratio * self._config.chunk_steps) // (size * (rows.length or 1)))
         return max(1, in_block)

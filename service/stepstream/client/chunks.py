@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from stepstream.control.shard.buffer_server import BufferClient
@@ -22,7 +22,6 @@ from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
 
 T = TypeVar("T")
-_Known = tuple[Ring | None, dict[ChunkId, Chunk]]
 _TURN_S = 0.02
 """How long to wait at one of several shards, once none had anything."""
 
@@ -58,6 +57,10 @@ def _is_whole(chunk: Chunk) -> bool:
     return not isinstance(chunk, RingChunk) or chunk.ring.seqs[chunk.slot] == chunk.seq
 
 
+def chunk_ids(chunks: Sequence[Chunk]) -> list[ChunkId]:
+    return [(chunk.worker, chunk.seq) for chunk in chunks]
+
+
 class Follower:
     """A reader of a buffer's live stream. It holds nothing up: once behind, it skips to the newest chunk."""
 
@@ -67,54 +70,45 @@ class Follower:
 
     def next(self, deadline: Deadline) -> Chunk:
         def ask(shard: int, wait_s: float) -> Chunk | None:
-            cursors = self._cursors[shard]
-            encoded = self._shards[shard].once(deadline).follow(cursors, wait_s)
-            if encoded is None:
-                return None
-            chunk = Chunk.decode(encoded, self._layout)
-            del cursors[chunk.worker]
-            cursors[chunk.worker] = chunk.seq + 1
-            return chunk
+            encoded = self._shards[shard].once(deadline).follow(self._cursors[shard], wait_s)
+            return None if encoded is None else Chunk.decode(encoded, self._layout)
 
-        return _from_any(ask, self._order, deadline)
-
-
-@dataclass
-class _Holdings:
-    """What a learner must be able to tell one shard again, should the shard restart."""
-
-    waiting: list[Chunk] = field(default_factory=list)
-    """Leased, but not yet handed to the learner."""
-    handed: list[ChunkId] = field(default_factory=list)
-    acks: set[ChunkId] = field(default_factory=set)
-    """Those that `floors` does not cover."""
-    floors: dict[int, int] = field(default_factory=dict)
-    is_safe: bool = True
-    """The shard has said that all of `acks` would outlive both it and this learner."""
-    is_leasing: bool = False
-    """A call is under way whose answer may bring more."""
-    ring: Ring | None = None
-    """The shard's own, if it is on this node."""
-    peeked: list[Chunk] = field(default_factory=list)
+        chunk = _from_any(ask, self._order, deadline)
+        cursors = self._cursors[chunk.worker % len(self._shards)]
+        del cursors[chunk.worker]  # so that it goes to the back
+        cursors[chunk.worker] = chunk.seq + 1
+        return chunk
 
 
 class QueueReader:
     """A learner's end of a queue. Asking for more acknowledges what was handed out last.
 
-    `version` gives the newest weights that this learner knows of.
+    It keeps all that it must be able to tell a shard again, should that restart. `version` gives the newest
+    weights that this learner knows of.
     """
 
     def __init__(
         self, shards: Sequence[QueueClient], layout: Layout, version: Callable[[], int], node: str = ""
     ) -> None:
-        self._node = node
-        self._shards, self._layout, self._version = shards, layout, version
+        self._shards, self._layout, self._version, self._node = shards, layout, version, node
         self._name, self._serials = secrets.token_hex(8), itertools.count()
-        self._holdings = [_Holdings() for _ in shards]
         self._order = list(range(len(shards)))
         self._lock, self._reading = threading.Lock(), threading.RLock()
-        self._acked_version = 0
+        self._waiting: list[Chunk] = []
+        """Leased, but not yet handed to the learner."""
+        self._handed: list[ChunkId] = []
         self._handed_for: Deadline | None = None
+        self._acked_version = 0
+        self._acks = [set[ChunkId]() for _ in shards]
+        """For each shard, those that its `_floors` do not cover."""
+        self._floors = [dict[int, int]() for _ in shards]
+        self._is_safe = [True] * len(shards)
+        """Whether the shard has said that its `_acks` would outlive both it and this learner."""
+        self._leasing: int | None = None
+        """The shard that has a call under way whose answer may bring more."""
+        self._rings: dict[int, Ring | None] = {}
+        """Those of the shards on this node."""
+        self._peeked: dict[int, list[Chunk]] = {}
 
     def next(
         self, build: Callable[[list[Chunk]], T], deadline: Deadline, *, workers: Sequence[int] | None = None
@@ -123,42 +117,39 @@ class QueueReader:
         with holding(self._reading, deadline):
             self._acknowledge()
             while True:
-                chunks: list[Chunk] = []
                 try:
-                    chunks = (
-                        self._lease_one(deadline) if workers is None else self._lease_all(workers, deadline)
-                    )
-                    built = build(chunks)
-                    if all(map(_is_whole, chunks)):
+                    if workers is None:
+                        _from_any(functools.partial(self._lease, None, deadline), self._order, deadline)
+                    # Always in the shards' order, so that two learners never each hold what the other needs.
+                    for shard, own in self._by_shard(workers or ()):
+                        _from_any(functools.partial(self._lease, own, deadline), [shard], deadline)
+                    built = build(sorted(self._waiting, key=lambda chunk: chunk.worker))
+                    if all(map(_is_whole, self._waiting)):
                         with self._lock:
-                            self._handed_for = deadline
-                            for held in self._holdings:
-                                held.handed = [(chunk.worker, chunk.seq) for chunk in held.waiting]
+                            self._handed_for, self._handed = deadline, chunk_ids(self._waiting)
                         return built
                 except Exception:
-                    if all(map(_is_whole, chunks)):
+                    if all(map(_is_whole, self._waiting)):
                         raise
                 finally:
-                    for held in self._holdings:
-                        held.waiting = []
+                    self._waiting = []
 
     def recall(self, deadline: Deadline) -> None:
+        """Takes back what the call with that deadline handed out, since it never reached the learner."""
         with self._lock:
-            for held in self._holdings if deadline is self._handed_for else ():
-                held.handed = []
+            if deadline is self._handed_for:
+                self._handed = []
 
     def peek(self, workers: Sequence[int], deadline: Deadline) -> list[Chunk]:
         """The chunks that `next` would get, unless another learner takes them first; [] if they are late."""
         chunks = []
         for shard, own in self._by_shard(workers):
-            held = self._holdings[shard]
-            ask, known = self._ask(held, own)
-            held.peeked = self._open(
-                held, self._shards[shard].once(deadline).peek(ask, deadline.slice()), known
+            _, self._peeked[shard] = self._ask(
+                shard, self._shards[shard].once(deadline).peek, own, deadline.slice()
             )
-            if not held.peeked:
+            if not self._peeked[shard]:
                 return []
-            chunks += held.peeked
+            chunks += self._peeked[shard]
         return sorted(chunks, key=lambda chunk: chunk.worker)
 
     @contextlib.contextmanager
@@ -178,36 +169,18 @@ class QueueReader:
         """Gives up every lease. What is not acknowledged goes to the next learner at once."""
         if acknowledge:
             self._acknowledge()
+        self._handed = []
         deadline = Deadline(10, "the queue to take this learner's last acknowledgement")
         with contextlib.ExitStack() as answers:  # each is awaited, even once another has failed
-            for shard, held in enumerate(self._holdings):
-                held.handed = []
-                answers.callback(self._shards[shard].until(deadline).leave.send(self._claim(shard)))
+            for shard, client in enumerate(self._shards):
+                answers.callback(client.until(deadline).leave.send(self._claim(shard)))
 
     def _acknowledge(self) -> None:
         with self._lock:
-            for held in self._holdings:
-                held.is_safe &= not held.handed
-                held.acks.update(held.handed)
-                held.handed = []
-            self._acked_version = self._version()
-
-    def _lease_one(self, deadline: Deadline) -> list[Chunk]:
-        def ask(shard: int, wait_s: float) -> list[Chunk]:
-            self._tell_others(shard, deadline)
-            return self._lease(shard, wait_s, None, deadline)
-
-        return _from_any(ask, self._order, deadline)
-
-    def _lease_all(self, workers: Sequence[int], deadline: Deadline) -> list[Chunk]:
-        """Always in the shards' order, so that two learners never each hold what the other waits for."""
-        chunks, shards = [], self._by_shard(workers)
-        self._tell_others(shards[0][0], deadline)
-        for shard, own in shards:
-            chunks += _from_any(
-                functools.partial(self._lease, workers=own, deadline=deadline), [shard], deadline
-            )
-        return sorted(chunks, key=lambda chunk: chunk.worker)
+            for worker, seq in self._handed:
+                self._is_safe[worker % len(self._shards)] = False
+                self._acks[worker % len(self._shards)].add((worker, seq))
+            self._handed, self._acked_version = [], self._version()
 
     def _by_shard(self, workers: Sequence[int]) -> list[tuple[int, tuple[int, ...]]]:
         count = len(self._shards)
@@ -217,35 +190,35 @@ class QueueReader:
 
     def _tell_others(self, asked: int | None, deadline: Deadline) -> None:
         """Nothing new is handed out until every shard has the acknowledgements safe."""
-        while unsafe := [s for s, held in enumerate(self._holdings) if not held.is_safe and s != asked]:
+        while unsafe := [s for s, is_safe in enumerate(self._is_safe) if not is_safe and s != asked]:
             calls = [
                 self._shards[s].until(deadline).hear.send(self._claim(s), deadline.slice()) for s in unsafe
             ]
             for shard, answer in zip(unsafe, calls, strict=True):
-                self._holdings[shard].is_safe = self._note(shard, answer()).is_safe
-            if not all(self._holdings[shard].is_safe for shard in unsafe):
+                self._is_safe[shard] = self._note(shard, answer())
+            if not all(self._is_safe[shard] for shard in unsafe):
                 deadline.check()
 
-    def _lease(
-        self, shard: int, wait_s: float, workers: tuple[int, ...] | None, deadline: Deadline
-    ) -> list[Chunk]:
-        held = self._holdings[shard]
-        ask, known = self._ask(held, workers)
-        held.is_leasing = True
+    def _lease(self, workers: tuple[int, ...] | None, deadline: Deadline, shard: int, wait_s: float) -> bool:
+        """Adds what the shard offers to `_waiting`, and returns whether there was any."""
+        self._tell_others(shard, deadline)
+        self._leasing = shard
         try:
-            leased = self._shards[shard].once(deadline).lease(self._claim(shard), ask, wait_s)
-            held.is_safe, held.waiting = self._note(shard, leased).is_safe, self._open(held, leased, known)
+            lease = functools.partial(self._shards[shard].once(deadline).lease, self._claim(shard))
+            leased, chunks = self._ask(shard, lease, workers, wait_s)
+            self._is_safe[shard] = self._note(shard, leased)
+            self._waiting += chunks
         finally:
-            held.is_leasing = False
-        return held.waiting
+            self._leasing = None
+        return bool(chunks)
 
-    def _ask(self, held: _Holdings, workers: tuple[int, ...] | None) -> tuple[Ask, _Known]:
-        ring, copies = held.ring, {(c.worker, c.seq): c for c in held.peeked if not isinstance(c, RingChunk)}
-        return Ask(workers, ring.memory.handle if ring else None, (*copies,)), (ring, copies)
-
-    def _open(self, held: _Holdings, leased: Leased, known: _Known) -> list[Chunk]:
-        """The offered chunks, each from the answer itself or from what the Ask said was `known`."""
-        (ring, copies), chunks = known, []
+    def _ask(
+        self, shard: int, call: Callable[[Ask, float], Leased], workers: tuple[int, ...] | None, wait_s: float
+    ) -> tuple[Leased, list[Chunk]]:
+        """The call's answer and its chunks. The shard sends none that is in a mapped ring, or was peeked."""
+        ring, chunks = self._rings.get(shard), []
+        copies = {(c.worker, c.seq): c for c in self._peeked.get(shard, ()) if not isinstance(c, RingChunk)}
+        leased = call(Ask(workers, ring.memory.handle if ring else None, (*copies,)), wait_s)
         for worker, seq, slot, encoded in leased.chunks:
             if encoded is not None:
                 chunks.append(Chunk.decode(encoded, self._layout))
@@ -258,21 +231,22 @@ class QueueReader:
                     RingChunk(worker, seq, view.policy_version, view.sections, ring=ring, slot=slot)
                 )
         if leased.ring is not None:
-            held.ring = Ring.attach(leased.ring, self._layout, self._node, writable=False)
-        return chunks
+            self._rings[shard] = Ring.attach(leased.ring, self._layout, self._node, writable=False)
+        return leased, chunks
 
-    def _note(self, shard: int, leased: Leased) -> Leased:
+    def _note(self, shard: int, leased: Leased) -> bool:
+        """Forgets the acknowledgements that the answer's floors cover. Returns whether all are safe."""
         with self._lock:
-            held = self._holdings[shard]
-            held.floors = {w: max(floor, held.floors.get(w, 0)) for w, floor in leased.floors.items()}
-            held.acks = {(worker, seq) for worker, seq in held.acks if seq >= held.floors[worker]}
-        return leased
+            floors = self._floors[shard]
+            floors |= {worker: max(floor, floors.get(worker, 0)) for worker, floor in leased.floors.items()}
+            self._acks[shard] = {(worker, seq) for worker, seq in self._acks[shard] if seq >= floors[worker]}
+        return leased.is_safe
 
     def _claim(self, shard: int, *, aside: bool = False) -> Claim:
         """What it holds and has acknowledged. `aside`: from another thread, while `next` may be waiting."""
         with self._lock:
-            held = self._holdings[shard]
-            complete = not (aside and held.is_leasing)  # read before `waiting`, which is set before it ends
-            chunks = (*held.handed, *((chunk.worker, chunk.seq) for chunk in held.waiting))
-            acks, floors, serial = (*held.acks,), (*held.floors.items(),), next(self._serials)
-            return Claim(self._name, chunks, acks, self._acked_version, serial, complete, floors)
+            complete = not (aside and self._leasing == shard)  # read before `_waiting`, which is set first
+            held = [*self._handed, *chunk_ids(self._waiting)]
+            own = tuple((worker, seq) for worker, seq in held if worker % len(self._shards) == shard)
+            acks, floors, serial = (*self._acks[shard],), (*self._floors[shard].items(),), next(self._serials)
+            return Claim(self._name, own, acks, self._acked_version, serial, complete, floors)

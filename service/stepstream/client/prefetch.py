@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, suppress
 from typing import Generic, TypeVar
 
@@ -26,12 +26,10 @@ _BLOCK_S = 0.02
 class _UntilStopped(Deadline):
     """A deadline that never passes, since giving up a wait would waste what a limiter has granted so far."""
 
-    def __init__(self, stopped: threading.Event) -> None:
-        super().__init__(None, "")
-        self._stopped = stopped
+    is_stopped = False
 
     def check(self, grace_s: float = 0) -> None:
-        if self._stopped.is_set():
+        if self.is_stopped:
             raise ServiceStopped("this iterator is closed")
 
 
@@ -58,7 +56,7 @@ class Fetcher(Generic[T]):
         self._fetch, self._limit = fetch, limit
         self._orders: queue.SimpleQueue[tuple[Future[Iterator[T]], int, int] | None] = queue.SimpleQueue()
         self._blocks: collections.deque[tuple[Future[Iterator[T]], int]] = collections.deque()
-        self._next, self._taken, self._stopped = 0, (0.0, 0), threading.Event()
+        self._next, self._taken, self._lifetime = 0, (0.0, 0), _UntilStopped(None, "")
         self._order(1)
         # Not an executor, whose threads would keep the process from ending while they wait for rows.
         self._threads = [spawn(self._run, "prefetch") for _ in range(threads)]
@@ -71,17 +69,16 @@ class Fetcher(Generic[T]):
             self._order(max(1, min(fitting, 4 * used, self._limit() // 2)))
         block, count = self._blocks[0]
         while not block.done():
-            _UntilStopped(self._stopped).check()
+            self._lifetime.check()
             if used or deadline.waited > ANSWER_S:  # the first block has only just been asked for
                 deadline.check()
-            with suppress(TimeoutError):
-                block.exception(0.1)
+            wait([block], 0.1)
         self._blocks.popleft()  # also if it failed, so that the next call gets the next block
         self._taken = time.monotonic(), count
         return block.result()
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._lifetime.is_stopped = True
         for _ in self._threads:
             self._orders.put(None)
 
@@ -97,16 +94,16 @@ class Fetcher(Generic[T]):
         self._next += count
 
     def _run(self) -> None:
-        while (order := self._orders.get()) and not self._stopped.is_set():
+        while (order := self._orders.get()) and not self._lifetime.is_stopped:
             block, first, count = order
             try:
-                block.set_result(self._fetch(first, count, _UntilStopped(self._stopped)))
+                block.set_result(self._fetch(first, count, self._lifetime))
             except BaseException as error:
                 block.set_exception(error)
             del order, block  # so that the batches' memory is free as soon as the learner is done with it
 
 
-class Stream(Generic[T]):
+class Stream(Iterator[T]):
     """An endless iterator that threads may share. Unlike a generator, it survives a timeout or an interrupt.
 
     `refill` gives its next items, and `waiting` the deadline for each wait. `recall` is given that
@@ -126,9 +123,6 @@ class Stream(Generic[T]):
         self._line_moved = threading.Condition()
         self._items: Iterator[T] = iter(())
         self._finalizer = weakref.finalize(self, on_close)
-
-    def __iter__(self) -> Stream[T]:
-        return self
 
     def __next__(self) -> T:
         for item in self._items:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import math
 import threading
 import time
@@ -11,7 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stepstream.control.shard.buffer_server import BufferClient
+from stepstream.control.shard.buffer_server import AddedClient, BufferClient
+from stepstream.replay.delivery.lane_selector import lane_reader
 from stepstream.replay.sampling.blocks import Block
 from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
 from stepstream.replay.sampling.packed_rows import unpack
@@ -25,6 +25,8 @@ from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 
 _PENDING_UPDATES = 1 << 22
+_STATUS_S = 0.02
+"""Rows are shared out among shards by statuses that may be this old."""
 
 
 class RemoteBuffer:
@@ -43,16 +45,16 @@ class RemoteBuffer:
         node: str,
         ring: Ring | None = None,
     ) -> None:
-        self._shard, self._settings, self._layout, self._node = shard, settings, layout, node
-        self.index, self._owed = settings.index, 0.0
-        self.status: ShardStatus | None = None
-        """None while the shard is away."""
-        self.heard_at, self._running = -math.inf, len(settings.all_slots)
-        self.unanswered_since = math.inf
-        self.highest_elsewhere = 0.0
+        self._shard, self.settings, self._layout, self._node = shard, settings, layout, node
+        self.is_uniform = settings.alpha is None and not isinstance(shard, AddedClient)
+        """Whether its ring alone says what can be drawn, and how likely each row is."""
+        self.status, self.is_away = ShardStatus(0, running=len(settings.all_slots)), True
+        """Its last status. It is away until it has given one, and again once a call has failed."""
+        self._heard_at, self.unanswered_since = -math.inf, math.inf
+        self.highest_elsewhere = self._owed = 0.0
         self.sent_share = 1.0
         """The bytes that its last rows took on their way here, as a share of their own."""
-        self.dropped_updates = self.n_updates = self.unreported = 0
+        self.dropped_updates = self._n_updates = self.unreported = 0
         self._unconfirmed_updates = 0
         """Those sent since it last answered. A frozen shard applies them if it thaws, and not if it dies."""
         self._mapped: tuple[RingHandle | None, dict[RowKind, Reader]] = None, self._readers(ring)
@@ -64,39 +66,56 @@ class RemoteBuffer:
         return bool(self._mapped[1])
 
     @property
-    def is_full(self) -> bool:
-        status, settings = self.status, self._settings
-        return bool(
-            status and status.size == settings.chunk_steps * sum(settings.running_slots(status.running))
+    def is_out_of_date(self) -> bool:
+        """Whether its masses are old, or leave out priority updates. A full uniform shard's stay the same."""
+        if self.is_away or self._n_updates or self._unconfirmed_updates:
+            return True
+        capacity = self.settings.chunk_steps * sum(self.settings.running_slots(self.status.running))
+        return time.monotonic() - self._heard_at > _STATUS_S and not (
+            self.is_uniform and self.status.size == capacity
         )
 
     def update(self, ids: Array, priorities: Array) -> None:
         """Keeps them for the next call. Past a limit, the oldest are dropped and counted."""
         with self._lock:
             self._updates.append((ids, priorities))
-            self.n_updates += len(ids)
-            while self.n_updates > _PENDING_UPDATES and len(self._updates) > 1:
+            self._n_updates += len(ids)
+            while self._n_updates > _PENDING_UPDATES and len(self._updates) > 1:
                 dropped = len(self._updates.popleft()[0])
-                self.n_updates -= dropped
+                self._n_updates -= dropped
                 self.dropped_updates += dropped
 
-    def ask(self, request: Request | None, deadline: Deadline) -> Callable[[], Drawn | None]:
-        """Reports what is pending, and asks for rows or only for the status. None: the shard is away."""
+    def ask(self, request: Request | None, deadline: Deadline) -> Callable[[], Drawn]:
+        """Reports what is pending, and asks for rows or only for the status. One that is away gives none."""
         with self._lock:
             updates, sampled = self._updates, self.unreported
-            self._unconfirmed_updates += self.n_updates
-            self._updates, self.n_updates, self.unreported = collections.deque(), 0, 0
+            self._unconfirmed_updates += self._n_updates
+            self._updates, self._n_updates, self.unreported = collections.deque(), 0, 0
             self.unanswered_since = min(self.unanswered_since, time.monotonic())
         ids, priorities = map(np.concatenate, zip(*updates, strict=True)) if updates else (None, None)
         feedback = Feedback(sampled, ids, priorities, self.highest_elsewhere)
         answer = self._shard.once(deadline).draw.send(request, feedback)
-        return functools.partial(self._answer, answer, sampled)
+
+        def drawn() -> Drawn:
+            try:
+                self._see((found := answer()).status)
+            except Unavailable:
+                with self._lock:
+                    self.is_away, found = True, Drawn(self.status)
+                    self.unreported += sampled
+                    self.dropped_updates += self._unconfirmed_updates
+            self._unconfirmed_updates = 0
+            return found
+
+        return drawn
 
     def share_of(self, steps: int) -> int:
         """Its limiter's share: by workers and not by rows, or low priorities would starve it of inserts."""
-        share = len(self._settings.running_slots(self._running)) / self._running
+        running = self.status.running
         with self._lock:
-            due, self._owed = divmod(self._owed + steps * share, 1)
+            due, self._owed = divmod(
+                self._owed + steps * (len(self.settings.running_slots(running)) / running), 1
+            )
         return int(due)
 
     def charge(self, steps: int, deadline: Deadline) -> Callable[[], bool]:
@@ -107,66 +126,41 @@ class RemoteBuffer:
             try:
                 granted, status = answer()
             except Unavailable:
-                self.status = None
+                self.is_away = True
                 return False
             self._see(status)
             return granted
 
         return is_granted
 
-    def wait_for_insert(self, wait_s: float, deadline: Deadline) -> None:
-        self._shard.once(deadline).next_insert(wait_s)
-
-    def read_uniformly(self, block: Block, kind: RowKind, places: Array, randoms: Array) -> Array:
-        """Fills `places` from shared memory, with no call. Returns those that it could not fill."""
-        if not (readers := self._mapped[1]):
-            return places
-        reader = readers[kind]
-        unfilled = fill(
-            places, randoms, reader.select_uniformly, lambda at, rows: reader.read(block, at, *rows)
-        )
-        return self._count(block, places, unfilled)
-
-    def read(self, block: Block, kind: RowKind, places: Array, drawn: Drawn | None) -> Array:
-        """Fills `places` with the shard's answer. Returns those that it could not fill."""
-        ring, readers = self._mapped
-        if drawn is not None and drawn.packed:
+    def read(self, block: Block, kind: RowKind, places: Array, randoms: Array, drawn: Drawn | None) -> Array:
+        """Fills `places` with the shard's answer, or without one uniformly. Returns those left unfilled."""
+        (ring, readers), unfilled = self._mapped, places
+        if drawn is None:
+            if reader := readers.get(kind):
+                unfilled = fill(
+                    places, randoms, reader.select_uniformly, lambda at, rows: reader.read(block, at, *rows)
+                )
+        elif drawn.packed:
             for packed in drawn.packed:
                 unpack(packed, block, places)
                 self.sent_share = packed.nbytes / (len(packed.places) * block.kind.row_bytes)
-            return self._count(block, places, places[drawn.missing])
-        if drawn is not None and drawn.selection is not None and readers and drawn.status.ring == ring:
-            return self._count(block, places, readers[kind].read(block, places, *drawn.selection))
-        return places
-
-    def _count(self, block: Block, places: Array, unfilled: Array) -> Array:
+            unfilled = places[drawn.missing]
+        elif drawn.selection is not None and readers and drawn.status.ring == ring:
+            unfilled = readers[kind].read(block, places, *drawn.selection)
         with self._lock:
             self.unreported += (len(places) - len(unfilled)) * (block.kind.length or 1)
         return unfilled
-
-    def _answer(self, answer: Callable[[], Drawn], sampled: int) -> Drawn | None:
-        try:
-            drawn = answer()
-        except Unavailable:
-            with self._lock:
-                self.status = None
-                self.unreported += sampled
-                self.dropped_updates += self._unconfirmed_updates
-                self._unconfirmed_updates = 0
-            return None
-        self._unconfirmed_updates = 0
-        self._see(drawn.status)
-        return drawn
 
     def _see(self, status: ShardStatus) -> None:
         with self._lock:
             if status.ring != self._mapped[0]:
                 ring = Ring.attach(status.ring, self._layout, self._node, writable=False)
                 self._mapped = status.ring, self._readers(ring)
-            self.status, self.heard_at, self.unanswered_since = status, time.monotonic(), math.inf
-            self._running = status.running
+            self.status, self.is_away = status, False
+            self._heard_at, self.unanswered_since = time.monotonic(), math.inf
 
     def _readers(self, ring: Ring | None) -> dict[RowKind, Reader]:
         """A reader for each kind of row, unless the ring is out of reach."""
-        settings = self._settings
-        return {kind: reader_of(ring, settings, kind) for kind in settings.row_kinds} if ring else {}
+        make = reader_of if not isinstance(self._shard, AddedClient) else lane_reader
+        return {kind: make(ring, self.settings, kind) for kind in self.settings.row_kinds} if ring else {}

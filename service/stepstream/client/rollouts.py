@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from stepstream.client.chunks import QueueReader, RingChunk
+from stepstream.client.chunks import QueueReader, RingChunk, chunk_ids
 from stepstream.replay.sampling.blocks import BlockType
 from stepstream.replay.sampling.reader import Reader
 from stepstream.replay.store.memory import Memory
 from stepstream.replay.store.ring import Ring
-from stepstream.support.waiting import SLICE_S, Deadline
+from stepstream.support.waiting import SLICE_S, Deadline, spawn
 from stepstream_proto import tree
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.layout import Layout
@@ -78,13 +78,10 @@ class Rollouts:
         ahead: bool,
         before: Callable[[Deadline], None] | None = None,
     ) -> None:
-        self._queue, self._workers, self._build = queue, tuple(workers), build
-        self._before = before
+        self._queue, self._workers, self._build, self._before = queue, workers, build, before
         self._building, self._is_due, self._is_closed = threading.Lock(), threading.Event(), False
         self._built: tuple[list[tuple[int, int]], Rollout] | None = None
-        self._thread = threading.Thread(target=self._build_ahead, name="stepstream-prefetch", daemon=True)
-        if ahead:
-            self._thread.start()
+        self._thread = spawn(self._build_ahead, "prefetch") if ahead else None
 
     def next(self, deadline: Deadline) -> Rollout:
         if self._before is not None:
@@ -100,13 +97,13 @@ class Rollouts:
 
     def join(self) -> None:
         self.stop()
-        if self._thread.is_alive():
+        if self._thread is not None:
             self._thread.join(30)
 
     def _take(self, chunks: list[Chunk]) -> Rollout:
         with self._building:
             built, self._built = self._built, None
-            return built[1] if built and built[0] == _ids(chunks) else self._build(chunks)
+            return built[1] if built and built[0] == chunk_ids(chunks) else self._build(chunks)
 
     def _build_ahead(self) -> None:
         while self._is_due.wait() and not self._is_closed:
@@ -117,8 +114,4 @@ class Rollouts:
             with self._building, contextlib.suppress(Exception):
                 if self._is_due.is_set() and not self._is_closed and chunks != []:
                     self._is_due.clear()
-                    self._built = (_ids(chunks), self._build(chunks)) if chunks else None
-
-
-def _ids(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
-    return [(chunk.worker, chunk.seq) for chunk in chunks]
+                    self._built = (chunk_ids(chunks), self._build(chunks)) if chunks else None

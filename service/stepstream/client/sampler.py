@@ -5,8 +5,6 @@ Once there are added episodes, they count as one more shard.
 
 from __future__ import annotations
 
-import logging
-import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -23,13 +21,13 @@ from stepstream.config import Config
 from stepstream.control.shard.buffer_server import AddedClient, BufferClient
 from stepstream.control.supervisor.watchdog import SILENT_S
 from stepstream.replay.delivery.added_steps import ADDED_WORKER, lane_layout
-from stepstream.replay.delivery.lane_selector import lane_reader
 from stepstream.replay.sampling.blocks import Block, BlockType, GoalDraw
 from stepstream.replay.sampling.draws import Drawn, Request
-from stepstream.replay.sampling.reader import Reader, redrawn
+from stepstream.replay.sampling.reader import redrawn
 from stepstream.replay.settings import RowKind, ShardSettings
 from stepstream.replay.store.ring import Ring
 from stepstream.rpc.calls import Unavailable
+from stepstream.support.logs import log
 from stepstream.support.waiting import ANSWER_S, RETRY_S, Deadline, holding
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
@@ -38,20 +36,8 @@ from stepstream_proto.step_ids import MAX_STEPS, WORKER_SHIFT, worker_of
 if TYPE_CHECKING:
     from stepstream.client.offline import OfflineShare
 
-_STATUS_S = 0.02
-"""Rows are shared out among shards by statuses that may be this old."""
 _ANY, _ANY_ADDED = -1, ADDED_WORKER << WORKER_SHIFT | MAX_STEPS - 1
 """In place of the id of a row's first step. The second is an added step's that is never stored."""
-
-log = logging.getLogger("stepstream")
-
-
-class _AddedBuffer(RemoteBuffer):
-    """The added episodes, as a learner samples from them."""
-
-    def _readers(self, ring: Ring | None) -> dict[RowKind, Reader]:
-        settings = self._settings
-        return {kind: lane_reader(ring, settings, kind) for kind in settings.row_kinds} if ring else {}
 
 
 class Sampler:
@@ -73,17 +59,17 @@ class Sampler:
             RemoteBuffer(shard, ShardSettings.of(config, i), layout, node, rings[i] if rings else None)
             for i, shard in enumerate(shards)
         ]
-        settings = ShardSettings.of(config, 0)
-        self._added = _AddedBuffer(AddedClient(shards[0].peer), settings, lane_layout(layout.spec), node)
-        share = config.replay.added.share if config.workers.count else None
-        self._added_share = None if share is None else Share(share)
+        settings, added = self._fed[0].settings, config.replay.added
+        self._added = RemoteBuffer(AddedClient(shards[0].peer), settings, lane_layout(layout.spec), node)
+        self._added_share = Share(added.share) if added.share and config.workers.count else None
         self._is_limited = bool(config.replay.samples_per_insert and config.workers.count)
         self._fresh: Fresh | None = None
         self.block_types = {
             kind: BlockType(layout.spec, settings.length_of(kind)) for kind in settings.row_kinds
         }
         self._learner: tuple[int, int] | None = None
-        self._enrolling = threading.RLock()
+        self._turn = threading.RLock()
+        """Held by the calls that must take turns."""
         self._silent: RemoteBuffer | None = None
         self.offline: OfflineShare | None = None
         if config.replay.offline.data is not None:
@@ -98,13 +84,12 @@ class Sampler:
     @property
     def sent_share(self) -> float:
         """The largest `sent_share` of the shards whose rows are known to come by calls; or 0."""
-        remote = (s for s in self._shards if s.status and any(s.status.masses) and not s.is_mapped)
+        remote = (shard for shard in self._shards if any(shard.status.masses) and not shard.is_mapped)
         return max((shard.sent_share for shard in remote), default=0.0)
 
     def expect_added(self) -> None:
         """Has the next draw ask what added episodes there are."""
-        self._shards = [*self._fed, self._added]
-        self._added.heard_at = -math.inf
+        self._shards, self._added.is_away = [*self._fed, self._added], True
 
     def track_sequences(self) -> None:
         """Begins to note which sequences this learner has had."""
@@ -113,7 +98,7 @@ class Sampler:
     def randoms(self, stream: int, first: int, n: int, deadline: Deadline) -> Array:
         """f64[n, 2], for a stream's rows from the `first` on. They do not depend on how it is cut up."""
         if self._learner is None:
-            with holding(self._enrolling, deadline, ANSWER_S):
+            with holding(self._turn, deadline, ANSWER_S):
                 self._learner = self._learner or self._clients[0].until(deadline).enrol()
         bits = np.random.PCG64(np.random.SeedSequence(self._seed, spawn_key=(*self._learner, stream)))
         return np.random.Generator(bits.advance(2 * first)).random((n, 2))
@@ -132,44 +117,34 @@ class Sampler:
         A `fresh` share needs `track_sequences`.
         """
         block = self.block_types[kind].block_for(len(randoms), GoalDraw.of(goal_decay, randoms[:, 1]))
-        live = np.arange(block.n)
+        live, batches = np.arange(block.n), block.n // size
         if self.offline is not None:
-            is_offline = self.offline.share.places(size, block.n // size)
+            is_offline = self.offline.share.places(size, batches)
             self.offline.fill(block, live[is_offline], randoms[is_offline, 1], self._beta(), deadline)
             live, randoms = live[~is_offline], randoms[~is_offline]
         if not len(live):
             return block.finish()
         if self._is_limited or self._added_share or fresh:
-            self._masses(kind, deadline, fresh=False)  # nothing is charged or chosen below min_size
+            self._masses(kind, deadline, up_to_date=False)  # nothing is charged or chosen below min_size
         if self._is_limited:
             self._charge(len(live) * (block.kind.length or 1), deadline)
-        wanted, batches = None, block.n // size
-        if self._added_share and self._shards is not self._fed:
-            wanted = np.full(block.n, _ANY)
+        wanted = np.full(block.n, _ANY) if self._added_share or fresh else None
+        if wanted is not None and self._added_share and self._shards is not self._fed:
             wanted[live[self._added_share.places(size, batches, len(live))]] = _ANY_ADDED
-        if fresh is None or self._fresh is None:
-            self._fill_live(block, kind, live, randoms, wanted, deadline)
-            return block.finish()
-        wanted = np.full(block.n, _ANY) if wanted is None else wanted
-        with holding(self._fresh.turn, deadline, ANSWER_S):
-            free = live[wanted[live] == _ANY]
-            places = free[fresh.places(size, batches, len(free))]
-            ids = self._newest(self._fresh, len(places), deadline)
+        if wanted is None or fresh is None or self._fresh is None:
+            return self._filled(block, kind, live, randoms, wanted, deadline)
+        free = live[wanted[live] == _ANY]
+        places = free[fresh.places(size, batches, len(free))]
+        with self._fresh.newest(len(places), deadline) as ids:
             wanted[places[: len(ids)]] = ids
-            self._fill_live(block, kind, live, randoms, wanted, deadline)
-            self._fresh.mark(np.array(ids))  # also those that had been overwritten
-        return block.finish()
+            needed = (
+                [*self._fed, self._added] if worker_of(max(ids, default=0)) == ADDED_WORKER else self._fed
+            )
+            if ids and not all(shard.status.masses[kind] for shard in needed):
+                self.refresh(deadline)  # so that the shards that hold them are known not to be empty
+            return self._filled(block, kind, live, randoms, wanted, deadline)
 
-    def _newest(self, fresh: Fresh, n: int, deadline: Deadline) -> list[int]:
-        """The ids of fresh sequences. The shards that hold them are then known not to be empty."""
-        ids = fresh.newest(n, deadline)
-        if self._shards is self._fed and worker_of(max(ids, default=0)) == ADDED_WORKER:
-            self.expect_added()
-        if ids and not all(each.status and each.status.masses[RowKind.SEQUENCE] for each in self._shards):
-            self.refresh(deadline)
-        return ids
-
-    def _fill_live(
+    def _filled(
         self,
         block: Block,
         kind: RowKind,
@@ -177,8 +152,11 @@ class Sampler:
         randoms: Array,
         wanted: Array | None,
         deadline: Deadline,
-    ) -> None:
-        """A row that is overwritten before it is read is drawn afresh. `wanted` has an id for each place."""
+    ) -> Block:
+        """Fills the `live` rows. One that is overwritten before it is read is drawn afresh.
+
+        `wanted` has an id for each of the block's rows.
+        """
         places = live
         while len(unfilled := self._fill(block, kind, places, randoms, wanted, deadline)):
             if len(unfilled) == len(places):
@@ -190,6 +168,7 @@ class Sampler:
             self._fresh.mark(ids := ids_of(block.record.key))
             if wanted is not None:
                 block.weight[ids == wanted] = 1  # no chance chose them
+        return block.finish()
 
     def update(self, keys: ArrayLike, priorities: ArrayLike) -> None:
         raise ValueError("update_priorities needs replay.sampler=prioritized")
@@ -202,33 +181,25 @@ class Sampler:
             # Answers are awaited in order, so only the first shard that has given none is known to be silent.
             overdue = (s for s in self._shards if time.monotonic() - s.unanswered_since > SILENT_S)
             if (silent := next(overdue, None)) and silent is not self._silent:
-                log.warning("shard %d does not answer, so what is sampled from it grows stale", silent.index)
+                log.warning(
+                    "shard %d does not answer, so what is sampled from it grows stale", silent.settings.index
+                )
             self._silent = silent
 
     def _weigh(self, block: Block, places: Array) -> None:
         """Gives the live rows their importance weights. Uniform rows are read with a weight of 1."""
 
     def _beta(self) -> float:
-        return 0.0
+        """The exponent of importance weights, as far as it has been annealed."""
+        replay, sampled = self._replay, sum(shard.status.sampled + shard.unreported for shard in self._shards)
+        done = min(1.0, sampled / replay.beta_steps) if replay.beta_steps else 0.0
+        return replay.beta + done * (replay.beta_final - replay.beta)
 
     def _ask(
         self, requests: Mapping[RemoteBuffer, Request | None], deadline: Deadline
-    ) -> dict[RemoteBuffer, Drawn | None]:
+    ) -> dict[RemoteBuffer, Drawn]:
         answers = {shard: shard.ask(request, deadline) for shard, request in requests.items()}
         return {shard: answer() for shard, answer in answers.items()}
-
-    def _selects_itself(self, shard: RemoteBuffer) -> bool:
-        """Whether this learner can pick rows from the shard with no call."""
-        return shard.is_mapped and shard is not self._added
-
-    def _is_out_of_date(self) -> bool:
-        """Whether the shards' statuses are too old to share rows out by."""
-        oldest = time.monotonic() - _STATUS_S
-        return any(shard.heard_at < oldest and not self._is_steady(shard) for shard in self._shards)
-
-    def _is_steady(self, shard: RemoteBuffer) -> bool:
-        """Whether inserts leave the shard's mass as it is, so that the regular `refresh` is enough."""
-        return shard.is_full and shard is not self._added
 
     def _fill(
         self,
@@ -240,7 +211,7 @@ class Sampler:
         deadline: Deadline,
     ) -> Array:
         """Returns the places that it could not fill."""
-        masses = self._masses(kind, deadline, fresh=len(self._shards) > 1)
+        masses = self._masses(kind, deadline, up_to_date=len(self._shards) > 1)
         shares = {self._shards[0]: (places, randoms[:, 1].copy())}
         if len(masses) > 1:
             bounds = self._by_chance(masses).cumsum()
@@ -257,16 +228,11 @@ class Sampler:
                 if wanted is not None and not np.isin(wanted[own], (_ANY, _ANY_ADDED)).all()
                 else None
             )
-            if ids is not None or not self._selects_itself(shard):
+            if ids is not None or not (shard.is_uniform and shard.is_mapped):
                 requests[shard] = Request(own_randoms, kind, not shard.is_mapped, decay, ids)
         answers = self._ask(requests, deadline) if requests else {}
         return np.concatenate(
-            [
-                shard.read(block, kind, own, answers[shard])
-                if shard in answers
-                else shard.read_uniformly(block, kind, own, own_randoms)
-                for shard, (own, own_randoms) in shares.items()
-            ]
+            [shard.read(block, kind, *own, answers.get(shard)) for shard, own in shares.items()]
         )
 
     def _by_chance(self, values: Array) -> Array:
@@ -281,28 +247,27 @@ class Sampler:
             if not (unpaid := {shard: due for shard, due in unpaid.items() if not answers[shard]()}):
                 return
             deadline.check()
-            if any(shard.status is None for shard in unpaid):
+            if any(shard.is_away for shard in unpaid):
                 time.sleep(RETRY_S)
 
-    def _masses(self, kind: RowKind, deadline: Deadline, *, fresh: bool) -> Array:
-        """Each shard's mass, once all are there with enough to sample. `fresh` ones reflect every update."""
-        must_ask = fresh and self._is_out_of_date()
+    def _masses(self, kind: RowKind, deadline: Deadline, *, up_to_date: bool) -> Array:
+        """Each shard's mass, once all are there with enough to sample. `up_to_date`: after every update."""
+        must_ask = up_to_date and any(shard.is_out_of_date for shard in self._shards)
         while True:
             if must_ask:
                 self.refresh(deadline)
-            if self._shards is self._fed and (first := self._fed[0].status) and first.has_added:
+            if self._shards is self._fed and self._fed[0].status.has_added:
                 self.expect_added()
                 self.refresh(deadline)
             shards = self._shards
-            known = [status for shard in shards if (status := shard.status) is not None]
-            masses = np.array([status.masses[kind] for status in known], np.float64)
-            size = sum(status.size for status in known)
-            if len(known) == len(shards) and self._by_chance(masses).any() and size >= self._replay.min_size:
+            masses = np.array([shard.status.masses[kind] for shard in shards], np.float64)
+            has_enough = sum(shard.status.size for shard in shards) >= self._replay.min_size
+            if has_enough and self._by_chance(masses).any() and not any(shard.is_away for shard in shards):
                 return masses
             if must_ask:
                 deadline.check()
                 try:
-                    shards[0].wait_for_insert(deadline.slice(0.05), deadline)
+                    self._clients[0].once(deadline).next_insert(deadline.slice(0.05))
                 except Unavailable:
                     time.sleep(RETRY_S)
             must_ask = True

@@ -3,31 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import math
 from collections.abc import Callable, Iterator
 
 from stepstream.config import Config
 from stepstream.stats import DISK, Stats
+from stepstream.support.logs import log
 from stepstream.support.waiting import LONG_S, Deadline, Expired, progress
 
 _WARN_S = 15.0
 
-log = logging.getLogger("stepstream")
-
 
 class _ExplainedDeadline(Deadline):
-    """A deadline that calls `tell` once its wait is long, and again each time that the wait has doubled."""
+    """A deadline that logs the `reason` once its wait is long, and again each time that the wait has doubled.
 
-    def __init__(self, timeout: float | None, what: str, tell: Callable[[_ExplainedDeadline], None]) -> None:
+    A wait that will not end by itself gets one warning.
+    """
+
+    def __init__(self, timeout: float | None, what: str, reason: Callable[[], tuple[str, bool]]) -> None:
         super().__init__(timeout, what)
-        self._tell, self._due_s, self.has_warned = tell, LONG_S, False
+        self._reason, self._due_s = reason, LONG_S
 
     def check(self, grace_s: float = 0) -> None:
         super().check(grace_s)
         # With a grace, a call is in flight, and its caller may hold a lock that asking would need.
-        if not self.has_warned and not grace_s and self.waited > self._due_s:
+        if not grace_s and self.waited > self._due_s:
             self._due_s = 2 * self.waited
-            self._tell(self)
+            reason, passes = self._reason()
+            if passes:
+                progress.info("waiting for %s: %s", self.what, reason)
+            elif self.waited > _WARN_S:
+                self._due_s = math.inf
+                log.warning("still waiting for %s after %.0f s: %s", self.what, self.waited, reason)
 
 
 class TimeoutExplainer:
@@ -40,17 +47,9 @@ class TimeoutExplainer:
     def waiting(self, timeout: float | None, what: str) -> Iterator[Deadline]:
         self.check()
         try:
-            yield _ExplainedDeadline(timeout, what, self._tell)
+            yield _ExplainedDeadline(timeout, what, self._reason)
         except Expired as error:
             raise TimeoutError(f"{error}: {self._reason()[0]}") from None
-
-    def _tell(self, deadline: _ExplainedDeadline) -> None:
-        reason, passes = self._reason()
-        if passes:
-            progress.info("waiting for %s: %s", deadline.what, reason)
-        elif deadline.waited > _WARN_S:
-            deadline.has_warned = True
-            log.warning("still waiting for %s after %.0f s: %s", deadline.what, deadline.waited, reason)
 
     def _reason(self) -> tuple[str, bool]:
         """Why data is not coming, and whether that passes by itself."""
