@@ -83,7 +83,7 @@ class Run:
         self._lock, self._pid, self._closed = threading.Lock(), os.getpid(), False
         self._episode_cursors = [episodes.EpisodeCursor()] * backend.plan.shards
         self._writes = Writes(self.config, backend.layout, backend.shards)
-        atexit.register(self._abandon)
+        atexit.register(self.close, acknowledge=False)
 
     # Buffer mode
 
@@ -501,7 +501,7 @@ class Run:
             if self._closed or self._pid != os.getpid():
                 return
             self._closed = True
-        atexit.unregister(self._abandon)
+        atexit.unregister(self.close)
         self._backend.close(acknowledge=acknowledge)
 
     def __enter__(self) -> Self:
@@ -512,9 +512,6 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<stepstream.Run {self.name!r} at {self.address}{', closed' if self._closed else ''}>"
-
-    def _abandon(self) -> None:
-        self.close(acknowledge=False)
 
     def _buffer(self, method: str) -> Batches:
         if self.config.replay.mode != "buffer":

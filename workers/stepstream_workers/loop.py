@@ -68,16 +68,20 @@ class Loop(Generic[Pending]):
         """Returns once the sink wants no more. `on_start` is called whenever the source is ready to go."""
         for start in self._sink.starts():
             self._refresh()
-            if start.state is None:
-                self._source.start(start.seq)
-            else:
-                self._source.resume(start.state)
-            self._lost = self._sink.lost
+            self.go_to(start)
             self._clock.enter("compute")
             on_start()
             while self._pending is not None or self._source.seq != start.stop:
                 self._turn(start)
             self._clock.enter("send")
+
+    def go_to(self, start: Start) -> None:
+        """Readies the source for the chunk that the sink wants next."""
+        if start.state is None:
+            self._source.start(start.seq)
+        else:
+            self._source.resume(start.state)
+        self._lost = self._sink.lost
 
     def _turn(self, start: Start, idle_s: float = 0.5) -> None:
         source, pending, clock = self._source, self._pending, self._clock
@@ -86,7 +90,7 @@ class Loop(Generic[Pending]):
         self._wake.clear()
         self._refresh()
         self._pending = None
-        if source.seq != start.stop and self._may_start():
+        if source.seq != start.stop and self.may_start():
             clock.enter("compute")
             self._pending = source.dispatch()
         if pending is not None:
@@ -98,7 +102,8 @@ class Loop(Generic[Pending]):
             clock.enter("held")
             self._wake.wait(idle_s)
 
-    def _may_start(self) -> bool:
+    def may_start(self) -> bool:
+        """Whether the policy lag and the sink allow the source's next chunk."""
         source = self._source
         if (lost := self._sink.lost) > self._lost:
             # Lost chunks do not count towards the lag, or it would wait for a learner that has no data.

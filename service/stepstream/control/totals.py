@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,9 @@ from stepstream.replay.delivery.ledger import Ledger
 from stepstream.stats import CAUSES, DISK, ShardStats, Stats, WorkerStats
 from stepstream_workers.loop import Phase
 
-Seconds = Mapping[Phase, float]
+Readings = collections.deque[tuple[float, Mapping[Phase, float]]]
+"""The times at which a worker's clock was read, each with its totals."""
+_WINDOW_S = 5.0
 
 
 def stats_of(
@@ -76,15 +79,22 @@ def stats_of(
     )
 
 
-def time_shares(config: Config, spans: Iterable[tuple[Seconds, Seconds]]) -> dict[str, float]:
-    """What the workers' time went on, by cause, between a first and a last reading of each one's clock."""
+def add_reading(readings: Readings, now: float, seconds: Mapping[Phase, float]) -> None:
+    """Drops those that are not needed to span the last few seconds."""
+    readings.append((now, seconds))
+    while len(readings) > 2 and readings[1][0] < now - _WINDOW_S:
+        readings.popleft()
+
+
+def time_shares(config: Config, workers: Iterable[Readings]) -> dict[str, float]:
+    """What the workers' time went on, by cause, from the first to the last reading of each one's clock."""
     holder = "limiter" if config.replay.samples_per_insert else "learner"
     causes: dict[Phase, str] = {"compute": "workers", "send": "transport", "held": holder}
     causes |= {"record": DISK} if config.record.dir else {}
     seconds = dict.fromkeys((*CAUSES, *causes.values()), 0.0)
-    for first, last in spans:
+    for readings in filter(None, workers):
         for phase, cause in causes.items():
-            seconds[cause] += last[phase] - first[phase]
+            seconds[cause] += readings[-1][1][phase] - readings[0][1][phase]
     total = sum(seconds.values()) or 1.0
     return {cause: spent / total for cause, spent in seconds.items()}
 

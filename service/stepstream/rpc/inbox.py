@@ -35,10 +35,9 @@ class Inbox:
         self.handlers: dict[type, Callable[..., None]] = {}
         self._socket = bind(socket.SOCK_DGRAM) if is_open else None
         self.address: bytes | None = self._socket.getsockname() if self._socket else None
-        self._reading, self._data = threading.Lock(), bytearray(_LARGEST)
+        self._lock, self._reading, self._data = threading.Lock(), threading.Lock(), bytearray(_LARGEST)
+        self._is_set = self._is_waiting = False
         self._bell, self._ringer = socket.socketpair()
-        for end in self._bell, self._ringer:
-            end.setblocking(False)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._bell, selectors.EVENT_READ)
         if self._socket is not None:
@@ -46,16 +45,25 @@ class Inbox:
             self._selector.register(self._socket, selectors.EVENT_READ)
 
     def set(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # it is set many times over
-            self._ringer.send(b"!")
+        with self._lock:
+            if self._is_waiting and not self._is_set:
+                self._ringer.send(b"!")
+            self._is_set = True
 
     def clear(self) -> None:
         self.read()
-        with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096)
+        self._is_set = False
 
     def wait(self, timeout: float | None = None) -> None:
+        with self._lock:
+            if self._is_set:
+                return
+            self._is_waiting = True
         self._selector.select(timeout)
+        with self._lock:
+            self._is_waiting = False
+            if self._is_set:
+                self._bell.recv(1)
 
     def read(self) -> None:
         """Returns once every message posted so far has been handled. Any thread may call it."""

@@ -119,7 +119,6 @@ class Supervisor:
         self.pool = WorkerPool(config, plan, [watchdogs.get(number) for number in range(plan.all_workers)])
         self.scaler = Scaler(plan, config.workers.stall_s, self.pool, self._shards, actors, self._changed)
         self._is_count_fixed = False
-        self._coordinator_epoch: str | None = None
         self._draining: set[str] = set()
         self._status = Status(0, None, self.pool.not_ready())
         self._gone: tuple[int, ...] = ()
@@ -177,10 +176,7 @@ class Supervisor:
         polled = coordinator.poll(self._status, self._channels.versions(), SLICE_S)
         coordinator.put_back(self._channels, polled.wanted)
         with self._changed:
-            self._coordinator_watchdog.on_answer()
-            if self._coordinator_epoch not in (None, polled.epoch):
-                self._coordinator_watchdog.on_new_process()
-            self._coordinator_epoch = polled.epoch
+            self._coordinator_watchdog.on_report(polled.epoch)
             for report in polled.reports:
                 self.pool.on_report(report)
             first = self._status.first_coordinator or polled.epoch

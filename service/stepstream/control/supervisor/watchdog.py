@@ -45,6 +45,7 @@ class Watchdog:
         self.has_answered = False
         self._has_killed = False
         self._restarted_at_s = 0.0
+        self._process_id: str | None = None
 
     @property
     def is_silent(self) -> bool:
@@ -53,12 +54,17 @@ class Watchdog:
     def on_answer(self) -> None:
         self.has_answered, self.silent_s, self.restarts, self._restarted_at_s = True, 0.0, 0, 0.0
 
-    def on_new_process(self) -> None:
-        """Warns of a restart, unless it caused that itself."""
+    def on_report(self, process_id: str) -> bool:
+        """Returns whether that process has replaced another, and then warns unless it caused that itself."""
+        self.on_answer()
+        last, self._process_id = self._process_id, process_id
+        if last in (None, process_id):
+            return False
         if not self._has_killed:
             causes = "was killed, ran out of memory, crashed in C, or lost its node"
             log.warning("%s has restarted: its process %s", self.name, causes)
         self._has_killed = False
+        return True
 
     def tick(self, seconds: float) -> None:
         if (self.silent_s > _PING_S or not self.has_answered) and self._actor.ping():

@@ -53,14 +53,11 @@ class WatchedShard:
             return report(ledger, gone, SLICE_S, running, kept)
 
     def on_report(self, report: ShardReport) -> None:
-        if (last := self.report) is not None:
-            if last.ledger.epoch != report.ledger.epoch:
-                self.watchdog.on_new_process()
-                self.restarts, self._contents = self.restarts + 1, None
-            if _stored(report) > _stored(last):
-                self.stored_at = time.monotonic()
+        if self.watchdog.on_report(report.ledger.epoch):
+            self.restarts, self._contents = self.restarts + 1, None
+        if self.report is not None and _stored(report) > _stored(self.report):
+            self.stored_at = time.monotonic()
         self.report = report
-        self.watchdog.on_answer()
 
     def has_ledger(self, epoch: str, serial: int) -> bool:
         """Whether it has reported that ledger, or a later one of the same process."""

@@ -11,15 +11,13 @@ from stepstream.config import Config
 from stepstream.control.messages import Failure, WorkerReport
 from stepstream.control.plan import Plan
 from stepstream.control.supervisor.watchdog import Watchdog
-from stepstream.control.totals import time_shares
+from stepstream.control.totals import Readings, add_reading, time_shares
 from stepstream.errors import ServiceError
 from stepstream.stats import WorkerStats
 from stepstream.support.logs import log
 from stepstream.support.units import counted
 from stepstream_workers.loop import Phase
 
-_WINDOW_S = 5.0
-"""Time shares are over this long."""
 _LATE_REPORTS = 20
 """More than this many in a row, from a process that is thought dead, show that it lives."""
 
@@ -41,7 +39,7 @@ class _WatchedWorker:
     """How long and where it last stalled, unless it has made progress since."""
     dead_processes: collections.deque[str] = field(default_factory=lambda: collections.deque(maxlen=16))
     late_reports: int = 0
-    clocks: collections.deque[tuple[float, dict[Phase, float]]] = field(default_factory=collections.deque)
+    clocks: Readings = field(default_factory=collections.deque)
 
 
 class WorkerPool:
@@ -148,9 +146,7 @@ class WorkerPool:
         if last and last.process_id == report.process_id and last.serial >= report.serial:
             return
         worker.report, worker.late_reports = report, 0
-        worker.watchdog.on_answer()
-        if last is not None and last.process_id != report.process_id:
-            worker.watchdog.on_new_process()
+        if worker.watchdog.on_report(report.process_id) and last is not None:
             self._count_restart(worker, last)
         if report.first_nan and not self._has_met_nan:
             self._has_met_nan = True
@@ -166,28 +162,23 @@ class WorkerPool:
             worker.stall = f"has stalled for {report.timing.phase_s:.0f} s{where}"
             self._restart(worker, report, worker.stall)
         if report.is_ready:
-            worker.clocks.append((self._now(), report.timing.seconds))
-            while len(worker.clocks) > 2 and worker.clocks[1][0] < self._now() - _WINDOW_S:
-                worker.clocks.popleft()
+            add_reading(worker.clocks, self._now(), report.timing.seconds)
 
     def stats(self) -> list[WorkerStats]:
-        found = []
-        for index in self.started:
-            worker = self._workers[index]
-            if (report := worker.report) is None or self.is_waiting(index):
-                state = "waiting" if self.is_waiting(index) else "starting"
-                found.append(WorkerStats(index, 0, "", "", worker.restarts, 0, state))
-                continue
-            state = "held" if report.timing.phase == "held" else "running"
-            state = "silent" if self.is_silent(index) else state if report.is_ready else "starting"
-            where = report.pid, report.node.address, report.device
-            found.append(WorkerStats(index, *where, worker.restarts, report.policy_version, state))
-        return found
+        return [self._stats_of(number) for number in self.started]
 
     def time_shares(self) -> dict[str, float]:
         """What the workers' last few seconds went on, by cause."""
-        clocks = (worker.clocks for worker in self._workers[: self._plan.workers])
-        return time_shares(self._config, ((each[0][1], each[-1][1]) for each in clocks if each))
+        return time_shares(self._config, (worker.clocks for worker in self._workers[: self._plan.workers]))
+
+    def _stats_of(self, number: int) -> WorkerStats:
+        worker, is_waiting = self._workers[number], self.is_waiting(number)
+        if (report := worker.report) is None or is_waiting:
+            return WorkerStats(number, 0, "", "", worker.restarts, 0, "waiting" if is_waiting else "starting")
+        state = "held" if report.timing.phase == "held" else "running"
+        state = "silent" if self.is_silent(number) else state if report.is_ready else "starting"
+        where = report.pid, report.node.address, report.device
+        return WorkerStats(number, *where, worker.restarts, report.policy_version, state)
 
     def _limit_s(self, worker: _WatchedWorker, phase: Phase) -> float:
         """How long it may stay in one phase. Waiting for a learner, a shard or a disk is not its fault."""

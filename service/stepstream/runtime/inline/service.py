@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import copy
 import dataclasses
@@ -23,7 +22,7 @@ from stepstream.control.plan import Plan
 from stepstream.control.producer import EvalSettings, Producer
 from stepstream.control.service_file import CheckpointWriter, LearnerState, resumed_channels
 from stepstream.control.shard.opening import restored
-from stepstream.control.totals import stats_of, time_shares
+from stepstream.control.totals import Readings, add_reading, stats_of, time_shares
 from stepstream.control.worker.evaluator import Evaluator
 from stepstream.errors import ClusterError, ServiceError, ServiceStopped
 from stepstream.replay.delivery.open_buffer import OpenBuffer
@@ -46,8 +45,6 @@ if TYPE_CHECKING:
     from stepstream.datasets.write.assignments import RecordingSetup
 
 _NODE = "127.0.0.1"
-_WINDOW_S = 5.0
-"""`Stats.time_shares` covers the time since the newest reading that is this old."""
 
 
 def in_turn(workers: Sequence[InlineWorker]) -> list[InlineWorker]:
@@ -109,7 +106,7 @@ class InlineService:
             if self.shard_of(number).accounts[number].head:  # the checkpoint's service ran more
                 self.shard_of(number).park(number)
         self.clock.enter("held")
-        self._readings = collections.deque([(time.monotonic(), self.clock.read().seconds)])
+        self._readings = Readings([(time.monotonic(), self.clock.read().seconds)])
 
     def check(self) -> None:
         if os.getpid() != self._pid:
@@ -202,11 +199,7 @@ class InlineService:
     def stats(self, state: str) -> Stats:
         """`state` is the workers': they run only while a batch is being drawn."""
         with self.turn():
-            now, seconds, readings = time.monotonic(), self.clock.read().seconds, self._readings
-            while len(readings) > 1 and readings[1][0] < now - _WINDOW_S:
-                readings.popleft()
-            if now - readings[-1][0] > 1:
-                readings.append((now, seconds))
+            add_reading(self._readings, time.monotonic(), self.clock.read().seconds)
             ledgers, version = [shard.ledger() for shard in self.shards], self.weights.version
             numbers = *range(len(self.workers)), self._plan.workers
             stats = stats_of(
@@ -219,7 +212,7 @@ class InlineService:
                     for number in numbers
                 ],
                 wanted=len(self.workers),
-                shares=time_shares(self.config, [(readings[0][1], seconds)]),
+                shares=time_shares(self.config, [self._readings]),
                 stored_at=self.stored_at,
                 checkpoints=self._checkpoints,
             )

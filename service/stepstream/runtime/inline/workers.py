@@ -20,7 +20,7 @@ from stepstream.replay.delivery.shard import Shard
 from stepstream.support.logs import log
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.roles import ChunkSink, PendingChunk, Start
-from stepstream_workers.loop import Clock
+from stepstream_workers.loop import Clock, Loop
 
 if TYPE_CHECKING:
     from stepstream.datasets.write.assignments import RecordingSetup
@@ -126,6 +126,10 @@ class InlineWorker:
 
             self._sink = opened.enter_context(recording_sink(replay, record, source, device, clock))
         self._starts = self._sink.starts()
+        self._loop = Loop(
+            source, self._sink, producer.refresh, threading.Event(), clock, shard.settings.max_policy_lag
+        )
+        """Its rules are followed here one chunk at a time, so it is never run."""
         self._is_in_step = False
         """False once an interrupt has left the source anywhere but after the stored and pending chunks."""
         self._pending: PendingChunk | None = None
@@ -134,23 +138,18 @@ class InlineWorker:
         """Starts the next chunk if none is pending, and returns whether the policy lag allows one."""
         if self._pending is not None and self._is_in_step:
             return True
-        source, lag = self.producer.source, self.shard.settings.max_policy_lag
         self.producer.refresh()
         if not self._is_in_step:
             self._pending = None
             with Uninterrupted():
                 start = next(self._starts)
-            if start.state is None:
-                source.start(start.seq)
-            else:
-                source.resume(start.state)
+            self._loop.go_to(start)
             self._is_in_step = True
-        if lag is not None and source.next_streak() > lag + 1:
+        if not self._loop.may_start():
             return False
-        self._sink.may_start(source.seq, source.policy_version)  # a recording commits what has grown old
         self._is_in_step = False
         self._clock.enter("compute")
-        self._pending = source.dispatch()
+        self._pending = self.producer.source.dispatch()
         self._clock.enter("held")
         self._is_in_step = True
         return True
