@@ -63,7 +63,7 @@ class World:
 
     def __init__(self, mode, monkeypatch, **options):
         self.mode = mode
-        self.settings = ShardSettings(0, (DEPTH,) * len(WORKERS), 2, lease_s=LEASE_S, **options)
+        self.settings = ShardSettings(0, (DEPTH,) * len(WORKERS), 2, mode=mode, lease_s=LEASE_S, **options)
         self.ledger, self.writers, self.gone, self.after_call = None, {}, (), lambda: None
         monkeypatch.setattr("stepstream.support.waiting.Changes.until", self._until)
         monkeypatch.setattr("stepstream.client.chunks.RETRY_S", 0)

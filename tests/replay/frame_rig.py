@@ -61,7 +61,8 @@ class Store:
 
     def sent(self, randoms, places, gamma=None):
         """The rows as a learner gets them, at `places` of a larger block, and the bytes that travelled."""
-        packed, missing = self.table.selector.gather(randoms, gamma)
+        selector = self.table.selector
+        packed, missing = packed_rows.gather(selector.reader, selector.select, randoms, gamma)
         assert not len(missing)
         kind = self.reader.kind if gamma is None else self.reader.kind.with_goals
         block, data = kind.block(2 * len(places)), pickle.dumps(packed)

@@ -6,21 +6,21 @@ import numpy as np
 
 from stepstream.checkpoints.folder import read_file
 from stepstream.replay.delivery.added_steps import lane_layout
-from stepstream.replay.delivery.lane_selector import lane_reader
-from stepstream.replay.delivery.open_buffer import OpenBuffer
+from stepstream.replay.delivery.buffer import BufferShard
 from stepstream.replay.delivery.snapshot import restore
+from stepstream.replay.sampling.selectors import reader_of
 from stepstream.replay.settings import RowKind, ShardSettings
 
 
 def test_it_has_the_newest_eight_steps_of_two_episodes_with_their_priorities():
     """A step's reward is its priority, and one less than the top row of the frame that it saw."""
-    shard = OpenBuffer(settings := ShardSettings(0, (), 1, alpha=1.0, added_capacity=8))
+    shard = BufferShard(settings := ShardSettings(0, (), 1, alpha=1.0, added_capacity=8))
     restore(shard, read_file(Path(__file__).with_name("added-shard-v2.bin")))
     ring, selector = shard.added.ring, shard.added.selector
     assert lane_layout(ring.layout.spec).spec == ring.layout.spec, (
         "learners must find its steps where they are"
     )
-    reader = lane_reader(ring, settings, RowKind.TRANSITION)
+    reader = reader_of(ring, settings, RowKind.TRANSITION)
     block = reader.kind.block(200)
     assert not len(reader.read(block, np.arange(200), *selector.select(np.arange(200) / 200)))
     rows = block.record

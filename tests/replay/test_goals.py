@@ -10,7 +10,7 @@ from replay_rig import Rig
 
 from goals import check_goals, offsets_z
 from stepstream.replay.sampling.blocks import GoalDraw
-from stepstream.replay.sampling.packed_rows import unpack
+from stepstream.replay.sampling.packed_rows import gather, unpack
 from stepstream.replay.sampling.reader import fill
 
 
@@ -81,7 +81,7 @@ def test_a_gamma_of_0_gives_the_next_observation():
 @pytest.mark.parametrize("frames", ["vector", "pixels"])
 def test_goals_travel_to_another_node(frames):
     rig = Rig((4,), frames=frames, n_frames=2, longest=20, max_steps=20).insert(0, 6)
-    packed, missing = rig.selector.gather(rig.rng.random(200), 0.9)
+    packed, missing = gather(rig.selector.reader, rig.selector.select, rig.rng.random(200), 0.9)
     block = rig.reader.kind.with_goals.block(200)
     for rows in packed:
         unpack(rows, block, np.arange(200))

@@ -17,19 +17,19 @@ from stepstream.replay.settings import ShardSettings
 @pytest.mark.parametrize("ratio", [0.01, 0.1, 1 / 3, 0.7, 1, 8, 1000])
 def test_it_holds_the_ratio_and_never_stops_both_sides(ratio):
     for batch, chunk, workers in itertools.product([1, 32, 5000], [1, 30, 4096], [1, 3]):
-        limiter, rng = Limiter(ratio, chunk, workers), random.Random(0)
+        limiter, rng = Limiter(ratio, chunk), random.Random(0)
         for _ in range(300):
             if rng.random() < 0.5:  # every worker uses all that it is allowed, at once
-                limiter.inserted += limiter.chunks_allowed() * workers * chunk
+                limiter.inserted += limiter.chunks_allowed(workers) * workers * chunk
             elif not limiter.take(batch):
-                assert limiter.chunks_allowed()
+                assert limiter.chunks_allowed(workers)
             ahead = ratio * limiter.inserted - limiter.sampled
             assert 0 <= ahead <= ratio * chunk * workers + batch + 1e-6
 
 
 def test_rounding_cannot_stop_both_sides():
     for tenths, inserted, chunk in itertools.product(range(1, 30), range(0, 400, 10), [7, 30, 1000]):
-        limiter = Limiter(tenths / 10, chunk, 1)
+        limiter = Limiter(tenths / 10, chunk)
         limiter.inserted = inserted
         assert limiter.take(tenths * inserted // 10) or limiter.chunks_allowed()
 

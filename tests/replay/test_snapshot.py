@@ -111,7 +111,7 @@ def test_a_retired_workers_chunks_age_out_one_for_each_new_chunk(alpha, length):
         kept = {key for key in before if CHUNKS.oracle.locate(np.array([key]))[2] >= 4 * first_kept}
         assert before & found.keys() == kept
         assert shard.size == 12 * (4 + 6 - first_kept)
-        assert shard.table.selector.windows.total == len(found)
+        assert shard.table.selector._total == len(found)
         assert contents(copy_of(shard)) == found
     shard.set_running(2)
     whole = feed(BufferShard(settings), (9, 10))

@@ -77,6 +77,10 @@ class _Memory:
         self.handle, self._node = node and self, node
 
     @staticmethod
+    def create(size, node):
+        return _Memory(size, node)
+
+    @staticmethod
     def attach(handle, node, *, writable):
         return handle if handle and handle._node == node and handle.owner.is_alive else None
 
@@ -185,7 +189,6 @@ def simulated():
         "replay.delivery.shard": {"time": clock},
         "replay.store.ring": {"Memory": _Memory},
         "replay.delivery.table": {
-            "Memory": types.SimpleNamespace(create=_Memory),
             "check_replay_fits": lambda *_: None,
             "Layout": lambda _: LAYOUT,
         },

@@ -101,7 +101,7 @@ class Schedule:
         self._is_queue, self._from_each = rng.random() < 0.7, rng.random() < 0.3
         self._n_learners, self._may_freeze = rng.choice((1, 2, 2)), rng.random() < 0.1
         n_shards, depth, is_shared = rng.choice((1, 1, 2)), rng.choice((1, 2, 3)), rng.random() < 0.6
-        options = {"max_policy_lag": rng.choice((None, None, 0, 1))}
+        options = {"mode": "queue", "max_policy_lag": rng.choice((None, None, 0, 1))}
         if not self._is_queue:
             options = {"samples_per_insert": rng.choice((None, None, 1))}
         self._settings = [

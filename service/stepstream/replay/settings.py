@@ -8,8 +8,13 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from stepstream_proto.step_ids import MAX_WORKERS
+
 if TYPE_CHECKING:
     from stepstream.config import Config
+
+ADDED_WORKER = MAX_WORKERS - 1
+"""The worker that an added step's id names."""
 
 
 class RowKind(enum.IntEnum):
@@ -88,6 +93,16 @@ class ShardSettings:
         if not self.sequence_length:
             return (RowKind.TRANSITION,)
         return tuple(RowKind) if self.alpha is None else (RowKind.SEQUENCE,)
+
+    @property
+    def ring_compress(self) -> bool | Literal["auto"]:
+        """`compress`, but a queue's chunks are read where they lie, and soon gone, so never packed."""
+        return self.mode == "buffer" and self.compress
+
+    @property
+    def is_paced(self) -> bool:
+        """Whether a worker's credit depends on what learners do, so it must report each chunk at once."""
+        return self.mode == "queue" or bool(self.samples_per_insert)
 
     def length_of(self, kind: RowKind) -> int | None:
         """The steps in a sequence; None for a transition."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
@@ -71,20 +73,21 @@ def _storer(kind: types.Type, llvm: ir.Type) -> Intrinsic:
     )
 
 
-def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+@functools.partial(_native, types.void(types.int64))
+def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
     function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
     builder.call(function, [builder.inttoptr(address, _BYTES), _I32(0), _I32(3), _I32(1)])
 
 
-def _copy_bytes(builder: ir.IRBuilder, to: ir.Value, source: ir.Value, n: ir.Value) -> None:
-    function = builder.module.declare_intrinsic("llvm.memcpy", [_BYTES, _BYTES, _I64])
-    builder.call(function, [builder.inttoptr(to, _BYTES), builder.inttoptr(source, _BYTES), n, _I1(0)])
+@functools.partial(_native, types.void(types.int64, types.int64, types.int64))
+def memcpy(builder: ir.IRBuilder, to: ir.Value, source: ir.Value, n: ir.Value) -> None:
+    cgutils.raw_memcpy(builder, builder.inttoptr(to, _BYTES), builder.inttoptr(source, _BYTES), n, 1)
 
 
-def _zero_bytes(builder: ir.IRBuilder, to: ir.Value, n: ir.Value) -> None:
-    function = builder.module.declare_intrinsic("llvm.memset", [_BYTES, _I64])
-    builder.call(function, [builder.inttoptr(to, _BYTES), _I8(0), n, _I1(0)])
+@functools.partial(_native, types.void(types.int64, types.int64))
+def zero(builder: ir.IRBuilder, to: ir.Value, n: ir.Value) -> None:
+    cgutils.memset(builder, builder.inttoptr(to, _BYTES), n, 0)
 
 
 load_u32 = _loader(types.uint32, _I32)
@@ -95,14 +98,12 @@ store_u8 = _storer(types.uint8, _I8)
 store_i32 = _storer(types.int32, _I32)
 store_i64 = _storer(types.int64, _I64)
 store_f32 = _storer(types.float32, ir.FloatType())
-prefetch = _native(types.void(types.int64), _prefetch)
 fence = _native(types.void(), lambda b: b.fence("acquire"))
 """Keeps the compiler from moving a load across it."""
-memcpy = _native(types.void(types.int64, types.int64, types.int64), _copy_bytes)
-zero = _native(types.void(types.int64, types.int64), _zero_bytes)
 
 
-def _stream_line(builder: ir.IRBuilder, to: ir.Value, source: ir.Value) -> None:
+@functools.partial(_native, types.void(types.int64, types.int64))
+def _store_past_cache(builder: ir.IRBuilder, to: ir.Value, source: ir.Value) -> None:
     line = ir.VectorType(_I64, CACHE_LINE // 8).as_pointer()
     store = builder.store(
         builder.load(builder.inttoptr(source, line), align=1), builder.inttoptr(to, line), align=CACHE_LINE
@@ -110,7 +111,6 @@ def _stream_line(builder: ir.IRBuilder, to: ir.Value, source: ir.Value) -> None:
     store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
 
-_store_past_cache = _native(types.void(types.int64, types.int64), _stream_line)
 drain = _native(types.void(), lambda b: b.fence("seq_cst"))
 """Makes what `stream` wrote visible to other threads."""
 
@@ -118,8 +118,7 @@ drain = _native(types.void(), lambda b: b.fence("seq_cst"))
 @inlined
 def address_of(array: Array) -> int:
     """As a signed number, like every address here: Numba adds signed to unsigned as floats."""
-    address: int = numba.int64(array.ctypes.data)
-    return address
+    return int(numba.int64(array.ctypes.data))
 
 
 @inlined

@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 
 from stepstream.control.shard.shard_server import ShardClient, ShardServer
 from stepstream.replay.delivery.added_steps import Addition
-from stepstream.replay.delivery.open_buffer import OpenBuffer
+from stepstream.replay.delivery.buffer import BufferShard
 from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
 from stepstream.rpc.calls import Remote, Unavailable
 from stepstream_proto.codec import Array
@@ -15,13 +15,13 @@ from stepstream_proto.codec import Array
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.004, 0.05
 
 
-class BufferServer(ShardServer[OpenBuffer]):
+class BufferServer(ShardServer[BufferShard]):
     """A buffer shard's server.
 
     It also looks at shared memory by itself, so that workers on its node need not call.
     """
 
-    kind = OpenBuffer
+    kind = BufferShard
 
     def background_tasks(self) -> list[Coroutine[None, None, None]]:
         return [*super().background_tasks(), self._absorb_regularly()] if self._settings.shared_memory else []

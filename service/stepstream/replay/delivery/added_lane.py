@@ -8,24 +8,29 @@ stored step's row is made of. A *place* counts the lane's steps from the first t
 from __future__ import annotations
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stepstream.errors import ConfigError
-from stepstream.replay.delivery.added_steps import ADDED_VERSION, ADDED_WORKER, EpisodeRecords, lane_slots
-from stepstream.replay.delivery.lane_selector import LaneSelector
-from stepstream.replay.settings import ShardSettings
-from stepstream.replay.store.memory import Memory
+from stepstream.replay.delivery.added_steps import ADDED_VERSION, EpisodeRecords, lane_slots
+from stepstream.replay.delivery.store import Store
+from stepstream.replay.settings import ADDED_WORKER, ShardSettings
 from stepstream.replay.store.packing import Packing
-from stepstream.replay.store.ring import Ring
+from stepstream.replay.store.ring import EMPTY, Ring
 from stepstream.support.node_memory import memory_limit
 from stepstream_proto.chunk import Chunk
+from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import Spec
+from stepstream_proto.step_ids import MAX_STEPS
 from stepstream_proto.tree import Tree
 
+if TYPE_CHECKING:
+    from stepstream.replay.delivery.lane_selector import LaneSelector  # noqa: F401 (the base class names it)
 
-class AddedLane:
+
+class AddedLane(Store["LaneSelector"]):
     """The ring of added episodes, and its selectors.
 
     No step's id is below `least_step`. `taken` is the node's memory that is planned for the workers' steps.
@@ -34,6 +39,8 @@ class AddedLane:
     def __init__(
         self, settings: ShardSettings, spec: Spec, node: str | None, taken: int, least_step: int
     ) -> None:
+        from stepstream.replay.delivery import lane_selector  # loads Numba
+
         self._capacity, self._unroll, layout = settings.added_capacity, spec.unroll, Layout(spec)
         slots = lane_slots(self._capacity, spec)
         if (needed := slots * layout.fixed_bytes) > (room := memory_limit() - taken):
@@ -41,12 +48,11 @@ class AddedLane:
                 f"replay.added.capacity={self._capacity:_} needs {needed / 2**30:,.1f} GiB of memory, and "
                 f"its node has {room / 2**30:,.1f} GiB to use beside the workers' steps; lower it"
             )
-        self.ring = Ring(
-            layout, 0, {ADDED_WORKER: slots}, lambda size: Memory.create(size, node), settings.compress
+        ring = Ring.create(layout, 0, {ADDED_WORKER: slots}, node, settings.compress)
+        selector = (
+            lane_selector.LaneSelector if settings.alpha is None else lane_selector.PrioritizedLaneSelector
         )
-        self.ring.clear(ADDED_WORKER)
-        self.selectors = {kind: LaneSelector(self.ring, settings, kind) for kind in settings.row_kinds}
-        self.selector = self.selectors[max(self.selectors)]
+        super().__init__(ring, ring.seqs, settings, selector)
         self.held = range(0)
         """The places of the steps that it holds."""
         self._first_seq = -(-least_step // spec.unroll)
@@ -56,16 +62,13 @@ class AddedLane:
         self._blank = {name: np.zeros(each.shape, each.dtype) for name, each in blank.items()}
 
     @property
-    def next_step(self) -> int:
-        """The index in the lane, as ids have it, of the next step."""
-        return self._first_seq * self._unroll + self.held.stop
+    def steps(self) -> range:
+        """The steps that it holds, by their index in the lane, as ids have it."""
+        return range(self._first_seq * self._unroll, MAX_STEPS)[self.held.start : self.held.stop]
 
-    @property
-    def nbytes(self) -> int:
-        ends = int(self.ring.sections["ends_before"][self.ring.seqs >= 0, -1].sum())
-        used = min(self.ring.writes(ADDED_WORKER), self.ring.n_slots)
-        stored, others = self.ring.stored_layout, self.ring.frames.nbytes + self.selector.nbytes
-        return used * stored.fixed_bytes + ends * stored.ends.nbytes + others
+    def locate(self, ids: Array) -> Array:
+        """Its oldest chunk may still have steps that it no longer holds."""
+        return super().locate(np.where(ids % MAX_STEPS < self.steps.start, EMPTY, ids))
 
     def append(self, records: EpisodeRecords) -> None:
         ring, unroll, before = self.ring, self._unroll, self.ring.layout.spec.depth - 1
@@ -88,6 +91,7 @@ class AddedLane:
             for name in ring.stored_layout.ends.sections:
                 ring.sections[name][slot, counts[-1] :][: ended[-1] - ended[0]] = packed[name]
             counts += ended - ended[0]
+            ring.most_ends[slot] = max(ring.most_ends[slot], counts[-1])
         self._hold(self.held.start, stop)
 
     def renumber(self, least_step: int) -> None:
@@ -99,15 +103,14 @@ class AddedLane:
     def save(self) -> dict[str, Tree]:
         """Plain data for `restored`, with views of the ring."""
         unroll, skipped = self._unroll, self.held.start - self.held.start % self._unroll
-        starts = range(skipped, self.held.stop, unroll)
-        chunks = [self.ring.packed(self.ring.slot(ADDED_WORKER, start // unroll)) for start in starts]
+        slots = np.arange(skipped, self.held.stop, unroll) // unroll % self.ring.n_slots
         return {
             "spec": self.ring.layout.spec.to_data(),
             "compress": self._compress,
             # A saved chunk's version may not be negative.
-            "chunks": [vars(chunk) | {"policy_version": 0} for chunk in chunks],
+            "chunks": [vars(self.ring.packed(slot)) | {"policy_version": 0} for slot in slots.tolist()],
             "held": (self.held.start - skipped, self.held.stop - skipped),
-            "priorities": self.selector.priorities(),
+            "priorities": self.selector.save(slots),
         }
 
     @staticmethod
@@ -119,7 +122,7 @@ class AddedLane:
         for chunk in map(lane.ring.packing.from_fields, data["chunks"]):
             lane.ring.write(dataclasses.replace(chunk, policy_version=ADDED_VERSION))
         lane._hold(*data["held"])
-        lane.selector.restore_priorities(data["priorities"])
+        lane.selector.restore(lane.ring.slots_of(ADDED_WORKER), data["priorities"])
         return lane
 
     def _open(self) -> int:

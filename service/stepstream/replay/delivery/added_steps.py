@@ -6,15 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from stepstream.replay.settings import ADDED_WORKER as ADDED_WORKER
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout
 from stepstream_proto.spec import Spec
-from stepstream_proto.step_ids import MAX_WORKERS
 from stepstream_proto.tree import Tree
 
-ADDED_WORKER = MAX_WORKERS - 1
-"""The worker that an added step's id names."""
 ADDED_VERSION = -1
 _CHUNK_BYTES, _FEWEST_STEPS, _MOST_STEPS = 8 << 20, 64, 2048
 

@@ -1,35 +1,58 @@
-"""A buffer shard: it keeps the newest chunks, and learners sample rows from them."""
+"""A buffer shard: it keeps the newest chunks and added episodes, and learners sample rows from them."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
+from stepstream.replay.delivery.added_lane import AddedLane
+from stepstream.replay.delivery.added_steps import Addition
 from stepstream.replay.delivery.ledger import Ledger
 from stepstream.replay.delivery.limiter import Limiter
-from stepstream.replay.delivery.messages import Joined, Position
+from stepstream.replay.delivery.messages import Position
 from stepstream.replay.delivery.shard import Shard
+from stepstream.replay.delivery.table import Table, planned_bytes
+from stepstream.replay.sampling.by_id import newest_sequences
 from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
-from stepstream.replay.settings import RowKind, ShardSettings
+from stepstream.replay.settings import ADDED_WORKER, ShardSettings
+from stepstream.support.logs import log
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
+from stepstream_proto.spec import Spec
 from stepstream_proto.step_ids import first_prefill_seq
+from stepstream_proto.tree import Tree
+
+_KEPT_TOKENS = 1 << 16
+"""A caller repeats a call within seconds, long before so many others have been stored."""
+_UNRECORDED_STEPS = 1 << 32
+"""More than a shard can be given between two ledgers."""
 
 
 class BufferShard(Shard):
-    """A shard that learners sample from. When it dies, all that it took since its last checkpoint is lost."""
+    """A shard that learners sample from. When it dies, all that it took since its last checkpoint is lost.
+
+    Only shard 0 is given added episodes. They are in its checkpoints, with the tokens of their calls, so a
+    call that is repeated after the shard's death is stored again only if it died too. A new process gives
+    the episodes that it restores ids beyond any that the last can have used.
+    """
 
     def __init__(self, settings: ShardSettings, node: str | None = "", sharing: int = 1) -> None:
         super().__init__(settings, node, sharing)
         ratio = settings.samples_per_insert
-        self.limiter = Limiter(ratio, settings.chunk_steps, len(self.accounts)) if ratio else None
-        self.sampled = 0
-        self._sampled_before, self._learners = 0, itertools.count()
+        self.limiter = Limiter(ratio, settings.chunk_steps) if ratio else None
+        self.sampled = self._sampled_before = self._stale_states = 0
+        self._stale_priorities = 0
+        """Those that no selector of this process has counted."""
+        self._learners = itertools.count()
+        self.added: AddedLane | None = None
+        self._lane_node = (node or "") if settings.shared_memory else None  # inline, this process maps it
+        self._tokens: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self._steps_added = self._added_lost = self._least_step = 0
         self._restored = dict.fromkeys(self.accounts, 0)
         """How many of each worker's chunks the checkpoint had, and had not counted as lost."""
 
@@ -37,46 +60,72 @@ class BufferShard(Shard):
         self._restored = {worker: account.head - account.lost for worker, account in self.accounts.items()}
         super().recover(ledger)
         self.sampled = self._sampled_before = max(self.sampled, ledger.sampled)
-        if self.table is not None:
-            selector = self.table.selector
-            selector.stale_updates = max(selector.stale_updates, ledger.stale_priority_updates)
+        self._stale_priorities = max(self._stale_priorities, ledger.stale_priority_updates)
+        self._stale_states = max(self._stale_states, ledger.stale_state_updates)
         for worker in self.absent:
             account = self.accounts[worker]
             account.granted = account.reserved  # it may have been granted more since that ledger
             self._skip(worker, account.head)
             self._count_loss(worker, "the shard died with them")
+        kept = self._steps_added - self._added_lost
+        self._steps_added = max(self._steps_added, ledger.steps_added)
+        self._added_lost = max(ledger.added_lost, self._steps_added - kept)
+        if lost := self._added_lost - ledger.added_lost:
+            log.warning("lost %d added steps: the shard died with them", lost)
+        self._least_step = ledger.next_added_step + _UNRECORDED_STEPS
+        if self.added is not None:
+            self.added.renumber(self._least_step)
+        self.ask_for_record(needed=True)
 
     def ledger(self) -> Ledger:
-        stale = self.table.selector.stale_updates if self.table else 0
-        return super().ledger()._replace(sampled=self.sampled, stale_priority_updates=stale)
+        ledger = super().ledger()
+        return ledger._replace(
+            nbytes=sum(store.nbytes for store in self.stores),
+            sampled=self.sampled,
+            stale_priority_updates=self._stale_priority_updates(),
+            steps_added=self._steps_added,
+            added_lost=self._added_lost,
+            next_added_step=self.added.steps.stop if self.added else self._least_step,
+            stale_state_updates=self._stale_states,
+        )
 
-    def set_running(self, running: int) -> None:
-        super().set_running(running)
-        if self.limiter is not None:
-            self.limiter.workers = len(self.settings.running_slots(running))
+    @property
+    def stores(self) -> list[Table | AddedLane]:
+        return [store for store in (self.table, self.added) if store]
 
     def prefill(self, chunks: Iterable[Chunk]) -> None:
         """Stores a dataset's chunks, under seqs that live ones never reach. They count in no total."""
-        assert self.table is not None
-        first = first_prefill_seq(self.settings.chunk_steps, self.table.spec.state_period)
+        first = first_prefill_seq(self.settings.chunk_steps, self._table.spec.state_period)
         for chunk in chunks:
-            self.table.insert(dataclasses.replace(chunk, seq=first + chunk.seq))
+            self._table.insert(dataclasses.replace(chunk, seq=first + chunk.seq))
 
-    def sampling_state(self) -> dict[str, Any]:
-        limiter = self.limiter and (self.limiter.inserted, self.limiter.sampled)
-        ratio = self.settings.samples_per_insert
-        saved = self.table and (self.table.selector.default, self.table.selector.stale_updates)
-        return {"priorities": saved, "sampled": self.sampled, "limiter": limiter, "samples_per_insert": ratio}
+    def sampling_state(self) -> dict[str, Tree]:
+        return {
+            "priorities": self.table and (self.table.selector.default, self._stale_priority_updates()),
+            "sampled": self.sampled,
+            "limiter": self.limiter and (self.limiter.inserted, self.limiter.sampled),
+            "samples_per_insert": self.settings.samples_per_insert,
+            "added": {
+                "lane": self.added and self.added.save(),
+                "tokens": np.fromiter(self._tokens, np.int64),
+                "counts": (self._steps_added, self._added_lost, self._stale_states),
+            },
+        }
 
-    def restore_sampling_state(self, data: Mapping[str, Any]) -> None:
+    def restore_sampling_state(self, data: Mapping[str, Tree]) -> None:
         self.sampled = self._sampled_before = int(data["sampled"])
         if self.limiter is not None and data["limiter"]:
             inserted, sampled = map(int, data["limiter"])
             self.limiter.restore(inserted, sampled, float(data["samples_per_insert"]))
-        if self.table is not None and data["priorities"]:
-            default, stale_updates = data["priorities"]
-            self.table.selector.default = float(default)
-            self.table.selector.stale_updates = int(stale_updates)
+        if self.table is not None and (saved := data["priorities"]):
+            self.table.selector.default, self._stale_priorities = float(saved[0]), int(saved[1])
+        if added := data.get("added"):
+            self._tokens = collections.OrderedDict.fromkeys(added["tokens"].tolist())
+            self._steps_added, self._added_lost, self._stale_states = map(int, added["counts"])
+            if added["lane"]:
+                self.added = AddedLane.restored(
+                    self.settings, added["lane"], self._lane_node, self._planned()
+                )
 
     # Learners
 
@@ -88,16 +137,13 @@ class BufferShard(Shard):
         self.sampled += feedback.sampled
         self.absorb_all()
         if self.table is not None:
-            self.table.selector.highest_elsewhere = feedback.highest_elsewhere
-            if feedback.ids is not None and feedback.priorities is not None:
-                self.table.selector.update(feedback.ids, feedback.priorities)
+            self.table.hear(feedback)
 
     def status(self) -> ShardStatus:
-        if (table := self.table) is None:
-            return ShardStatus(self.sampled, running=self.running)
-        masses = table.mass(RowKind.TRANSITION), table.mass(RowKind.SEQUENCE)
-        lowest, highest = table.selector.extremes
-        return ShardStatus(self.sampled, table.ring.handle, self.size, masses, lowest, highest, self.running)
+        status = self.table.status() if self.table else ShardStatus(0)
+        return status._replace(
+            sampled=self.sampled, size=self.size, running=self.running, has_added=self.added is not None
+        )
 
     def charge(self, steps: int) -> bool:
         """Counts steps that a learner is about to sample, if the limiter allows them."""
@@ -105,16 +151,55 @@ class BufferShard(Shard):
         return self.limiter is None or self.limiter.take(steps)
 
     def draw(self, request: Request | None) -> Drawn:
-        table, status = self.table, self.status()
+        status = self.status()
         # With several shards, the learner holds their sum against min_size.
-        too_small = self.settings.shards == 1 and self.size < self.settings.min_size
-        if request is None or table is None or too_small or not status.masses[request.kind]:
-            return Drawn(status)
-        selector = table.selectors[request.kind]
-        randoms = np.array(request.randoms)  # writable, as the kernels were compiled for
-        if not request.gather:
-            return Drawn(status, selector.select(randoms))
-        return Drawn(status, None, *selector.gather(randoms, request.goal_decay))
+        too_small = self.settings.shards == 1 and status.size < self.settings.min_size
+        return Drawn(status) if self.table is None or too_small else self.table.draw(status, request)
+
+    def draw_added(self, request: Request | None, feedback: Feedback) -> Drawn:
+        """`hear` and `draw`, for the added episodes. Their steps count in the shard's own status."""
+        self.sampled += feedback.sampled
+        if (lane := self.added) is None:
+            self._stale_priorities += 0 if feedback.ids is None else len(feedback.ids)
+            return Drawn(ShardStatus(0))
+        lane.hear(feedback)
+        return lane.draw(lane.status(), request)
+
+    def add(self, addition: Addition) -> None:
+        """Stores a call's episodes, unless it has them already."""
+        if addition.token in self._tokens:
+            return
+        if self.added is None:
+            spec = Spec.from_data(addition.spec)
+            self.added = AddedLane(self.settings, spec, self._lane_node, self._planned(), self._least_step)
+        if self.table is not None:
+            selector = self.added.selector
+            selector.highest_elsewhere = max(selector.highest_elsewhere, self.table.selector.extremes[1])
+        for records in addition.records:
+            self.added.append(records)
+            self._steps_added += int(records.lengths.sum())
+        self._tokens[addition.token] = None
+        if len(self._tokens) > _KEPT_TOKENS:
+            self._tokens.popitem(last=False)
+
+    def update_states(self, ids: Array, states: Mapping[str, Array]) -> None:
+        """Replaces the policy's state where a sequence starts at one of `ids`. No worker may be writing."""
+        self._stale_states += len(ids) - sum(store.replace_states(ids, states) for store in self.stores)
+
+    def newest(self, since: Mapping[int, int], most: int) -> tuple[dict[int, int], Array]:
+        """The sequences that are newer than at an earlier call: the next `since`, and `newest_sequences`."""
+        self.absorb_all()
+        lanes, length = [], self.settings.sequence_length or 1
+        if table := self.table:
+            lanes = [(table.spec, w, table.last_run(w, stop)) for w, stop in self.next_seqs.items()]
+        if self.added and not (self.settings.added_share and self.running):
+            lanes.append((self.added.ring.layout.spec, ADDED_WORKER, self.added.steps))
+        found, reached = [np.empty((0, 2), np.int64)], dict(since)
+        for spec, worker, steps in lanes:
+            unseen = range(max(steps.start, since.get(worker, 0)), steps.stop)
+            found.append(newest_sequences(spec, worker, unseen, length, most))
+            reached[worker] = max(unseen.start, steps.stop - length + 1)
+        return reached, np.concatenate(found)
 
     def follow(self, cursors: Mapping[int, int]) -> Array | None:
         """The next chunk of the first worker in `cursors` that has one; its newest if that one is gone."""
@@ -130,12 +215,14 @@ class BufferShard(Shard):
 
     @property
     def size(self) -> int:
-        return self.table.held * self.settings.chunk_steps if self.table else 0
+        live = self.table.held * self.settings.chunk_steps if self.table else 0
+        return live + (len(self.added.held) if self.added else 0)
 
     def limit(self, worker: int) -> int:
         if self.limiter is None:
             return sys.maxsize
-        return self.next_seqs[worker] + max(self.limiter.chunks_allowed(), self._is_filling())
+        allowed = self.limiter.chunks_allowed(len(self.settings.running_slots(self.running)))
+        return self.next_seqs[worker] + max(allowed, self._is_filling())
 
     def _take_back(self, worker: int, position: Position) -> None:
         self._skip(worker, max(self.accounts[worker].head, position.first_seq))
@@ -149,11 +236,6 @@ class BufferShard(Shard):
         account = self.accounts[worker]
         return max(0, account.head - self._restored[worker] - account.lost)
 
-    def _joined(self, worker: int) -> Joined:
-        assert self.table is not None
-        credit = self.credit(worker, self.accounts[worker].incarnation)
-        return Joined(credit, self.table.ring.handle, is_paced=self.limiter is not None)
-
     def _absorb(self, worker: int) -> list[Chunk]:
         chunks = super()._absorb(worker)
         if self.limiter is not None:
@@ -165,14 +247,24 @@ class BufferShard(Shard):
 
     def _age_out(self) -> None:
         """Drops a retired worker's oldest chunk, while the shard holds more than the others' rings can."""
-        assert self.table is not None
-        if self.table.held > sum(self.settings.running_slots(self.running)):
-            rings = [self.table.slots_in_order(worker) for worker in self.parked if worker >= self.running]
+        if self._table.held > sum(self.settings.running_slots(self.running)):
+            rings = [self._table.slots_in_order(worker) for worker in self.parked if worker >= self.running]
             if len(fullest := max(rings, key=len, default=np.empty(0))):
-                self.table.drop(int(fullest[0]))
+                self._table.drop(int(fullest[0]))
 
     def _is_filling(self) -> bool:
         """Whether sampling cannot begin yet, so that the limiter must not hold inserts back."""
-        assert self.table is not None
-        sampleable = all(selector.mass for selector in self.table.selectors.values())
+        sampleable = all(selector.mass for selector in self._table.selectors.values())
         return self.size < self.settings.min_size_share(self.running) or not sampleable
+
+    def _stale_priority_updates(self) -> int:
+        return self._stale_priorities + sum(store.selector.stale_updates for store in self.stores)
+
+    def _planned(self) -> int:
+        """The memory that the workers' steps may come to take on this node."""
+        table = self.table
+        return (
+            self._sharing * planned_bytes(self.settings, table.layout, table.shape.state_bytes)
+            if table
+            else 0
+        )

@@ -12,8 +12,8 @@ class Limiter:
     back until `min_size` is reached and a window is complete.
     """
 
-    def __init__(self, ratio: float, chunk_steps: int, workers: int) -> None:
-        self._ratio, self._chunk_steps, self.workers = ratio, chunk_steps, workers
+    def __init__(self, ratio: float, chunk_steps: int) -> None:
+        self._ratio, self._chunk_steps = ratio, chunk_steps
         self.inserted = 0
         self.sampled = 0
         self._largest_request = 0
@@ -30,10 +30,10 @@ class Limiter:
         self.sampled += steps
         return True
 
-    def chunks_allowed(self) -> int:
-        """How many more chunks each worker may start."""
+    def chunks_allowed(self, workers: int = 1) -> int:
+        """How many more chunks each of that many workers may start."""
         # The same arithmetic as in `take`, so that no rounding can make both sides wait.
         owed = self.sampled + self._largest_request - self._ratio * self.inserted
         if owed < 0:
             return 0
-        return max(1, int((1 + owed / (self._ratio * self._chunk_steps)) / self.workers))
+        return max(1, int((1 + owed / (self._ratio * self._chunk_steps)) / workers))

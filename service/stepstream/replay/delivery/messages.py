@@ -35,8 +35,6 @@ class Credit(NamedTuple):
     """Orders credits, which can arrive out of order."""
     next_seq: int
     """The first chunk that the shard has not received."""
-    keep_from: int
-    """The first chunk that the worker must be able to send again."""
     account: Account
     """The worker may start any seq below `account.granted`."""
     min_version: int = 0
@@ -54,10 +52,6 @@ class Joined(NamedTuple):
     credit: Credit
     ring: RingHandle | None
     """For a worker on the same node."""
-    is_paced: bool = False
-    """The worker's credit depends on what learners do, so it must report each chunk at once."""
-    keeps_chunks: bool = False
-    """The worker must be able to send a chunk again, even one that it wrote to the ring itself."""
     doorbell: bytes | None = None
     """Where a worker that writes to the ring may say so."""
     state: ResumeState | None = None

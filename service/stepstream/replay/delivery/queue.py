@@ -10,7 +10,7 @@ import collections
 
 from stepstream.replay.delivery.leases import Leases
 from stepstream.replay.delivery.ledger import Account, Ledger
-from stepstream.replay.delivery.messages import Ask, ChunkId, Claim, Credit, Joined, Leased, Offer, Position
+from stepstream.replay.delivery.messages import Ask, ChunkId, Claim, Credit, Leased, Offer, Position
 from stepstream.replay.delivery.shard import Shard
 from stepstream.replay.settings import ShardSettings
 from stepstream_proto.codec import Array
@@ -47,10 +47,9 @@ class QueueShard(Shard):
         )
 
     def restore_account(self, worker: int, account: Account) -> None:
-        assert self.table is not None
         super().restore_account(worker, account)
         self.leases.restore(worker, account.floor, account.acked)
-        self.first_seqs[worker] = account.head - len(self.table.slots_in_order(worker))
+        self.first_seqs[worker] = account.head - len(self._table.slots_in_order(worker))
 
     def forget_policy_lag(self) -> None:
         for worker in self.accounts:
@@ -72,8 +71,7 @@ class QueueShard(Shard):
         return True
 
     def credit(self, worker: int, incarnation: int) -> Credit:
-        credit = super().credit(worker, incarnation)
-        return credit._replace(keep_from=credit.account.floor, min_version=self.leases.min_version)
+        return super().credit(worker, incarnation)._replace(min_version=self.leases.min_version)
 
     # Learners
 
@@ -152,11 +150,6 @@ class QueueShard(Shard):
     def _missing(self, worker: int) -> int:
         return self.leases.write_off(worker, self.first_seqs[worker])
 
-    def _joined(self, worker: int) -> Joined:
-        assert self.table is not None
-        credit = self.credit(worker, self.accounts[worker].incarnation)
-        return Joined(credit, self.table.ring.handle, is_paced=True, keeps_chunks=True)
-
     def _unacked(self, worker: int) -> tuple[Array, ...]:
         return tuple(self._encoded((worker, seq)) for seq in self.stored(worker))
 
@@ -197,6 +190,6 @@ class QueueShard(Shard):
         return any(seq < known.floor or seq in known.acked for known in witnesses)
 
     def _encoded(self, chunk: ChunkId) -> Array:
-        encoded = None if self.table is None else self.table.ring.encoded(*chunk)
+        encoded = self._table.ring.encoded(*chunk)
         assert encoded is not None, f"chunk {chunk} was overwritten before it was acknowledged"
         return encoded

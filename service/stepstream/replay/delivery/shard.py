@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import abc
 import itertools
-import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -21,14 +20,13 @@ from stepstream.replay.delivery.messages import Credit, Joined, Position, ShardR
 from stepstream.replay.delivery.table import Table
 from stepstream.replay.settings import ShardSettings
 from stepstream.replay.store.episodes import EpisodeCursor, join
+from stepstream.support.logs import log
 from stepstream_proto.chunk import Chunk, ResumeState
 from stepstream_proto.codec import Array
 from stepstream_proto.records import Episodes
 from stepstream_proto.spec import Spec
 
 GAP = "a host environment's state cannot be saved, so its episodes begin afresh"
-
-log = logging.getLogger("stepstream")
 
 
 class Shard(abc.ABC):
@@ -71,6 +69,12 @@ class Shard(abc.ABC):
             )
         return table
 
+    @property
+    def _table(self) -> Table:
+        """The table, where a worker has joined and so there must be one."""
+        assert self.table is not None
+        return self.table
+
     # The supervisor
 
     def recover(self, ledger: Ledger) -> None:
@@ -89,7 +93,7 @@ class Shard(abc.ABC):
         self._serial += 1
         accounts = {worker: self.account(worker) for worker in self.accounts}
         if (table := self.table) is None:
-            return Ledger(self.epoch, self._serial, None, accounts)
+            return Ledger(self.epoch, self._serial, None, accounts, self.size)
         episodes = table.episodes
         totals = episodes.latest_totals()
         ledger = Ledger(self.epoch, self._serial, table.shape, accounts, self.size, table.nbytes, *totals)
@@ -144,7 +148,7 @@ class Shard(abc.ABC):
             self.accounts[worker].incarnation += 1
             self._set_aside(worker)
         head, unacked = self.next_seqs[worker], self._unacked(worker)
-        credit = Credit(self.epoch, 0, head, head, self.account(worker))
+        credit = Credit(self.epoch, 0, head, self.account(worker))
         return Position(credit, head - len(unacked), unacked, self.state(worker))
 
     def stand_in(self, worker: int, position: Position) -> None:
@@ -204,15 +208,14 @@ class Shard(abc.ABC):
         A worker that has no resume state leaves a gap by counting one chunk more than it has sent.
         """
         account = self._check(worker, incarnation)
-        assert self.table is not None
         self._absorb(worker)
         for encoded in chunks:
-            chunk, due = self.table.ring.decode(encoded), self.next_seqs[worker]
+            chunk, due = self._table.ring.decode(encoded), self.next_seqs[worker]
             if chunk.worker != worker or chunk.seq > due:
                 raise ValueError(f"chunk {chunk.worker, chunk.seq} came where {worker, due} was due")
             if chunk.seq == due:
                 self.store(chunk)
-        if produced == self.next_seqs[worker] + 1 and not self.table.shape.state_bytes:
+        if produced == self.next_seqs[worker] + 1 and not self._table.shape.state_bytes:
             self._leave_gap(worker)
             if self._reservers[worker].renew(account, time.monotonic()):
                 self.ask_for_record()
@@ -221,8 +224,7 @@ class Shard(abc.ABC):
 
     def store(self, chunk: Chunk) -> None:
         """Takes the chunk that is due from its worker."""
-        assert self.table is not None
-        self.table.ring.write(chunk)
+        self._table.ring.write(chunk)
         self._absorb(chunk.worker)
 
     def confirm(self, worker: int, last: Credit) -> bool:
@@ -234,7 +236,7 @@ class Shard(abc.ABC):
         account, next_seq = self._check(worker, incarnation), self.next_seqs[worker]
         allowed = min(self.limit(worker), self.recorded.accounts[worker].reserved)
         account.granted = max(account.granted, allowed)
-        return Credit(self.epoch, next(self._credit_serials), next_seq, next_seq, self.account(worker))
+        return Credit(self.epoch, next(self._credit_serials), next_seq, self.account(worker))
 
     def absorb_all(self) -> float:
         """Takes what workers have written to shared memory. Returns the largest part of a ring that was."""
@@ -290,8 +292,8 @@ class Shard(abc.ABC):
     def _missing(self, worker: int) -> int:
         """How many more of the worker's chunks are now known to be lost. Each is told once."""
 
-    @abc.abstractmethod
-    def _joined(self, worker: int) -> Joined: ...
+    def _joined(self, worker: int) -> Joined:
+        return Joined(self.credit(worker, self.accounts[worker].incarnation), self._table.ring.handle)
 
     def _unacked(self, worker: int) -> tuple[Array, ...]:
         """The chunks that a worker which has just started must keep."""
@@ -310,16 +312,15 @@ class Shard(abc.ABC):
 
     def _absorb(self, worker: int) -> list[Chunk]:
         """Counts the chunks that have reached the worker's ring, and frees their slots for writing over."""
-        assert self.table is not None
-        account, chunks = self.accounts[worker], self.table.index(worker)
+        account, chunks = self.accounts[worker], self._table.index(worker)
         for chunk in chunks:
-            episodes = self.table.episodes.add(chunk)
+            episodes = self._table.episodes.add(chunk)
             self.next_seqs[worker] = chunk.seq + 1
             if chunk.seq >= account.head:  # or an earlier process counted it
                 account.head, account.produced = chunk.seq + 1, max(account.produced, chunk.seq + 1)
                 account.stored += 1
                 account.episodes += episodes
-        self.table.release(worker)
+        self._table.release(worker)
         if chunks and self._reservers[worker].renew(account, time.monotonic()):
             self.ask_for_record()
         return chunks
@@ -334,15 +335,14 @@ class Shard(abc.ABC):
             self.table.ring.set_writer(worker, self.accounts[worker].incarnation)
             self.table.ring.repair(worker)
             self._absorb(worker)
-            self.table.episodes.forget_latest(worker)
+            self.table.episodes.set_latest(worker, {})
         self.joined.discard(worker)
         self.parked.add(worker)
         self.ask_for_record(needed=True)
 
     def _admit(self, worker: int) -> None:
-        assert self.table is not None
         self.joined.add(worker)
-        self.table.ring.set_writer(worker, self.accounts[worker].incarnation)
+        self._table.ring.set_writer(worker, self.accounts[worker].incarnation)
         self._reservers[worker].renew(self.accounts[worker], time.monotonic())
         self.ask_for_record(needed=True)
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from stepstream.errors import ConfigError
 from stepstream.replay.delivery.ledger import Account, Shape
 from stepstream.replay.delivery.shard import Shard
@@ -34,9 +32,7 @@ def snapshot(shard: Shard) -> dict[str, Any]:
                 "state": table.ring.state(worker),
                 "chunks": [vars(table.ring.packed(slot)) for slot in slots],
                 "priorities": table.selector.save(slots),
-                "latest_returns": table.episodes.latest[worker].copy(),
-                "latest_info": table.episodes.latest_info[worker].copy(),
-                "finished": table.episodes.finished[worker].copy(),
+                **table.episodes.latest(worker),
             }
         )
     return {
@@ -84,9 +80,7 @@ def _fill(shard: Shard, data: dict[str, Any]) -> None:
         if entry["priorities"] is not None:
             table.selector.restore(table.slots_in_order(worker), entry["priorities"])
         table.ring.set_state(worker, entry["state"] and ResumeState(*entry["state"]))
-        table.episodes.latest[worker][:] = entry["latest_returns"]
-        table.episodes.finished[worker][:] = entry["finished"]
-        table.episodes.latest_info[worker][:] = entry.get("latest_info", np.nan)
+        table.episodes.set_latest(worker, entry)
         head, stored, lost = map(int, entry["ledger"])
         episodes, floor = int(entry.get("episodes", unassigned)), int(entry["floor"])
         unassigned -= episodes

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from stepstream.replay.delivery.ledger import Shape
-from stepstream.replay.sampling.selectors import RingSelector, UniformSelector
-from stepstream.replay.settings import RowKind, ShardSettings
+from stepstream.replay.delivery.store import Store
+from stepstream.replay.sampling.selectors import RingSelector
+from stepstream.replay.settings import ShardSettings
 from stepstream.replay.store.episodes import EpisodeLog
 from stepstream.replay.store.frame_heap import extra_bytes
-from stepstream.replay.store.memory import Memory
-from stepstream.replay.store.packing import Compress, Packing
+from stepstream.replay.store.packing import Packing
 from stepstream.replay.store.ring import EMPTY, Ring
 from stepstream.support.node_memory import check_replay_fits
 from stepstream_proto.chunk import Chunk
@@ -21,15 +21,10 @@ from stepstream_proto.spec import Spec
 
 def selector_type(settings: ShardSettings) -> type[RingSelector]:
     if settings.alpha is None:
-        return UniformSelector
+        return RingSelector
     from stepstream.replay.sampling import priorities  # loads Numba, which a queue never needs
 
     return priorities.PrioritizedSelector
-
-
-def _compress(settings: ShardSettings) -> Compress:
-    """A queue's chunks are read where they lie, and soon gone, so they are never packed."""
-    return settings.mode == "buffer" and settings.compress
 
 
 def planned_bytes(settings: ShardSettings, layout: Layout, state_bytes: int) -> int:
@@ -37,42 +32,25 @@ def planned_bytes(settings: ShardSettings, layout: Layout, state_bytes: int) -> 
     slots, spec = sum(settings.slots.values()), layout.spec
     windows = spec.envs * layout.n_starts if settings.sequence_length else spec.chunk_steps
     per_slot = layout.fixed_bytes + selector_type(settings).window_bytes * windows
-    per_slot += extra_bytes(Packing.of(layout, _compress(settings)))
+    per_slot += extra_bytes(Packing.of(layout, settings.ring_compress))
     return int(slots * per_slot) + 2 * len(settings.slots) * state_bytes
 
 
-class Table:
+class Table(Store[RingSelector]):
     """A ring and its indexes. `sharing` is how many shards of this size share the node's memory."""
 
     def __init__(self, settings: ShardSettings, shape: Shape, node: str | None, sharing: int = 1) -> None:
-        self.settings, self.shape = settings, shape
+        self.shape = shape
         self.spec = spec = Spec.from_data(shape.spec)
         self.layout = layout = Layout(spec)
         capacity = sum(settings.all_slots) * spec.chunk_steps
         needed = sharing * planned_bytes(settings, layout, shape.state_bytes)
         check_replay_fits(needed, capacity, layout.fixed_bytes / spec.chunk_steps)
-        self.ring = ring = Ring(
-            layout,
-            shape.state_bytes,
-            settings.slots,
-            lambda size: Memory.create(size, node),
-            _compress(settings),
-        )
-        for worker in settings.slots:
-            ring.clear(worker)
-        self.seqs = ring.seqs.copy()
-        """What each slot held when it was last indexed. A worker may have written on since."""
+        ring = Ring.create(layout, shape.state_bytes, settings.slots, node, settings.ring_compress)
+        super().__init__(ring, ring.seqs.copy(), settings, selector_type(settings))
         self.held = 0
         self.episodes = EpisodeLog(ring.stored_layout, settings.slots)
         self._indexed = dict.fromkeys(settings.slots, 0)
-        selector, kinds = selector_type(settings), settings.row_kinds
-        self.selectors = {kind: selector(ring, settings, kind) for kind in kinds}
-        self.selector = self.selectors[max(kinds)]
-        """Of sequences if there are any, and otherwise of transitions. Priorities are this one's."""
-
-    @property
-    def nbytes(self) -> int:
-        return self.ring.nbytes + self.selector.nbytes
 
     def index(self, worker: int) -> list[Chunk]:
         """Takes note of what was written to the worker's ring, and returns views of those chunks."""
@@ -115,8 +93,10 @@ class Table:
     def slots_in_order(self, worker: int) -> Array:
         """The worker's slots that hold a whole chunk, oldest first."""
         slots = np.roll(self.ring.slots_of(worker), -self._indexed[worker])
-        ordered: Array = slots[(self.seqs[slots] != EMPTY) & (self.seqs[slots] == self.ring.seqs[slots])]
-        return ordered
+        return slots.compress((self.seqs[slots] != EMPTY) & (self.seqs[slots] == self.ring.seqs[slots]))
 
-    def mass(self, kind: RowKind) -> float:
-        return self.selectors[kind].mass if kind in self.selectors else 0
+    def last_run(self, worker: int, stop: int) -> range:
+        """The stored steps of each of the worker's lanes, from its last gap to the chunk `stop`."""
+        seqs = self.seqs[self.slots_in_order(worker)]
+        chunks = int(np.count_nonzero(seqs == np.arange(stop - len(seqs), stop)))
+        return range((stop - chunks) * self.spec.unroll, stop * self.spec.unroll)

@@ -75,7 +75,7 @@ class ReplayWriter:
         copy_threads: int = 1,
     ) -> None:
         self._copy_threads = copy_threads
-        self._packing = Packing.of(layout, settings.mode == "buffer" and settings.compress)
+        self._packing = Packing.of(layout, settings.ring_compress)
         self._worker, self._settings, self._layout, self._node = worker, settings, layout, node
         self._shape, self._shard, self._inbox = Shape(layout.spec.to_data(), state_bytes), shard, inbox
         self._slots, inbox.handlers[Credit] = settings.slots[worker], self._on_credit
@@ -86,12 +86,11 @@ class ReplayWriter:
         self._doorbell = Outbox(None)
         self._state: ResumeState | None = None
         self._is_joined = self._must_rejoin = self._is_call_due = False
-        self._is_paced = self._keeps_chunks = False
         self.produced = 0
         """The seq of the next chunk."""
         self.sent = 0
         """How many this process has sent."""
-        self.credit = Credit("", 0, 0, 0, Account())
+        self.credit = Credit("", 0, 0, Account())
 
     @property
     def lost(self) -> int:
@@ -196,12 +195,15 @@ class ReplayWriter:
 
     @property
     def _first_kept(self) -> int:
-        """The oldest seq to keep. Even an acknowledged chunk stays until the shard has it."""
-        return min(self.credit.keep_from, self.credit.next_seq)
+        """The oldest seq to keep: the first that the shard lacks, or in a queue that is not acknowledged."""
+        credit = self.credit
+        return (
+            min(credit.account.floor, credit.next_seq) if self._settings.mode == "queue" else credit.next_seq
+        )
 
     def _is_urgent(self) -> bool:
         """Whether a call is due now. The shard finds chunks in shared memory by itself, but not at once."""
-        if self._is_paced or self._ring is None:
+        if self._settings.is_paced or self._ring is None:
             return True
         is_full = self._ring.backlog(self._worker) >= max(1, self._slots - 1)
         return is_full or self.produced >= self.credit.account.granted
@@ -220,7 +222,7 @@ class ReplayWriter:
         with self._changed:
             if last.epoch == self.credit.epoch and self._is_joined:
                 self._is_joined, self._must_rejoin = False, True
-                if self._ring is not None and self._keeps_chunks:
+                if self._ring is not None and self._settings.mode == "queue":
                     for seq in reversed(range(self._first_kept, self.produced)):
                         if (encoded := self._ring.encoded(self._worker, seq)) is None:
                             break  # those before it were lost
@@ -232,9 +234,8 @@ class ReplayWriter:
         if ring:
             self._kept.clear()
         self._doorbell.close()
-        self._doorbell = Outbox(joined.doorbell if ring and joined.is_paced else None)
+        self._doorbell = Outbox(joined.doorbell if ring and self._settings.is_paced else None)
         self._is_joined, self._must_rejoin = True, False
-        self._is_paced, self._keeps_chunks = joined.is_paced, joined.keeps_chunks
         self._take(joined.credit)
         self._changed.notify_all()
 

@@ -16,6 +16,7 @@ from stepstream.support.native import AHEAD, CACHE_LINE, inlined, kernel
 from stepstream_proto import step_ids, windows
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import AGE_SHIFT, ENDED, MAX_AGE, RANK_SHIFT, TERMINATED, TRUNCATED
+from stepstream_proto.records import Transition
 from stepstream_proto.windows import WindowRule
 
 _step_id = inlined(step_ids.step_id)
@@ -44,21 +45,8 @@ class Geometry(NamedTuple):
     """An n-step window stops at a step that has any of these marks."""
 
 
-class Outputs(NamedTuple):
-    """Where, in a block, the fields that every transition has begin."""
-
-    reward: int
-    is_terminated: int
-    is_truncated: int
-    discount: int
-    policy_version: int
-    key: int
-    weight: int
-    is_first: int
-
-
 # The columns of a table of leaves. Other leaves than a frame's use the first four.
-AT, STRIDE, NBYTES, OUT, NEXT_OUT, DEPTH, END_AT, END_STRIDE, OUT_BYTES, GOAL_OUT = range(10)
+AT, STRIDE, NBYTES, OUT, NEXT_OUT, DEPTH, END_AT, END_STRIDE, OUT_BYTES = range(9)
 
 
 @inlined
@@ -169,26 +157,6 @@ def _put_stack(
 
 
 @inlined
-def _put_result(
-    g: Geometry, frames: Array, k: int, out: int, place: int, slot: int, record: int, marks: int, end: int
-) -> None:
-    """Leaf `k` of the stack that a step led to. If the step ended its episode, `end` is from `_end`."""
-    stride, nbytes, depth, size = frames[k, STRIDE], frames[k, NBYTES], frames[k, DEPTH], frames[k, OUT_BYTES]
-    to, seen = out + place * depth * size, slot * g.slot_bytes + frames[k, AT] + record * stride
-    _put_stack(to, seen, stride, nbytes, size, depth - 1, marks >> AGE_SHIFT & MAX_AGE, g.repeat)
-    final = slot * g.ends_slot_bytes + frames[k, END_AT] + end * frames[k, END_STRIDE]
-    _put_frame(to + (depth - 1) * size, final if marks & ENDED else seen + stride, nbytes, size)
-
-
-@inlined
-def _put_values(leaves: Array, block: int, place: int, base: int, record: int) -> None:
-    """Those leaves of a record, in the slot that is `base` bytes from slot 0."""
-    for k in range(len(leaves)):
-        nbytes, source = leaves[k, NBYTES], base + leaves[k, AT] + record * leaves[k, STRIDE]
-        native.copy(block + leaves[k, OUT] + place * nbytes, source, nbytes)
-
-
-@inlined
 def _discounted(
     g: Geometry, next_slots: Array, slot: int, lane: int, t: int, steps: int, gamma: float, agent: int
 ) -> float:
@@ -210,7 +178,8 @@ def gather(
     slot_workers: Array,
     frames: Array,
     others: Array,
-    out: Outputs,
+    out: Transition | None,
+    is_first_out: int,
     block: int,
     rows: Array,
     places: Array,
@@ -221,7 +190,9 @@ def gather(
 ) -> None:
     """Writes each row's window to its place in the block at address `block`, or clears its `sound`.
 
-    `agents` is None for scalar rewards. Numba compiles that case apart, so it pays nothing for the other.
+    `out` has the offset in the block of each field that is no tree. It is None for goals, which are only the
+    `others` and the stack that a step led to. `agents` is None for scalar rewards. Numba compiles each case
+    apart, so none pays for another.
     """
     span = min((g.depth + n_step) * g.marks_stride, _PREFETCH_BYTES)
     final_at, final_stride = (frames[0, END_AT], frames[0, END_STRIDE]) if len(frames) else (0, 0)
@@ -261,33 +232,42 @@ def gather(
                     sound[i] = False
                 native.fence()
 
-        base = slot * g.slot_bytes
-        last_record = _record(g, lane, last_t)
+        base, last_base = slot * g.slot_bytes, last_slot * g.slot_bytes
+        last_record, last_age = _record(g, lane, last_t), marks >> AGE_SHIFT & MAX_AGE
         end = _end(g, last_slot, last_t, marks) if marks & ENDED else 0
         for k in range(len(frames)):
             at, stride, nbytes, depth = frames[k, AT], frames[k, STRIDE], frames[k, NBYTES], frames[k, DEPTH]
             size = frames[k, OUT_BYTES]
-            to = block + frames[k, OUT] + place * depth * size
-            _put_stack(to, base + at + record * stride, stride, nbytes, size, depth, age, g.repeat)
-            _put_result(g, frames, k, block + frames[k, NEXT_OUT], place, last_slot, last_record, marks, end)
+            to = block + place * depth * size
+            if out is not None:
+                first = base + at + record * stride
+                _put_stack(to + frames[k, OUT], first, stride, nbytes, size, depth, age, g.repeat)
+            # The next stack is the last step's, less its oldest frame, and then that step's result.
+            to, seen = to + frames[k, NEXT_OUT], last_base + at + last_record * stride
+            _put_stack(to, seen, stride, nbytes, size, depth - 1, last_age, g.repeat)
+            final = last_slot * g.ends_slot_bytes + frames[k, END_AT] + end * frames[k, END_STRIDE]
+            _put_frame(to + (depth - 1) * size, final if marks & ENDED else seen + stride, nbytes, size)
 
-        if agents is None:
-            native.store_f32(block + out.reward + 4 * place, reward)
-        else:
-            steps = (last_seq - seq) * g.unroll + last_t - t + 1
-            for agent in range(agents):
-                reward = _discounted(g, next_slots, slot, lane, t, steps, gamma, agent)
-                native.store_f32(block + out.reward + 4 * (place * agents + agent), reward)
-        native.store_u8(block + out.is_terminated + place, marks & TERMINATED != 0)
-        native.store_u8(block + out.is_truncated + place, marks & TRUNCATED != 0)
-        native.store_u8(block + out.is_first + place, age == 0)
-        native.store_f32(block + out.discount + 4 * place, 0.0 if marks & TERMINATED else discount)
-        native.store_i32(block + out.policy_version + 4 * place, versions[slot])
-        native.store_f32(block + out.weight + 4 * place, 1.0)
-        key = _step_id(slot_workers[slot], seq, lane, t, g.envs, g.unroll)
-        native.store_i64(block + out.key + 8 * place, key)
+        if out is not None:
+            if agents is None:
+                native.store_f32(block + out.reward + 4 * place, reward)
+            else:
+                steps = (last_seq - seq) * g.unroll + last_t - t + 1
+                for agent in range(agents):
+                    reward = _discounted(g, next_slots, slot, lane, t, steps, gamma, agent)
+                    native.store_f32(block + out.reward + 4 * (place * agents + agent), reward)
+            native.store_u8(block + out.is_terminated + place, marks & TERMINATED != 0)
+            native.store_u8(block + out.is_truncated + place, marks & TRUNCATED != 0)
+            native.store_u8(block + is_first_out + place, age == 0)
+            native.store_f32(block + out.discount + 4 * place, 0.0 if marks & TERMINATED else discount)
+            native.store_i32(block + out.policy_version + 4 * place, versions[slot])
+            native.store_f32(block + out.weight + 4 * place, 1.0)
+            key = _step_id(slot_workers[slot], seq, lane, t, g.envs, g.unroll)
+            native.store_i64(block + out.key + 8 * place, key)
         # Last, since a dataset's records bring a version and a key of their own.
-        _put_values(others, block, place, base, record)
+        for k in range(len(others)):
+            nbytes, source = others[k, NBYTES], base + others[k, AT] + record * others[k, STRIDE]
+            native.copy(block + others[k, OUT] + place * nbytes, source, nbytes)
         # A ring is overwritten oldest first, so the window's later slots are whole if its first one is.
         native.fence()
         if seqs[slot] != seq:
@@ -319,37 +299,3 @@ def choose_goals(
             slot = rows[i, 0] + chunks
             rows[i, 0], rows[i, 3] = slot if slot < first + size else slot - size, rows[i, 3] + chunks
         rows[i, 2] = t
-
-
-@kernel
-def gather_goals(
-    g: Geometry,
-    seqs: Array,
-    frames: Array,
-    infos: Array,
-    block: int,
-    rows: Array,
-    places: Array,
-    sound: Array,
-) -> None:
-    """Writes the result and the `info` of each row's step as its place's goal, or clears its `sound`."""
-    span = min((g.depth + 1) * g.marks_stride, _PREFETCH_BYTES)
-    for i in range(len(rows)):
-        far = i + 2 * AHEAD
-        if far < len(rows):
-            line = _marks_address(g, rows[far, 0], _record(g, rows[far, 1], rows[far, 2]) - g.depth + 1)
-            for offset in range(0, span, CACHE_LINE):
-                native.prefetch(line + offset)
-            native.prefetch(line + span - 1)
-        slot, t, seq, record = rows[i, 0], rows[i, 2], rows[i, 3], _record(g, rows[i, 1], rows[i, 2])
-        if seqs[slot] == seq:
-            native.fence()
-            marks = native.load_u32(_marks_address(g, slot, record))
-            end = _end(g, slot, t, marks) if marks & ENDED else 0
-            for k in range(len(frames)):
-                _put_result(g, frames, k, block + frames[k, GOAL_OUT], places[i], slot, record, marks, end)
-            _put_values(infos, block, places[i], slot * g.slot_bytes, record)
-            native.fence()
-        if seqs[slot] != seq:
-            sound[i] = False
-    native.drain()

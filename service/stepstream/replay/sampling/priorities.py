@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from stepstream.replay.sampling.by_id import locate
 from stepstream.replay.sampling.selectors import RingSelector
 from stepstream.replay.sampling.sumtree import TINY, SumTree
 from stepstream.replay.settings import RowKind, ShardSettings
@@ -12,7 +13,7 @@ from stepstream.support.native import inlined, kernel
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
 from stepstream_proto.roles import Selection
-from stepstream_proto.step_ids import split_step_id, step_id
+from stepstream_proto.step_ids import split_step_id
 from stepstream_proto.windows import steps_to_start
 
 _split_step_id, _steps_to_start = inlined(split_step_id), inlined(steps_to_start)
@@ -24,8 +25,7 @@ _PAST_A_GAP = -2
 def as_leaves(priorities: Array, alpha: float) -> Array:
     """A learner's priorities as a sum tree holds them."""
     with np.errstate(over="ignore"):
-        leaves: Array = np.clip(np.abs(priorities) ** alpha, TINY, _MAX_PRIORITY)
-    return leaves
+        return np.asarray(np.abs(priorities) ** alpha).clip(TINY, _MAX_PRIORITY)
 
 
 def importance_weights(leaves: Array, lowest: float, beta: float) -> Array:
@@ -42,13 +42,11 @@ class PrioritizedSelector(RingSelector):
 
     window_bytes = 5.6  # a leaf, and its share of the nodes above it
 
-    def __init__(self, ring: Ring, settings: ShardSettings, kind: RowKind) -> None:
-        super().__init__(ring, settings, kind)
-        self._spec, self._per_slot = ring.layout.spec, self.windows.per_slot
+    def __init__(self, ring: Ring, seqs: Array, settings: ShardSettings, kind: RowKind) -> None:
+        super().__init__(ring, seqs, settings, kind)
         size = ring.n_slots * self._per_slot
         self._tree = SumTree(size)
         self._by_slot = self._tree.leaves[:size].reshape(ring.n_slots, self._spec.envs, -1)
-        self._seqs = np.full(ring.n_slots, EMPTY, np.int64)  # as `add` was told; a worker may have written on
         self._whole = np.zeros(ring.n_slots, np.int64)  # each slot's columns that are complete in all lanes
         self._rings = np.zeros((max(ring.slots) + 1, 3), np.int64)  # first slot, size, newest slot
         for worker, n_slots in ring.slots.items():
@@ -63,34 +61,31 @@ class PrioritizedSelector(RingSelector):
         return self._tree.lowest, self._tree.highest
 
     def add(self, slot: int, chunk: Chunk) -> None:
-        gained, self._seqs[slot] = self.windows.add(slot, chunk), chunk.seq
-        if (highest := max(self._tree.highest, self.highest_elsewhere)) > TINY:
-            self.default = highest
-        self._rings[self._ring.slot_workers[slot], 2] = slot
-        self._whole[slot] = next((counts.min() for at, counts in gained if at == slot), 0)
+        reached = self._count(slot, chunk)
+        self._note_newest(slot)
+        self._whole[slot] = reached[0][1].min()
         self._by_slot[slot, :, : self._whole[slot]] = -self.default
         self._by_slot[slot, :, self._whole[slot] :] = 0
         self._refresh(slot)
-        for at, counts in gained:
+        for at, counts in reached:
             # A lane's complete windows are a prefix, so only a few columns differ from lane to lane.
             first, stop = self._whole[at], counts.max()
             if first < stop:
                 is_new = (self._by_slot[at, :, first:stop] == 0) & (np.arange(first, stop) < counts[:, None])
                 lanes, columns = np.nonzero(is_new)
-                leaves = at * self._per_slot + lanes * self.windows.per_lane + first + columns
+                leaves = at * self._per_slot + lanes * self._per_lane + first + columns
                 self._tree.set(leaves, np.float32(-self.default))
                 self._whole[at] = counts.min()
 
     def remove(self, slot: int) -> None:
         super().remove(slot)
-        self._seqs[slot], self._by_slot[slot] = EMPTY, 0
+        self._by_slot[slot] = 0
         self._refresh(slot)
 
     def select(self, randoms: Array) -> Selection:
         leaves = self._tree.find(randoms if self.mass else randoms[:0])
-        spec, windows = self._spec, self.windows
-        rows = np.empty((len(leaves), 4), np.int64)
-        _rows(leaves, self._seqs, spec.envs, spec.unroll, windows.per_lane, windows.period, rows)
+        spec, rows = self._spec, np.empty((len(leaves), 4), np.int64)
+        _rows(leaves, self._seqs, spec.envs, spec.unroll, self._per_lane, self._rule.period, rows)
         return Selection(rows, np.abs(self._tree.leaves[leaves]))
 
     def update(self, ids: Array, priorities: Array) -> None:
@@ -101,9 +96,8 @@ class PrioritizedSelector(RingSelector):
         self.stale_updates += len(ids) - int(np.count_nonzero(live))
         self._tree.set(leaves[live], as_leaves(priorities[live], self._settings.alpha or 0))
 
-    def save(self, slots: Array) -> Array | None:
-        saved: Array = self._by_slot[slots]
-        return saved
+    def save(self, slots: Array) -> Array:
+        return self._by_slot.take(slots, axis=0)
 
     def restore(self, slots: Array, saved: Array) -> None:
         shape = self._by_slot.shape[1:]
@@ -113,21 +107,23 @@ class PrioritizedSelector(RingSelector):
             np.copyto(self._by_slot[slot], values, where=(self._by_slot[slot] != 0) & (values != 0))
             self._refresh(slot)
 
+    def _note_newest(self, slot: int) -> None:
+        """Takes note of its worker's newest slot, and works out the priority of the new windows there."""
+        self._rings[self._ring.slot_workers[slot], 2] = slot
+        if (highest := max(self._tree.highest, self.highest_elsewhere)) > TINY:
+            self.default = highest
+
     def _refresh(self, slot: int) -> None:
         self._tree.refresh_range(slot * self._per_slot, (slot + 1) * self._per_slot)
 
     def _find(self, ids: Array) -> Array:
         """The leaf of each id, or -1."""
-        spec, per_lane, period = self._spec, self.windows.per_lane, self.windows.period
+        spec, per_lane, period = self._spec, self._per_lane, self._rule.period
         leaves = np.full(len(ids), -1, np.int64)
         _leaves(ids, self._seqs, self._rings, spec.envs, spec.unroll, per_lane, period, leaves)
         if (rest := np.flatnonzero(leaves == _PAST_A_GAP)).size:
-            firsts = step_id(self._ring.slot_workers, self._seqs, 0, 0, spec.envs, spec.unroll)
-            order = np.argsort(firsts, kind="stable")
-            slot = order[np.searchsorted(firsts, ids[rest], side="right", sorter=order) - 1]
-            lane, t = np.divmod(ids[rest] - firsts[slot], spec.unroll)
-            is_stored = (self._seqs[slot] >= 0) & (lane >= 0) & (lane < spec.envs)
-            leaves[rest] = np.where(is_stored, slot * self._per_slot + lane * per_lane + t // period, -1)
+            slot, lane, t, _ = locate(self._ring, self._seqs, ids[rest]).T
+            leaves[rest] = np.where(slot == EMPTY, -1, slot * self._per_slot + lane * per_lane + t // period)
         return leaves
 
 

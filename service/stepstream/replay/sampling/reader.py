@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from stepstream.replay.sampling import kernels
 from stepstream.replay.sampling.blocks import Block, BlockType, GoalDraw
 from stepstream.replay.sampling.episode_ends import EpisodeEnds
+from stepstream.replay.settings import ADDED_WORKER
 from stepstream.replay.store.ring import Ring
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
-from stepstream_proto.layout import ENDED, Column, Layout
+from stepstream_proto.layout import ENDED, RANK_SHIFT, Column, Layout
+from stepstream_proto.records import Transition
 from stepstream_proto.roles import Selection
-from stepstream_proto.tree import Tree
 from stepstream_proto.windows import WindowRule
 
 _ATTEMPTS = 8
 _CACHED_TABLES = 64
+_Tables: TypeAlias = tuple[Array, Array, Transition | None, int]
+"""Where `kernels.gather` finds each leaf and puts it: its `frames`, `others`, `out` and `is_first_out`."""
 
 
 class Slots(Protocol):
@@ -48,15 +51,6 @@ class Runs(NamedTuple):
     """As `EpisodeEnds.remaining`."""
 
 
-class _Tables(NamedTuple):
-    """Where the kernels find each leaf in the ring, and put it in a block of one type and size."""
-
-    frames: Array
-    others: Array
-    outputs: kernels.Outputs
-    goal_info: Array
-
-
 class Reader:
     """Reads n-step transitions, with any goals that a block wants; or sequences if `kind` has a length."""
 
@@ -64,7 +58,6 @@ class Reader:
         self, ring: Slots, kind: BlockType, n_step: int, gamma: float, runs: Runs | None = None
     ) -> None:
         self._ring, self.kind, self._gamma, self._runs = ring, kind, float(gamma), runs
-        self._n_step = 1 if kind.length else n_step
         self._layout = ring.stored_layout if isinstance(ring, Ring) else ring.layout
         self._packed = dict.fromkeys(ring.packing.leaves, ring.frames.bytes) if isinstance(ring, Ring) else {}
         """For each leaf of a frame that the ring packs, the bytes that its references name."""
@@ -77,13 +70,14 @@ class Reader:
             spec.unroll,
             spec.depth,
             int(spec.padding == "repeat"),
-            *self._locate(self._layout.steps.columns.marks),
+            *_locate(ring.sections, self._layout.steps.columns.marks),
             ring.sections["ends_before"].ctypes.data,
             ENDED | (runs.last_mark if runs else 0),
         )
         # Numba compiles a kernel again for read-only arguments, as a learner's mapping would give it.
         self._seqs, self._versions = (_as_if_writable(table) for table in (ring.seqs, ring.versions))
-        self._tables: dict[tuple[bool, int], _Tables] = {}
+        tables = functools.partial(_tables, self._layout, ring.sections, runs is not None)
+        self._tables = functools.lru_cache(_CACHED_TABLES)(tables)
 
     def select_uniformly(self, randoms: Array) -> Selection:
         """`Selector.select` with all complete windows equally likely, from the ring's memory alone."""
@@ -95,8 +89,7 @@ class Reader:
 
     def is_stored(self, rows: Array) -> Array:
         """Whether each row's chunk is still whole."""
-        stored: Array = self._seqs[rows[:, 0]] == rows[:, 3]
-        return stored
+        return np.asarray(self._seqs[rows[:, 0]] == rows[:, 3])
 
     def origin(self, leaf: int) -> int:
         """The address from which the references that it gathers to a leaf's frames count."""
@@ -108,9 +101,9 @@ class Reader:
         if priorities is not None or length:
             rows = np.array(rows)  # writable, also if it came through Ray
         if length is None:
-            sound = self._gather(block, rows, used)
+            sound = self._gather(block, rows, used, self._rule.length)
             if block.goals is not None:
-                self._gather_goals(block, block.goals, rows, used, sound)
+                sound &= self._gather_goals(block, block.goals, rows, used)
         else:
             has_state = self._read_states(block, rows, used)  # first, so the gather's last check covers it
             steps = np.empty((len(rows) * length, 4), np.int64)
@@ -127,7 +120,10 @@ class Reader:
             block.weight[used] = priorities
         return np.concatenate([used[~sound], places[len(rows) :]])
 
-    def _gather(self, block: Block, rows: Array, places: Array) -> Array:
+    def _gather(
+        self, block: Block, rows: Array, places: Array, n_step: int = 1, goals: bool = False
+    ) -> Array:
+        """Copies transitions, or goals, and returns which of them are sound."""
         ring, sound = self._ring, np.ones(len(rows), bool)
         kernels.gather(
             self._geometry,
@@ -135,29 +131,35 @@ class Reader:
             self._versions,
             ring.next_slots,
             ring.slot_workers,
-            *self._tables_of(block)[:3],
+            *self._tables(block.kind, block.n, goals),
             block.buffer.ctypes.data,
             rows,
             places,
-            self._n_step,
+            n_step,
             self._gamma,
             ring.layout.spec.agents,
             sound,
         )
         return sound
 
-    def _gather_goals(self, block: Block, draw: GoalDraw, rows: Array, places: Array, sound: Array) -> None:
+    def _gather_goals(self, block: Block, draw: GoalDraw, rows: Array, places: Array) -> Array:
         g, goals, offsets = self._geometry, np.array(rows), np.empty(len(rows), np.int32)
-        remaining = (self._runs or self._ends).remaining(goals)
-        sound &= remaining >= 0
+        remaining = self._remaining(goals)
         kernels.choose_goals(g.unroll, self._rings, goals, remaining, draw.seeds[places], draw.gamma, offsets)
-        frames, _, _, info = self._tables_of(block)
-        kernels.gather_goals(g, self._seqs, frames, info, block.buffer.ctypes.data, goals, places, sound)
         block.record.offset[places] = offsets
+        return self._gather(block, goals, places, goals=True) & (remaining >= 0)
+
+    def _remaining(self, rows: Array) -> Array:
+        """As `EpisodeEnds.remaining`. Added episodes grow in place, past any index, so their marks say it."""
+        if self._ring.slot_workers[0] != ADDED_WORKER:
+            return (self._runs or self._ends).remaining(rows)
+        marks = self._layout.steps.columns.marks.read(self._ring.sections)[:, 0, self._geometry.depth - 1 :]
+        later = (marks[rows[:, 0], rows[:, 2]] >> RANK_SHIFT).astype(np.int64)
+        return np.where(self.is_stored(rows), later, -1)
 
     @functools.cached_property
     def _ends(self) -> EpisodeEnds:
-        lanes = self._locate(self._layout.ends.columns.lane)
+        lanes = _locate(self._ring.sections, self._layout.ends.columns.lane)
         return EpisodeEnds(self._geometry, self._seqs, self._ring.next_slots, lanes)
 
     @functools.cached_property
@@ -173,46 +175,45 @@ class Reader:
         stored, edits = ring.layout.starts.read(ring.sections), ring.state_edits[rows[:, 0]]
         for out, states in zip(tree.leaves(block.record.first_state), tree.leaves(stored), strict=True):
             out[places] = states[rows[:, 0], rows[:, 2] // self._period, rows[:, 1]]
-        is_whole: Array = (edits % 2 == 0) & (edits == ring.state_edits[rows[:, 0]])
-        return is_whole
+        return np.asarray((edits % 2 == 0) & (edits == ring.state_edits[rows[:, 0]]))
 
-    def _locate(self, column: Column) -> tuple[int, int]:
-        """The column's address in slot 0, and the bytes from one record to the next."""
-        section = self._ring.sections[column.section]
-        at = section.ctypes.data + column.offset * section.itemsize
-        return at, section.shape[-1] * section.itemsize
 
-    def _tables_of(self, block: Block) -> _Tables:
-        if (tables := self._tables.get(key := (block.kind.has_goals, block.n))) is None:
-            if len(self._tables) >= _CACHED_TABLES:
-                self._tables.clear()
-            tables = self._tables[key] = self._tables_for(block.kind, block.n)
-        return tables
+def _locate(sections: Mapping[str, Array], column: Column) -> tuple[int, int]:
+    """The column's address in slot 0, and the bytes from one record to the next."""
+    section = sections[column.section]
+    return section.ctypes.data + column.offset * section.itemsize, section.shape[-1] * section.itemsize
 
-    def _tables_for(self, kind: BlockType, n: int) -> _Tables:
-        layout, offsets = self._layout, kind.offsets(n)
-        at, steps = kind.record(offsets), layout.steps.columns
-        out, is_first = kind.steps_of(at), at.is_first if kind.length else offsets[-1]
-        stacks = out.obs, out.next_obs, at.goal_obs if kind.has_goals else out.obs
-        frame_parts = map(tree.leaves, (steps.frame, layout.ends.columns.frame, *stacks))
-        sizes = layout.spec.depths, kind.frame_bytes
-        frames = [
-            (*self._locate(column), column.spec.nbytes, obs, next_obs, depth, *self._locate(end), size, goal)
-            for column, end, obs, next_obs, goal, depth, size in zip(*frame_parts, *sizes, strict=True)
-        ]
-        extras: object = (out.extras, out.policy_version, out.key) if self._runs else out.extras
-        others = self._values((steps.act, steps.info, steps.extras), (out.act, out.info, extras))
-        goal_info = self._values(steps.info, at.goal_info if kind.has_goals else out.info)
-        outputs = kernels.Outputs._make(
-            [*(getattr(out, name) for name in kernels.Outputs._fields[:-1]), is_first]
-        )
-        return _Tables(np.array(frames, np.int64).reshape(-1, 10), others, outputs, goal_info)
 
-    def _values(self, columns: Tree, offsets: Tree) -> Array:
-        """A table of leaves that are copied as they are, from those columns to those offsets in a block."""
-        pairs = zip(tree.leaves(columns), tree.leaves(offsets), strict=True)
-        rows = [(*self._locate(column), column.spec.nbytes, to) for column, to in pairs]
-        return np.array(rows, np.int64).reshape(-1, 4)
+def _tables(
+    layout: Layout, sections: Mapping[str, Array], has_runs: bool, kind: BlockType, n: int, goals: bool
+) -> _Tables:
+    """For the steps in a block of `n` rows, or for their goals."""
+    offsets, steps = kind.offsets(n), layout.steps.columns
+    at = kind.record(offsets)
+    out, is_first = kind.steps_of(at), at.is_first if kind.length else offsets[-1]
+    frame_parts = steps.frame, layout.ends.columns.frame, out.obs, at.goal_obs if goals else out.next_obs
+    by_leaf = zip(*map(tree.leaves, frame_parts), layout.spec.depths, kind.frame_bytes, strict=True)
+    frames = [
+        (*_locate(sections, seen), seen.spec.nbytes, obs, next_obs, depth, *_locate(sections, final), size)
+        for seen, final, obs, next_obs, depth, size in by_leaf
+    ]
+    extras = (out.extras, out.policy_version, out.key) if has_runs else out.extras
+    copied = (
+        (steps.info, at.goal_info)
+        if goals
+        else ((steps.act, steps.info, steps.extras), (out.act, out.info, extras))
+    )
+    others = [
+        (*_locate(sections, column), column.spec.nbytes, to)
+        for column, to in zip(*map(tree.leaves, copied), strict=True)
+    ]
+    fields = None if goals else Transition._make(each if isinstance(each, int) else 0 for each in out)
+    return (
+        np.array(frames, np.int64).reshape(-1, 9),
+        np.array(others, np.int64).reshape(-1, 4),
+        fields,
+        is_first,
+    )
 
 
 def fill(

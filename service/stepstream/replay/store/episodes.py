@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -94,17 +94,15 @@ class EpisodeLog:
     def __init__(self, layout: Layout, workers: Iterable[int]) -> None:
         self._layout, self._reader = layout, LastInfo(layout)
         self._epoch, self._count = secrets.token_hex(6), 0
-        reward, envs = layout.spec.reward, layout.spec.envs
-        self.latest = {w: np.zeros((envs, *reward.shape), reward.dtype) for w in workers}
-        """Each lane's latest return, where `finished`."""
-        self.finished = {worker: np.zeros(envs, bool) for worker in self.latest}
+        self._rows = {worker: row for row, worker in enumerate(workers)}
+        self._finished = np.zeros((len(self._rows), layout.spec.envs), bool)
+        self._latest = np.zeros(self._finished.shape + layout.spec.reward.shape, layout.spec.reward.dtype)
+        """Each lane's latest return, where `_finished`."""
         leaves = enumerate(tree.items(self._reader.specs))
         self._scalars = {"/".join(path): index for index, (path, leaf) in leaves if not leaf.shape}
         """Which of the leaves of `info` are single numbers, by name."""
-        self.latest_info = {w: np.full((len(self._scalars), envs), np.nan) for w in self.latest}
-        """Those numbers in each lane's latest episode; NaN before there is one."""
-        self._latest_late: dict[str, tuple[float, dict[int, Array]]] = {}
-        """The same for each number that only some episodes have, and what stands for it in the others."""
+        self._numbers = {name: (np.full(self._finished.shape, np.nan), np.nan) for name in self._scalars}
+        """Each number in the lanes' latest `info`, NaN before there is one; and its value if absent."""
         self._recent: collections.deque[_ChunkEpisodes] = collections.deque()
         self._kept = self._kept_bytes = 0
 
@@ -112,31 +110,39 @@ class EpisodeLog:
         """Takes note of the chunk's episodes, and returns how many there are."""
         if not chunk.n_ends:
             return 0
-        worker, (returns, lengths, lanes, info, late, extras) = chunk.worker, self._reader.read(chunk)
-        self.latest[worker][lanes] = returns  # of a lane's several episodes, the last is assigned last
-        if np.count_nonzero(finished := self.finished[worker]) < len(finished):
-            finished[lanes] = True
-        numbers = dict(scalars(late)) if late else {}
-        for latest, (name, leaf) in zip(self.latest_info[worker], self._scalars.items(), strict=True):
-            latest[lanes] = numbers.pop(name, info[leaf])
-        for name in numbers.keys() - self._latest_late.keys():
-            lacking = blank(numbers[name].dtype)
-            self._latest_late[name] = (
-                lacking,
-                {w: np.where(f, lacking, np.nan) for w, f in self.finished.items()},
-            )
-        for name, (lacking, by_worker) in self._latest_late.items():
-            by_worker[worker][lanes] = numbers.get(name, lacking)
+        returns, lengths, lanes, info, late, extras = self._reader.read(chunk)
+        row, numbers = self._rows[chunk.worker], {name: info[leaf] for name, leaf in self._scalars.items()}
+        self._latest[row][lanes] = returns  # of a lane's several episodes, the last is assigned last
+        self._finished[row][lanes] = True
+        for name, values in scalars(late) if late else ():
+            numbers[name], lacking = values, blank(values.dtype)
+            if name not in self._numbers:
+                self._numbers[name] = np.where(self._finished, lacking, np.nan), lacking
+        for name, (latest, lacking) in self._numbers.items():
+            latest[row][lanes] = numbers.get(name, lacking)
         if len(lanes):
-            origin = worker, chunk.seq, chunk.policy_version
+            origin = chunk.worker, chunk.seq, chunk.policy_version
             self._keep(_ChunkEpisodes(returns, lengths, lanes, *origin, info, late, extras))
         return len(lanes)
 
-    def forget_latest(self, worker: int) -> None:
-        """Leaves the worker's lanes out of the totals, until they finish another episode."""
-        self.latest[worker][:], self.finished[worker][:], self.latest_info[worker][:] = 0, False, np.nan
-        for _, by_worker in self._latest_late.values():
-            by_worker[worker][:] = np.nan
+    def latest(self, worker: int) -> dict[str, Array]:
+        """A copy of what it knows of the latest episode in each of the worker's lanes."""
+        row = self._rows[worker]
+        info = np.reshape(
+            [self._numbers[name][0][row] for name in self._scalars], (-1, self._layout.spec.envs)
+        )
+        return {
+            "latest_returns": self._latest[row].copy(),
+            "latest_info": info,
+            "finished": self._finished[row].copy(),
+        }
+
+    def set_latest(self, worker: int, saved: Mapping[str, Tree]) -> None:
+        """Takes back what `latest` gave. With nothing, a lane counts in no total until its next episode."""
+        row, info = self._rows[worker], dict(zip(self._scalars, saved.get("latest_info", ()), strict=False))
+        self._latest[row], self._finished[row] = saved.get("latest_returns", 0), saved.get("finished", False)
+        for name, (latest, _) in self._numbers.items():
+            latest[row] = info.get(name, np.nan)
 
     def save(self) -> list[_ChunkEpisodes]:
         """The episodes that it keeps, as plain data."""
@@ -177,18 +183,17 @@ class EpisodeLog:
 
     def info_totals(self) -> dict[str, tuple[float, int]]:
         """For each number in `info`: its sum over the lanes' latest episodes, and how many have it."""
-        lanes = dict(zip(self._scalars, np.concatenate(list(self.latest_info.values()), axis=1), strict=True))
-        lanes |= {name: np.concatenate(list(each.values())) for name, (_, each) in self._latest_late.items()}
-        return {name: (float(np.nansum(row)), int((~np.isnan(row)).sum())) for name, row in lanes.items()}
+        return {
+            name: (float(np.nansum(latest)), int((~np.isnan(latest)).sum()))
+            for name, (latest, _) in self._numbers.items()
+        }
 
     def latest_totals(self) -> tuple[float, int]:
         """The sum of each lane's latest return, as a mean over agents, and how many lanes have one."""
-        total = sum(float(returns.sum(dtype=np.float64)) for returns in self.latest.values())
-        lanes = sum(int(finished.sum()) for finished in self.finished.values())
-        return total / self._layout.spec.reward.size, lanes
+        return float(self._latest.sum(dtype=np.float64)) / self._layout.spec.reward.size, int(
+            self._finished.sum()
+        )
 
     def agent_totals(self) -> tuple[float, ...]:
         """The sum of each lane's latest return, for each agent. It is empty if rewards are scalars."""
-        if not self._layout.spec.agents:
-            return ()
-        return tuple(np.concatenate(list(self.latest.values())).sum(axis=0, dtype=np.float64).tolist())
+        return tuple(self._latest.sum((0, 1), np.float64).tolist()) if self._layout.spec.agents else ()

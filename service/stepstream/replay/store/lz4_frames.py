@@ -70,18 +70,21 @@ def _unpack_together(packed: Array, blocks: Array, copies: Array, nbytes: int) -
         frames = _STREAMS.decompress(stream, room)
     except OSError:
         return False
-    return _deliver_sealed(frames.address, blocks, copies, nbytes, seal)
+    seals = np.ndarray(len(blocks), np.int64, frames, nbytes, (nbytes + _SEAL_BYTES,))
+    if is_sealed := bool((seals == np.arange(seal, seal + len(blocks))).all()):
+        _deliver(frames.address, blocks, copies, nbytes)
+    return is_sealed
 
 
 def _unpack_alone(packed: Array, block: Array, copies: Array, nbytes: int) -> bool:
-    at, size, last = block
+    at, size, _ = block
     still = packed[at : at + size].tobytes()  # LZ4 needs bytes that hold still
     try:
         frame = np.frombuffer(lz4.block.decompress(still, uncompressed_size=nbytes), np.uint8)
     except lz4.block.LZ4BlockError:
         return False
     if is_whole := len(frame) == nbytes:
-        _deliver(frame.ctypes.data, last, copies, nbytes)
+        _deliver(frame.ctypes.data, block[None], copies, nbytes)
     return is_whole
 
 
@@ -149,30 +152,15 @@ def _stream(header: Array, packed: int, blocks: Array, seal: int) -> Array:
     return stream
 
 
-@inlined
-def _spread(frame: int, row: int, copies: Array, nbytes: int) -> None:
-    while row != _NOT_FOUND:
-        native.copy(copies[row, 0], frame, nbytes)
-        row = copies[row, 1]
-
-
 @kernel
-def _deliver(frame: int, last: int, copies: Array, nbytes: int) -> None:
-    _spread(frame, last, copies, nbytes)
-    native.drain()
-
-
-@kernel
-def _deliver_sealed(frames: int, blocks: Array, copies: Array, nbytes: int, seal: int) -> bool:
-    """Copies an unpacked stream's frames to their targets, if every seal is in its place."""
-    stride = nbytes + _SEAL_BYTES
+def _deliver(frames: int, blocks: Array, copies: Array, nbytes: int) -> None:
+    """Copies the blocks' unpacked frames, which lie a seal apart, to their targets."""
     for i in range(len(blocks)):
-        if native.load_i64(frames + i * stride + nbytes) != seal + i:
-            return False
-    for i in range(len(blocks)):
-        _spread(frames + i * stride, blocks[i, 2], copies, nbytes)
+        row = blocks[i, 2]
+        while row != _NOT_FOUND:
+            native.copy(copies[row, 0], frames + i * (nbytes + _SEAL_BYTES), nbytes)
+            row = copies[row, 1]
     native.drain()
-    return True
 
 
 @kernel

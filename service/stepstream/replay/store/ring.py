@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,49 +69,39 @@ class Ring:
         # A state may also hold a float32 for each lane, and published params: see the workers' StateCodec.
         room = layout.spec.reward.nbytes * layout.spec.envs + (PARAMS_ROOM if state_bytes else 0)
         self._state_sizes = range(state_bytes, state_bytes + room + 1)
-        i64 = np.dtype(np.int64)
-        tables = {
-            **{
-                name: ArraySpec((n,), i64)
-                for name in ("seqs", "versions", "most_ends", "state_edits", "frame_bytes")
-            },
+        i64, u8 = np.dtype(np.int64), np.dtype(np.uint8)
+        ends = layout.ends.shaped(layout.spec.chunk_steps)
+        (fixed_at, fixed_bytes), (ends_at, ends_bytes) = _offsets(layout.fixed), _offsets(ends)
+        parts = {
+            **dict.fromkeys(
+                ("seqs", "versions", "most_ends", "state_edits", "frame_bytes"), ArraySpec((n,), i64)
+            ),
             "writes": ArraySpec((len(slots), 3), i64),  # made; noted by the shard; who may make them
             # Two resume states a worker, so that one is whole when it dies while writing the other.
             "state_heads": ArraySpec((len(slots), 2, 4), i64),  # seq, version, streak, size
+            "fixed": ArraySpec((n, fixed_bytes), u8),
+            # Ends and states have room for the worst case. They lie apart, in small pages, used as needed.
+            "ends": ArraySpec((n, ends_bytes), u8),
+            "states": ArraySpec((len(slots), 2, aligned(state_bytes + room)), u8),
         }
-        states = ArraySpec((len(slots), 2, aligned(state_bytes + room)), np.dtype(np.uint8))
-        # Ends and states have room for the worst case. They lie apart, in small pages, used as needed.
-        ends = layout.ends.shaped(layout.spec.chunk_steps)
-        table_at, self._table_bytes = _offsets(tables)
-        (fixed_at, fixed_bytes), (ends_at, ends_bytes) = _offsets(layout.fixed), _offsets(ends)
-        self._ends_start = self._table_bytes + n * fixed_bytes
-        states_start = self._ends_start + n * ends_bytes
-        frames_start, frames_room = (
-            rounded_up(states_start + states.nbytes, HUGE_PAGE),
-            slot_room(self.packing),
-        )
+        self._starts, size = _offsets(parts)
+        frames_start, frames_room = rounded_up(size, HUGE_PAGE), slot_room(self.packing)
 
         self.memory = open_memory(frames_start + n * frames_room)
-        shared = self.memory.handle
-        self.handle = None if shared is None else RingHandle(shared, state_bytes, self.slots, compress)
-        (
-            self.seqs,
-            self.versions,
-            self._most_ends,
-            self.state_edits,
-            sizes,
-            self._writes,
-            self._state_heads,
-        ) = (_view(self.memory.bytes, table_at[name], spec) for name, spec in tables.items())
-        """`state_edits` is twice how often a slot's policy states were replaced; odd while they are being."""
-        self.frames = FrameHeap(self.memory, frames_start, frames_room, sizes)
-        self._state_data = _view(self.memory.bytes, states_start, states)
-        _, fixed_part, ends_part, _ = np.split(
-            self.memory.bytes, [self._table_bytes, self._ends_start, states_start]
+        self.handle = self.memory.handle and RingHandle(self.memory.handle, state_bytes, self.slots, compress)
+        views = {name: _view(self.memory.bytes, self._starts[name], spec) for name, spec in parts.items()}
+        self.seqs, self.versions, self.most_ends = views["seqs"], views["versions"], views["most_ends"]
+        self.state_edits = views["state_edits"]
+        """Twice how often a slot's policy states were replaced; odd while they are being."""
+        self._writes, self._state_heads, self._state_data = (
+            views["writes"],
+            views["state_heads"],
+            views["states"],
         )
+        self.frames = FrameHeap(self.memory, frames_start, frames_room, views["frame_bytes"])
         self.sections = {
-            name: _view(part.reshape(n, -1), at[name], spec)
-            for part, at, specs in ((fixed_part, fixed_at, layout.fixed), (ends_part, ends_at, ends))
+            name: _view(views[part], at[name], spec)
+            for part, at, specs in (("fixed", fixed_at, layout.fixed), ("ends", ends_at, ends))
             for name, spec in specs.items()
         }
         """Each with a leading axis of slots."""
@@ -119,6 +109,15 @@ class Ring:
         """From one slot to the next: in the fixed sections, and in the ends."""
         self.slot_workers = np.repeat(np.array(list(slots), np.int64), list(slots.values()))
         self.next_slots = np.concatenate([np.roll(self.slots_of(worker), -1) for worker in slots])
+
+    @staticmethod
+    def create(
+        layout: Layout, state_bytes: int, slots: Mapping[int, int], node: str | None, compress: Compress
+    ) -> Ring:
+        """An empty ring, which the processes of `node` can map."""
+        ring = Ring(layout, state_bytes, slots, lambda size: Memory.create(size, node), compress)
+        ring.seqs[:] = ring._state_heads[:] = EMPTY
+        return ring
 
     @staticmethod
     def attach(handle: RingHandle | None, layout: Layout, node: str, *, writable: bool) -> Ring | None:
@@ -192,7 +191,7 @@ class Ring:
         for name, section in sections.items():
             copy(self.sections[name][slot, : len(section)], section, threads)
         self.versions[slot] = chunk.policy_version
-        self._most_ends[slot] = max(self._most_ends[slot], chunk.n_ends)
+        self.most_ends[slot] = max(self.most_ends[slot], chunk.n_ends)
         self._put_state(i, write + 1, chunk.resume, threads)
         self._writes[i, 0] = write + 1
         self.seqs[slot] = chunk.seq
@@ -219,7 +218,7 @@ class Ring:
     def view(self, slot: int) -> Chunk:
         """The slot's chunk, not copied: valid only while `seqs[slot]` is still its seq."""
         seq = int(self.seqs[slot])
-        sections: dict[str, Any] = {name: section[slot] for name, section in self.sections.items()}
+        sections = {name: section[slot] for name, section in self.sections.items()}
         for name in self.stored_layout.ends.sections:
             sections[name] = sections[name][: max(0, sections["ends_before"][-1])]
         return Chunk(int(self.slot_workers[slot]), seq, int(self.versions[slot]), sections)
@@ -235,15 +234,17 @@ class Ring:
     def nbytes(self) -> int:
         """The memory that it holds."""
         used = sum(min(self.writes(worker), n) for worker, n in self.slots.items())
-        ends = int(self._most_ends.sum()) * self.stored_layout.ends.nbytes
+        ends = int(self.most_ends.sum()) * self.stored_layout.ends.nbytes
         states = int(self._state_heads[..., 3].clip(0).sum())
-        return self._table_bytes + used * self.stored_layout.fixed_bytes + ends + states + self.frames.nbytes
+        return (
+            self._starts["fixed"] + used * self.stored_layout.fixed_bytes + ends + states + self.frames.nbytes
+        )
 
     def _first_use(self, slot: int) -> None:
         """Asks for the huge pages that begin in the slot's fixed sections and stop short of the ends."""
-        start = self._table_bytes + slot * self.slot_bytes[0]
+        start = self._starts["fixed"] + slot * self.slot_bytes[0]
         first, stop = (-(-offset // HUGE_PAGE) for offset in (start, start + self.slot_bytes[0]))
-        for number in range(first, min(stop, self._ends_start // HUGE_PAGE)):
+        for number in range(first, min(stop, self._starts["ends"] // HUGE_PAGE)):
             self.memory.use_huge_page(number)
 
     def _put_state(self, i: int, write: int, state: ResumeState | None, threads: int = 1) -> None:
