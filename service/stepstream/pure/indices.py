@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,16 +22,13 @@ def unfused(function: Callable[..., T], *arguments: jax.Array) -> T:
     which takes up to six times as long. It ignores an optimization barrier, but never fuses across a branch.
     """
 
-    def zeros(*arguments: jax.Array) -> T:
-        unused: T = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
-        return unused
+    def zeros(*arguments: jax.Array) -> object:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
 
-    def branch(*arguments: jax.Array) -> T:
-        result: T = lax.cond(lax.optimization_barrier(np.True_), function, zeros, *arguments)
-        return result
+    def branch(*arguments: jax.Array) -> object:
+        return lax.cond(lax.optimization_barrier(np.True_), function, zeros, *arguments)
 
-    result: T = lax.platform_dependent(*arguments, cpu=branch, default=function)
-    return result
+    return cast(T, lax.platform_dependent(*arguments, cpu=branch, default=function))
 
 
 def settled(values: T) -> T:
@@ -40,10 +37,9 @@ def settled(values: T) -> T:
     Without this XLA may put a read of a table after a write to it, for which it copies the whole table.
     """
     leaves, structure = jax.tree.flatten(values)
-    same: T = jax.tree.unflatten(
-        structure, unfused(lambda *leaves: lax.optimization_barrier(leaves), *leaves)
+    return cast(
+        T, jax.tree.unflatten(structure, unfused(lambda *leaves: lax.optimization_barrier(leaves), *leaves))
     )
-    return same
 
 
 def in_place(update: Callable[[T], T], tables: T) -> T:
@@ -52,13 +48,11 @@ def in_place(update: Callable[[T], T], tables: T) -> T:
     Inside a caller's `lax.cond`, XLA would copy each table twice, but it does not copy what a loop carries.
     """
 
-    def loop(tables: T) -> T:
+    def loop(tables: T) -> object:
         turns = lax.optimization_barrier(np.int32(1))
-        updated: T = lax.fori_loop(np.int32(0), turns, lambda _, tables: update(tables), tables)
-        return updated
+        return lax.fori_loop(np.int32(0), turns, lambda _, tables: update(tables), tables)
 
-    result: T = lax.platform_dependent(tables, cpu=loop, default=update)
-    return result
+    return cast(T, lax.platform_dependent(tables, cpu=loop, default=update))
 
 
 @jax.custom_batching.custom_vmap

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -110,14 +110,14 @@ class Replay:
             else {kind: Uniform(ring, rule) for kind, rule in rules.items()}
         )
         self._min_size = max(replay.min_size, 1)
-        self._init, self._add = jax.jit(self._empty), jax.jit(self._with_chunk)
+        self.init, self.add = jax.jit(self.init), jax.jit(self.add)  # type: ignore[method-assign]
         self._update = jax.jit(self._with_priorities)
         self._draw = jax.jit(self._drawn, static_argnums=(0, 3))
 
     def init(self) -> Buffer:
         """An empty buffer."""
-        buffer: Buffer = self._init()
-        return buffer
+        selectors = {kind: selector.init() for kind, selector in self._selectors.items()}
+        return Buffer(self._ring.init(), selectors, jnp.int32(0))
 
     def add(self, buffer: Buffer, chunk: DeviceChunk) -> Buffer:
         """The buffer with a chunk from `Workers.unroll` or `Run.chunks` in it, in place of its oldest steps.
@@ -125,8 +125,15 @@ class Replay:
         Workers may come in any order. No stack, return or sequence spans a chunk that is missing, or a
         restart.
         """
-        buffer = self._add(buffer, chunk)
-        return buffer
+        self._check_buffer(buffer)
+        self._check_chunk(chunk)
+        ring, added = self._ring.add(buffer.ring, chunk)
+        selectors = {
+            kind: selector.add(buffer.selectors[kind], ring, chunk.worker, added)
+            for kind, selector in self._selectors.items()
+        }
+        steps = len(chunk.worker) * self.spec.chunk_steps
+        return Buffer(ring, selectors, add_up_to(buffer.added, steps, self._min_size))
 
     def size(self, buffer: Buffer) -> jax.Array:
         """The steps that it holds: in the end `capacity`, unless episodes are short or chunks are lost."""
@@ -146,15 +153,13 @@ class Replay:
         """`n` independent n-step transitions. With no row to draw, they mean nothing and weigh 0."""
         if "sample" not in self._selectors:
             raise ValueError("with replay.sequence, priorities belong to sequences; call sequences()")
-        batch: Transition = self._draw("sample", buffer, key, whole("n", n, 1))
-        return batch
+        return cast(Transition, self._draw("sample", buffer, key, whole("n", n, 1)))
 
     def sequences(self, buffer: Buffer, key: jax.Array, n: int) -> Sequence:
         """`n` of the sequences that `replay.sequence` describes, drawn as in `sample`."""
         if "sequences" not in self._selectors:
             raise ValueError("sequences() needs replay.sequence, such as {'length': 80, 'period': 40}")
-        batch: Sequence = self._draw("sequences", buffer, key, whole("n", n, 1))
-        return batch
+        return cast(Sequence, self._draw("sequences", buffer, key, whole("n", n, 1)))
 
     def update_priorities(self, buffer: Buffer, keys: ArrayLike, priorities: ArrayLike) -> Buffer:
         """The buffer with new priorities for the rows of those keys. Of two for one row, the last wins.
@@ -162,28 +167,12 @@ class Replay:
         A priority that is not finite, or whose row has gone, changes nothing, and `ignored` counts it. `beta`
         moves to `beta_final` with the steps that are given priorities.
         """
-        buffer = self._update(buffer, jnp.asarray(keys), jnp.asarray(priorities, np.float32))
-        return buffer
+        return cast(Buffer, self._update(buffer, jnp.asarray(keys), jnp.asarray(priorities, np.float32)))
 
     def ignored(self, buffer: Buffer) -> dict[str, jax.Array]:
         """How many priorities were ignored: as `stale`, since their row had gone, and as `not_finite`."""
         stale, not_finite = buffer.selectors[self._prioritized("ignored")[0]].ignored
         return {"stale": stale, "not_finite": not_finite}
-
-    def _empty(self) -> Buffer:
-        selectors = {kind: selector.init() for kind, selector in self._selectors.items()}
-        return Buffer(self._ring.init(), selectors, jnp.int32(0))
-
-    def _with_chunk(self, buffer: Buffer, chunk: DeviceChunk) -> Buffer:
-        self._check_buffer(buffer)
-        self._check_chunk(chunk)
-        ring, added = self._ring.add(buffer.ring, chunk)
-        selectors = {
-            kind: selector.add(buffer.selectors[kind], ring, chunk.worker, added)
-            for kind, selector in self._selectors.items()
-        }
-        steps = len(chunk.worker) * self.spec.chunk_steps
-        return Buffer(ring, selectors, add_up_to(buffer.added, steps, self._min_size))
 
     def _drawn(self, kind: str, buffer: Buffer, key: jax.Array, n: int) -> Transition | Sequence:
         self._check_buffer(buffer)
@@ -214,7 +203,7 @@ class Replay:
 
     def _check_buffer(self, buffer: object) -> None:
         """No index is checked on the device, so the arrays of another Replay would be misread in silence."""
-        if jax.tree.map(np.shape, buffer) != jax.tree.map(np.shape, jax.eval_shape(self._init)):
+        if jax.tree.map(np.shape, buffer) != jax.tree.map(np.shape, jax.eval_shape(self.init)):
             raise ValueError(
                 "the buffer is not one of this Replay's; begin with init(), and vmap over several"
             )

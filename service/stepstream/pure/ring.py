@@ -11,7 +11,7 @@ with their final frames: short episodes make the ring hold fewer steps, but neve
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -179,8 +179,7 @@ class Ring:
     def key(self, state: RingState, worker: jax.Array, lane: jax.Array, place: jax.Array) -> jax.Array:
         """A step's id, as `uint32[..., 2]`."""
         offset = Wide((lane * self.spec.unroll).astype(np.uint32))
-        key: jax.Array = _wide(state.ids, self.index(worker, place)).plus(offset).words(jnp)
-        return key
+        return jnp.asarray(_wide(state.ids, self.index(worker, place)).plus(offset).words(jnp))
 
     def find(self, state: RingState, keys: jax.Array) -> Found:
         """Each key's step. It is found by counting back from the head, or past a gap by a search."""
@@ -208,10 +207,9 @@ class Ring:
 
         def is_later(back: jax.Array) -> jax.Array:
             other = id_at(back)
-            later: jax.Array = jnp.where(
+            return jnp.where(
                 other.high == high[:, None], other.low > low[:, None], other.high > high[:, None]
             )
-            return later
 
         def search() -> Found:
             # The newest place that is not later: the step itself in lane 0, and else its chunk's last.
@@ -220,15 +218,13 @@ class Ring:
                 back.astype(np.uint32) + unroll - 1, low - id_at(back[:, None]).low[:, 0] + unroll - 1
             )
 
-        def count_back() -> Found:
+        def count_back() -> object:
             chunks, rest = jnp.divmod(take(state.next_id[:, 0], worker) - low - 1, steps)
             guess = in_chunk((chunks + 1) * unroll, steps - 1 - rest)
-            found: Found = lax.cond(guess.is_held.all(), lambda: guess, search)
-            return found
+            return lax.cond(guess.is_held.all(), lambda: guess, search)
 
         # A GPU searches in less time than it takes to branch.
-        found: Found = lax.platform_dependent(cpu=count_back, default=search)
-        return found
+        return cast(Found, lax.platform_dependent(cpu=count_back, default=search))
 
     def _wrap(self, place: Integers) -> jax.Array:
         return jnp.where(
@@ -275,8 +271,6 @@ class Ring:
         return records
 
     def _add_starts(self, starts: Sections, chunk: DeviceChunk, first: jax.Array) -> Sections:
-        if not starts:
-            return starts
         stride = self.spec.state_period or 1
         t = (-first % stride)[:, None, None] + stride * np.arange(self.layout.n_starts, dtype=np.int32)[
             :, None
