@@ -15,7 +15,7 @@ from pathlib import Path
 TORCH = "torch==2.13.0"
 SIMULATORS = ["ale-py==0.12.*", "box2d>=2.3.10", "pygame-ce>=2.5", "opencv-python-headless"]
 REQUIREMENTS = {
-    "torch": [TORCH, "torchrl==0.15.*", "ray[rllib]==2.61.*", "setuptools", *SIMULATORS],
+    "torch": [TORCH, "torchrl==0.15.*", "ray[rllib]==2.61.*", "setuptools", "envpool==1.2.*", *SIMULATORS],
     "reverb": ["dm-reverb==0.14.0", "tensorflow==2.14.*", "numpy<2", "gymnasium>=1,<2"],
     "flashbax": ["flashbax==0.1.3"],
     "sample-factory": [TORCH, "sample-factory==2.1.1", "setuptools", *SIMULATORS[:3]],
