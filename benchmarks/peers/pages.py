@@ -91,4 +91,5 @@ def _figure(row: Mapping[str, Any]) -> str:
 
 
 def _cell(text: str) -> str:
-    return re.sub(r"([\\|<>*`\[\]])", r"\\\1", text)
+    """A note as a cell of a table, without the modes that lost."""
+    return re.sub(r"([\\|<>*`\[\]])", r"\\\1", text.partition(" (also tried")[0])

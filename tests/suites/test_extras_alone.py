@@ -39,7 +39,7 @@ def test_the_minari_extra_exports_a_dataset(cluster, tmp_path, monkeypatch):
     assert minari.load_dataset("catch-v0")[0].observations.shape == (6, 84, 84)
 
 
-@pytest.mark.parametrize("id", ["gymnasium/LunarLander-v3", "ale/pong"])
+@pytest.mark.parametrize("id", ["gymnasium/LunarLander-v3", "ale/pong", "envpool/CartPole-v1"])
 def test_a_host_extra_plays_and_draws(id, tmp_path):
     (config := tmp_path / "config.yaml").write_text(f"env: {id}")
     play = ["play", config, "--max-steps", "5", "--out", tmp_path / "out.gif", "--json"]

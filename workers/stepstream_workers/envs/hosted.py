@@ -76,7 +76,11 @@ class HostEnv:
     ) -> HostEnv:
         """A copy with a config's `env` settings. It replaces a registered limit, and only lowers another."""
         kwargs = self.kwargs
-        if max_steps is not None and self.takes(_LIMIT) and str(self.factory).startswith("gymnasium/"):
+        if (
+            max_steps is not None
+            and self.takes(_LIMIT)
+            and str(self.factory).startswith(("envpool/", "gymnasium/"))
+        ):
             kwargs = {**kwargs, _LIMIT: max_steps}
         return dataclasses.replace(
             self,

@@ -10,10 +10,11 @@ import numpy as np
 from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.tree import Tree
-from stepstream_workers.envs.hosted import HostEnv
+from stepstream_workers.envs.hosted import GymEnv, HostEnv
 from stepstream_workers.host.source import HostSource
 from stepstream_workers.loading.job import Job, JobError
 from stepstream_workers.player import Player, as_picture, job_to_play
+from stepstream_workers.simulators.native import NativeVector
 from stepstream_workers.stepping import LaneStep
 
 
@@ -39,29 +40,40 @@ class HostPlayer(Player):
     def _states(self, step: LaneStep) -> tuple[Tree, Tree]:
         if camera := self._camera:
             has_ended = step.terminated[0] or step.truncated[0]
-            return camera.first, camera.last if has_ended else np.array(as_picture(camera.render()))
+            return camera.first, camera.last if has_ended else camera.picture()
         first, last = (tree.leaves(each)[self._image][0] for each in (step.frame, step.next_frame))
         return _in_colour(first), _in_colour(last)
 
-    def _with_camera(self, env: object) -> object:
-        if not isinstance(env, gymnasium.Env) or env.render_mode != "rgb_array":
+    def _with_camera(self, env: GymEnv) -> GymEnv:
+        if env.render_mode != "rgb_array" or not isinstance(env.unwrapped, gymnasium.Env | NativeVector):
             return env
-        self._camera = _Camera(env)
+        self._camera = _SingleCamera(env) if isinstance(env, gymnasium.Env) else _VectorCamera(env)
         return self._camera
 
 
-class _Camera(gymnasium.Wrapper):  # type: ignore[misc]
-    """Draws an episode's first and last states, which are gone by the time that a chunk is made."""
+class _Camera:
+    """A wrapper that draws an episode's first and last states, which are gone once a chunk is made."""
 
+    env: GymEnv
     first = last = None
+
+    def picture(self) -> Array:
+        drawn = self.env.render()
+        return np.array(as_picture(drawn if isinstance(self.env, gymnasium.Env) else drawn[0]))
 
     def reset(self, **kwargs: object) -> object:
         if self.first is not None:
-            self.last = np.array(as_picture(self.render()))
+            self.last = self.picture()
         result = self.env.reset(**kwargs)
         if self.first is None:
-            self.first = np.array(as_picture(self.render()))
+            self.first = self.picture()
         return result
+
+
+class _SingleCamera(_Camera, gymnasium.Wrapper): ...  # type: ignore[misc]
+
+
+class _VectorCamera(_Camera, gymnasium.vector.VectorWrapper): ...  # type: ignore[misc]
 
 
 def _is_image(leaf: Array) -> bool:

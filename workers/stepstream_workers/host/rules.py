@@ -138,8 +138,10 @@ class HostRules(Rules):
 
 def _info_specs(sample: Sample, job: Job, reward: ArraySpec) -> tuple[Tree, Tree]:
     """What is kept of `info` with each step, and with each episode's end. An evaluation needs only ends."""
-    info, _ = split_info(sample.info, dataclasses.replace(job, is_eval=False))
-    end_info = specs(small_entries(sample.info)) | {LATE: ArraySpec((LATE_BYTES,), np.dtype(np.uint8))}
+    info, _ = split_info(sample.info, dataclasses.replace(job, is_eval=False), sample.unstored)
+    end_info = specs(small_entries(sample.info))
+    if not sample.is_native:
+        end_info[LATE] = ArraySpec((LATE_BYTES,), np.dtype(np.uint8))
     if sample.has_score:
         end_info |= specs(score_entry(np.zeros(reward.shape), np.zeros(()), np.False_))
     if job.is_eval:

@@ -133,6 +133,11 @@ class Fields:
         if rest := {name: value for name, value in info.items() if (name,) not in stored and name != SCORE}:
             self._put_late(late, small_entries(numbers(rest, within=(id(info),))), stored)
 
+    def put_end_infos(self, results: Results, infos: Tree) -> None:
+        """Takes every lane's `info` as an episode's last, from a vector whose entries never change."""
+        for leaf, (keys, spec) in zip(results.end_info, self._end_info, strict=True):
+            leaf[...] = blank(spec.dtype) if (value := _lookup(infos, keys)) is None else value
+
     def _put_late(self, room: Array, entries: dict[str, Tree], stored: set[Keys]) -> None:
         text = b""
         for name, value in entries.items():

@@ -19,6 +19,7 @@ from stepstream_workers import masks
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.protocol.environment import read_space, unpack
 from stepstream_workers.simulators.fields import NUMERIC, numbers
+from stepstream_workers.simulators.native import NativeVector
 from stepstream_workers.simulators.stepping import FirstLane, runs_in_background
 from stepstream_workers.simulators.vectors import why_one_lane
 from stepstream_workers.simulators.wrappers import has_attribute, restarts_at_lost_life, running_statistics
@@ -37,6 +38,10 @@ class Sample(NamedTuple):
     reward_shape: tuple[int, ...]
     info: dict[str, Tree]
     """The entries that are numbers, as arrays."""
+    unstored: tuple[str, ...]
+    """Those that a step stores only if `env.info` names them."""
+    is_native: bool
+    """Whether it is a bare NativeVector, so that no entry can come later."""
     has_score: bool
     """Whether its `info` gives a true score, apart from the rewards."""
     drifting: str | None
@@ -112,6 +117,8 @@ def take_sample(
         frame=frame,
         reward_shape=np.shape(reward),
         info=info,
+        unstored=made.unwrapped.unstored if isinstance(made.unwrapped, NativeVector) else (),
+        is_native=isinstance(made, NativeVector),
         has_score=has_score,
         drifting=drifting,
         loads_to_seed=has_attribute(made, "load_game"),

@@ -22,6 +22,7 @@ from stepstream_proto.codec import Array
 from stepstream_proto.tree import Tree
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.simulators.fields import Fields, lane_info, own_actions
+from stepstream_workers.simulators.native import NativeVector
 
 UNSEEDED = -1
 """In place of a seed: the episode goes on with its environment's own random numbers."""
@@ -145,6 +146,14 @@ class Masked(Simulator):
         return frame
 
 
+class Native(Masked):
+    """A NativeVector, whose `info` can be taken for all lanes at once."""
+
+    def _finish_ends(self, results: Results, ended: Array, infos: Tree) -> None:
+        if ended.size:
+            self._fields.put_end_infos(results, infos)
+
+
 class SameStep(Masked):
     """A VectorEnv that resets within the step that ends an episode, and puts that step's values in `info`."""
 
@@ -226,7 +235,7 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
 
 def runs_in_background(env: object) -> bool:
     """Whether its step can be begun now and finished later. Under a wrapper, only `step` is safe."""
-    return type(env) is AsyncVectorEnv or is_atari(env)
+    return type(env) is AsyncVectorEnv or is_threaded(env)
 
 
 def has_sub_envs(env: VectorEnv) -> bool:
@@ -234,15 +243,16 @@ def has_sub_envs(env: VectorEnv) -> bool:
     return isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
 
 
-def is_atari(env: object) -> bool:
-    return isinstance(env, getattr(sys.modules.get("ale_py"), "AtariVectorEnv", ()))
+def is_threaded(env: object) -> bool:
+    """Whether it is one of ours, or ALE's own vector, which a factory may return."""
+    return isinstance(env, (NativeVector, getattr(sys.modules.get("ale_py"), "AtariVectorEnv", ())))
 
 
 def as_seed(env: VectorEnv, seeds: Array) -> list[int | None] | Array | int:
     """A seed for each lane, as this VectorEnv takes them. One that has a single generator gets the first."""
     if has_sub_envs(env):
         return _each(seeds)
-    return seeds if is_atari(env.unwrapped) else int(seeds[0])
+    return seeds if is_threaded(env.unwrapped) else int(seeds[0])
 
 
 def final_values(infos: Tree, lane: int) -> tuple[Tree, dict[str, Tree]]:

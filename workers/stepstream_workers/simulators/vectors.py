@@ -15,6 +15,7 @@ reset whole. So does a SAME_STEP vector whose episodes the worker may cut.
 from __future__ import annotations
 
 import copy
+import sys
 
 import gymnasium
 from gymnasium.vector import (
@@ -29,14 +30,16 @@ from gymnasium.vector import (
 from stepstream_proto.tree import Tree
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.simulators.fields import Fields
+from stepstream_workers.simulators.native import NativeVector
 from stepstream_workers.simulators.stepping import (
     Masked,
+    Native,
     SameStep,
     Simulator,
     Singles,
     autoreset_mode,
     has_sub_envs,
-    is_atari,
+    is_threaded,
 )
 from stepstream_workers.simulators.wrappers import VectorTally, layers, remade
 
@@ -48,6 +51,11 @@ _STEP_WAIT_S = 5
 def why_one_lane(env: VectorEnv, has_limit: bool) -> str | None:
     """Why only one of its lanes can be used, if so. `has_limit`: the worker ends episodes too."""
     base, mode = env.unwrapped, autoreset_mode(env)
+    if isinstance(base, getattr(sys.modules.get("envpool.python.envpool"), "EnvPoolMixin", ())):
+        raise JobError(
+            "a pool of EnvPool's cannot be seeded once it is made, so every worker would play the same "
+            "episodes; write envpool/ID, with its settings in env.kwargs"
+        )
     if type(env) in (SyncVectorEnv, AsyncVectorEnv) or mode is AutoresetMode.DISABLED:
         return None
     if mode is AutoresetMode.SAME_STEP:
@@ -57,7 +65,7 @@ def why_one_lane(env: VectorEnv, has_limit: bool) -> str | None:
             "under a wrapper, an AsyncVectorEnv without shared memory would give a reset as a step; make it "
             "with autoreset_mode=AutoresetMode.DISABLED"
         )
-    if not (has_sub_envs(base) or is_atari(base)):
+    if not (has_sub_envs(base) or is_threaded(base)):
         return f"{type(base).__name__} cannot reset single lanes in NEXT_STEP mode"
     for wrapper in layers(env):
         if type(wrapper).reset not in _STATELESS_RESETS:
@@ -84,6 +92,8 @@ def simulator_for(env: VectorEnv, fields: Fields) -> Simulator:
     """The simulator of a VectorEnv that has been `made_exact`, and whose lanes can all be used."""
     if type(env) is SyncVectorEnv:
         return Singles(env.envs, fields)
+    if isinstance(env, NativeVector):
+        return Native(env, fields)
     return (SameStep if autoreset_mode(env) is AutoresetMode.SAME_STEP else Masked)(env, fields)
 
 
