@@ -70,7 +70,7 @@ def test_a_limit_above_envpools_replaces_it():
     assert np.flatnonzero(batch.step.is_truncated).tolist() == [204]
 
 
-@pytest.mark.parametrize(("name", "limit"), [("SpaceInvaders-v5", 27_000), ("Breakout-v5", 50)])
+@pytest.mark.parametrize(("name", "limit"), [("SpaceInvaders-v5", 27_000), ("Breakout-v5", 110)])
 def test_the_learner_gets_clipped_lives_and_scores_are_whole_games(name, limit):
     job = {"env": f"envpool/{name}", "env_kwargs": LIVES, "envs": 1, "max_episode_steps": limit}
     own = {"stack_num": 1, "max_episode_steps": limit} | LIVES

@@ -148,11 +148,12 @@ class HostSource(Source[LazyChunk]):
         """Two if the policy can act while the environments step, and the steps may depend on that.
 
         A VectorEnv may share a generator among its lanes, and a product's rounding may follow the batch's
-        size. So the number of cores has no say for a vector, or in a job that must repeat.
+        size. So the number of cores has no say for a user's vector, or in a job that must repeat.
         """
         sample = self.rules.host.sample
-        has_cores = device.own_threads() > 1 and not (sample.is_vector or self.job.repeatable)
-        overlaps = sample.in_background or has_cores or jax.default_backend() != "cpu"
+        has_cores = device.own_threads() > 1 and not self.job.repeatable
+        on_cpu = has_cores if sample.is_native or not sample.is_vector else sample.in_background
+        overlaps = on_cpu or jax.default_backend() != "cpu"
         return 2 if overlaps and not self._is_numpy else 1
 
     def _agent(self, lanes: slice) -> JaxAgent | NumpyAgent:
@@ -178,13 +179,14 @@ class HostSource(Source[LazyChunk]):
     def _advance(self, weights: Params, seq: int, stop: int) -> None:
         """Takes the open chunk's steps up to `stop`, in every lane."""
         keys = self._keys.get(self.worker, seq * self.spec.unroll, self.spec.unroll + 1)
-        seeds = episode_seeds(keys[: stop + 1], self.spec.envs)
+        seeds = np.broadcast_to(UNSEEDED, (stop + 1, self.spec.envs))
+        if not self.rules.host.sample.loads_to_seed:
+            seeds = episode_seeds(keys[: stop + 1], self.spec.envs)
         with self._globals:
             if not self._seen:
                 seed_globals(*keys[self._t, Purpose.STEP].tolist())
-                self._seen = [self._reset(group, seeds[self._t, group.lanes]) for group in self._groups]
-            if self.rules.host.sample.loads_to_seed:
-                seeds[:] = UNSEEDED
+                [first] = episode_seeds(keys[self._t, None], self.spec.envs)
+                self._seen = [self._reset(group, first[group.lanes]) for group in self._groups]
             turns = (self._turns(index, weights, seq, keys, seeds) for index in range(len(self._groups)))
             for _ in itertools.zip_longest(*turns):
                 pass

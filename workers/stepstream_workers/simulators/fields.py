@@ -45,6 +45,7 @@ class Fields:
         self._end_info, self._reward, self._convert = list(keyed(spec.end_info)), spec.reward, convert
         self.plain = spec.frame if convert is None and isinstance(spec.frame, ArraySpec) else None
         """An observation's spec, if it is one array that is stored as it comes."""
+        self.converts = convert is not None
         self.has_agents = bool(spec.agents)
         self.has_info = bool(self._info)
         self._step_keys = {keys for keys, _ in self._info} - {keys for keys, _ in self._end_info}
@@ -66,6 +67,19 @@ class Fields:
         info = [np.zeros((lanes, *spec.shape), spec.dtype) for _, spec in self._info]
         reward, flags = np.empty((lanes, *self._reward.shape)), np.zeros((2, lanes), bool)
         return Results(self.frames(lanes), reward, flags[0], flags[1], info, end_info)
+
+    def own_frames(self, obs: Tree) -> Leaves:
+        """A NativeVector's observations, which are new at each step, and so need no copy."""
+        return [np.asarray(entry(obs, keys), spec.dtype) for keys, spec in self._frame]
+
+    def own_info(self, infos: Tree, lanes: int) -> tuple[Leaves, Leaves]:
+        """Likewise its `info`, as a step's and as an episode's last."""
+
+        def column(keys: Keys, spec: ArraySpec) -> Array:
+            value = _lookup(infos, keys)  # None for an entry that only a checkpoint has
+            return np.full((lanes, *spec.shape), blank(spec.dtype)) if value is None else value
+
+        return [column(*each) for each in self._info], [column(*each) for each in self._end_info]
 
     def put_frame(self, frame: Leaves, lane: int, obs: Tree) -> None:
         obs = obs if self._convert is None else self._convert(obs)
@@ -132,11 +146,6 @@ class Fields:
                 leaf[lane] = blank(spec.dtype)
         if rest := {name: value for name, value in info.items() if (name,) not in stored and name != SCORE}:
             self._put_late(late, small_entries(numbers(rest, within=(id(info),))), stored)
-
-    def put_end_infos(self, results: Results, infos: Tree) -> None:
-        """Takes every lane's `info` as an episode's last, from a vector whose entries never change."""
-        for leaf, (keys, spec) in zip(results.end_info, self._end_info, strict=True):
-            leaf[...] = blank(spec.dtype) if (value := _lookup(infos, keys)) is None else value
 
     def _put_late(self, room: Array, entries: dict[str, Tree], stored: set[Keys]) -> None:
         text = b""

@@ -10,7 +10,6 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from stepstream_proto import tree
 from stepstream_proto.codec import Array
 from stepstream_proto.last_info import score_entry
 from stepstream_proto.tree import Tree
@@ -64,20 +63,24 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
         self.num_envs, self.metadata = num_envs, {"autoreset_mode": AutoresetMode.DISABLED}
         self.single_observation_space, self.observation_space = obs, batch_space(obs, num_envs)
         self.single_action_space, self.action_space = actions, batch_space(actions, num_envs)
-        self._episodic_life, self._clips = episodic_life, clips
+        self._episodic_life, self._clips, self._keeps_score = episodic_life, clips, episodic_life or clips
         self._scores, self._lengths = np.zeros((2, num_envs))
         self._goes_on = np.zeros(num_envs, bool)
 
     def reset(self, *, seed: int | Array | None = None, options: dict[str, Array] | None = None) -> Tree:
         """Starts the next episodes of `reset_mask`. A seed makes all lanes anew, which may take seconds."""
-        if seed is None:
-            lanes = np.flatnonzero(~self._goes_on & (options or {}).get("reset_mask", True))
-        else:
-            lanes = np.arange(self.num_envs)
-            seed = seed + lanes if isinstance(seed, int) else seed
+        if seed is None and options:
+            return self.begin(np.flatnonzero(options["reset_mask"]))
+        lanes, self._goes_on[:] = np.arange(self.num_envs), False
+        return self.begin(lanes, seed + lanes if isinstance(seed, int) else seed)
+
+    def begin(self, lanes: Array, seeds: Array | None = None) -> Tree:
+        """Starts those lanes' next episodes. Returns every lane's observation and `info`."""
+        if self._keeps_score:
+            lanes = lanes[~self._goes_on[lanes]]
+            self._scores[lanes] = self._lengths[lanes] = 0
         if lanes.size:
-            self._scores[lanes] = self._lengths[lanes] = self._goes_on[lanes] = 0
-            self._new_games(lanes, seed)
+            self._new_games(lanes, seeds)
         return self._seen
 
     def step(self, actions: Array) -> Stepped:
@@ -87,9 +90,10 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
     def send(self, actions: Array) -> None:
         """Begins a step. It refuses an action that the game lacks, at which C++ would crash or hang."""
         space, actions = self.single_action_space, np.asarray(actions)
-        is_legal = np.isfinite(actions)
         if isinstance(space, gymnasium.spaces.Discrete):
             is_legal = (actions >= space.start) & (actions < space.start + space.n)
+        else:
+            is_legal = np.isfinite(actions)
         if not is_legal.all():
             raise JobError(f"the policy chose the action {actions[~is_legal][0]}, which is not in {space}")
         self._send(actions)
@@ -98,7 +102,7 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
         """Waits for the step's results."""
         obs, reward, terminated, truncated, info = self._receive()
         lives, self._seen = self._seen[1].get("lives"), (obs, info)
-        if not (self._episodic_life or self._clips):
+        if not self._keeps_score:
             return obs, reward, terminated, truncated, info
         self._scores += reward
         self._lengths += 1
@@ -112,14 +116,9 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
 
     def _show(self, lanes: Array, obs: Tree, info: dict[str, Tree]) -> None:
         """Sets what `reset` returns for those lanes. Arrays that were given out stay as they are."""
-
-        def with_rows(rows: Array, column: Array) -> Array:
-            column = column.copy()
-            column[lanes] = rows
-            return column
-
-        is_all = len(lanes) == self.num_envs
-        self._seen: Tree = (obs, info) if is_all else tree.map_leaves(with_rows, (obs, info), self._seen)
+        if len(lanes) < self.num_envs:
+            obs, info = _with_rows(self._seen[0], lanes, obs), _with_rows(self._seen[1], lanes, info)
+        self._seen: Tree = obs, info
 
     @abc.abstractmethod
     def _new_games(self, lanes: Array, seeds: Array | None) -> None:
@@ -135,3 +134,11 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
     @abc.abstractmethod
     def _receive(self) -> Stepped:
         """The step's results, with true rewards, and a termination only where the game is over."""
+
+
+def _with_rows(values: Tree, lanes: Array, rows: Tree) -> Tree:
+    if isinstance(values, dict):
+        return {name: _with_rows(each, lanes, rows[name]) for name, each in values.items()}
+    values = values.copy()
+    values[lanes] = rows
+    return values

@@ -47,7 +47,7 @@ class Sample(NamedTuple):
     drifting: str | None
     """The wrapper whose running statistics would make a score depend on all earlier steps, if any."""
     loads_to_seed: bool
-    """Whether a seed makes it load its game anew, as Gymnasium's Atari environments do."""
+    """Whether a seed makes it load its game anew, as Atari's environments and EnvPool's do."""
     is_vector: bool
     size: int
     """How many lanes the copy had."""
@@ -121,7 +121,7 @@ def take_sample(
         is_native=isinstance(made, NativeVector),
         has_score=has_score,
         drifting=drifting,
-        loads_to_seed=has_attribute(made, "load_game"),
+        loads_to_seed=has_attribute(made, "load_game") or isinstance(made.unwrapped, NativeVector),
         is_vector=is_vector,
         size=size,
         lanes_at_a_time=1 if why or takes_size else size,

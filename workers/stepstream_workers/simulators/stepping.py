@@ -13,8 +13,10 @@ from collections.abc import Mapping, Sequence
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Discrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from stepstream_proto import tree
 from stepstream_proto.builder import Leaves, Results
@@ -62,6 +64,7 @@ class Singles(Simulator):
         self.lanes, self._envs, self._fields = len(envs), envs, fields
         self._steps, self._space = [env.step for env in envs], envs[0].action_space
         self._batched, self._end_info = batch_space(self._space, self.lanes), fields.end_info(self.lanes)
+        self._takes_ints = all(map(_takes_ints, envs))
 
     def begin(self, ended: Array, seeds: Array) -> Leaves:
         frame = self._fields.frames(len(ended))
@@ -70,7 +73,10 @@ class Singles(Simulator):
         return frame
 
     def send(self, actions: Tree) -> None:
-        self._actions = iterate(self._batched, own_actions(self._space, actions))
+        if self._takes_ints:
+            self._actions = actions.tolist()
+        else:
+            self._actions = iterate(self._batched, own_actions(self._space, actions))
 
     def receive(self, at_limit: Array | None) -> Results:
         fields, results = self._fields, self._fields.results(self.lanes, self._end_info)
@@ -147,11 +153,17 @@ class Masked(Simulator):
 
 
 class Native(Masked):
-    """A NativeVector, whose `info` can be taken for all lanes at once."""
+    """A NativeVector, whose values never change their form, and so are taken as they come."""
 
-    def _finish_ends(self, results: Results, ended: Array, infos: Tree) -> None:
-        if ended.size:
-            self._fields.put_end_infos(results, infos)
+    def begin(self, ended: Array, seeds: Array) -> Leaves:
+        return [leaf[ended] for leaf in self._fields.own_frames(self._env.begin(ended)[0])]
+
+    def receive(self, at_limit: Array | None) -> Results:
+        obs, rewards, terminated, truncated, infos = self._env.recv()
+        flags = terminated, truncated if at_limit is None else truncated | at_limit
+        return Results(
+            self._fields.own_frames(obs), rewards, *flags, *self._fields.own_info(infos, self.lanes)
+        )
 
 
 class SameStep(Masked):
@@ -268,6 +280,16 @@ def final_values(infos: Tree, lane: int) -> tuple[Tree, dict[str, Tree]]:
         )
     last = info.pop("final_info", {})
     return final, info | last
+
+
+def _takes_ints(env: gymnasium.Env) -> bool:
+    """Whether its actions may be Python's integers, with which Gymnasium's own tasks are a tenth faster.
+
+    Any other code may count on NumPy's, which Gymnasium's spaces and vectors give.
+    """
+    while isinstance(env, TimeLimit | OrderEnforcing):
+        env = env.env
+    return type(env).__module__.startswith("gymnasium.envs.") and isinstance(env.action_space, Discrete)
 
 
 def _each(seeds: Array) -> list[int | None]:

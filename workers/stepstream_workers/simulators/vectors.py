@@ -92,7 +92,7 @@ def simulator_for(env: VectorEnv, fields: Fields) -> Simulator:
     """The simulator of a VectorEnv that has been `made_exact`, and whose lanes can all be used."""
     if type(env) is SyncVectorEnv:
         return Singles(env.envs, fields)
-    if isinstance(env, NativeVector):
+    if isinstance(env, NativeVector) and not fields.converts:
         return Native(env, fields)
     return (SameStep if autoreset_mode(env) is AutoresetMode.SAME_STEP else Masked)(env, fields)
 
