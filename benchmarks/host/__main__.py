@@ -1,8 +1,10 @@
-"""Steps/s that two workers store from Gymnasium's LunarLander and ALE's Pong, on two cores.
+"""Steps/s that two workers store on two cores.
 
+  cartpole  EnvPool's; so is lander-envpool, while lander is Gymnasium's LunarLander
+  pong      ALE's; alone, it is the faster of ALE and EnvPool
   mlp       stepstream acts with a 2×64 network; on Pong it reads every fourth row and column of 4 frames
   random    stepstream acts at random
-  of-alone  against the simulator alone, with no policy and nothing stored
+  of-alone  against the simulator alone at its best, with no policy and nothing stored
   of-peers  against the faster of RLlib and TorchRL, which act with that network and collect into replay
 
 Sample Factory has no replay, so its steps count when they reach its main process. The sides take turns. A
@@ -30,7 +32,7 @@ from benchmarks.host import ours
 from benchmarks.host.alone import alone
 from benchmarks.host.rivals import rival
 from benchmarks.host.tasks import CORES
-from benchmarks.host.turns import Match, Turns, take_turns
+from benchmarks.host.turns import Match, Side, Turns, take_turns
 from benchmarks.peers import install
 from benchmarks.processes import suspended
 from benchmarks.report import Figure, NotMeasured, Row, short
@@ -48,10 +50,17 @@ PEERS = {
     "sample-factory": Peer("Sample Factory", "sample-factory", "host_sample_factory"),
 }
 WITH_REPLAY = "rllib", "torchrl"
-OF_ALONE = {"lander": 0.85, "pong": 0.9}
-OF_PEERS = 1.5
-PACKAGES = {"lander": ("Box2D", "gymnasium"), "pong": ("ale_py", "ale")}
-"""A module that each task needs, and the extra that has it."""
+RIVALS = {"cartpole": WITH_REPLAY, "lander": tuple(PEERS), "pong": tuple(PEERS)}
+OF_ALONE = {"cartpole": 0.8, "lander": 0.85, "lander-envpool": 0.85, "pong": 0.95}
+"""For the random policy, since the simulator alone has none."""
+OF_PEERS = {"cartpole": 2, "lander": 1.5, "pong": 1.5}
+PACKAGES = {
+    "cartpole": {"envpool": "envpool"},
+    "lander": {"Box2D": "gymnasium"},
+    "lander-envpool": {"envpool": "envpool"},
+    "pong": {"ale_py": "ale", "envpool": "envpool"},
+}
+"""The modules that each task needs, and the extras that have them."""
 POLICIES = {"mlp": "the 2×64 policy", "random": "the random policy"}
 
 
@@ -60,23 +69,28 @@ class Comparison:
 
     def __init__(self, bench: Bench, venvs: Path) -> None:
         self._bench, self._venvs = bench, venvs
-        self._alone, self._peers = [Turns(2, 0.1)] * 2 if bench.quick else (Turns(5, 2.0), Turns(3, 1.2))
+        self._alone, self._peers = [Turns(2, 0.1)] * 2 if bench.quick else (Turns(5, 1.0), Turns(3, 0.8))
         self._stack, self._running = contextlib.ExitStack(), dict[tuple[str, str], ours.Service]()
+        self._simulators, self._simulating = contextlib.ExitStack(), dict[str, Side]()
 
     def rows(self) -> Iterator[Row]:
         for task, least in OF_ALONE.items():
             for policy in "random", "mlp":
                 name = f"{task}.{policy}"
                 yield Row(f"{name}.stored", "steps/s", functools.partial(self._stored, task, policy))
-                yield Row(
-                    f"{name}.of-alone", "×", functools.partial(self._of_alone, task, policy), ("≥", least)
-                )
-            for peer in PEERS:
+                target = ("≥", least) if policy == "random" else None
+                yield Row(f"{name}.of-alone", "×", functools.partial(self._of_alone, task, policy), target)
+            for peer in RIVALS.get(task, ()):
                 yield Row(f"{task}.mlp.of-{peer}", "×", functools.partial(self._of_peers, task, [peer]))
-            of_peers = functools.partial(self._of_peers, task, WITH_REPLAY)
-            yield Row(f"{task}.mlp.of-peers", "×", of_peers, ("≥", OF_PEERS))
+            if task in RIVALS:
+                of_peers = functools.partial(self._of_peers, task, WITH_REPLAY)
+                yield Row(f"{task}.mlp.of-peers", "×", of_peers, ("≥", OF_PEERS[task]))
 
     def close(self) -> None:
+        self._simulators.close()
+        self._stop_service()
+
+    def _stop_service(self) -> None:
         self._running.clear()
         self._stack.close()
 
@@ -96,11 +110,12 @@ class Comparison:
     def _beside_alone(self, task: str, policy: str) -> Match:
         def measure() -> Match:
             service = self._service(task, policy)
-            lanes = ours.config(task, policy, self._bench.quick).workers.envs
-            with contextlib.ExitStack() as stack:
+            if task not in self._simulating:
+                self._simulators.close()
                 with suspended(service.workers):
-                    side = stack.enter_context(alone(task, lanes, self._alone.seconds / 5))
-                return take_turns(service.side, side, self._alone)
+                    side = self._simulators.enter_context(alone(task, self._alone.seconds / 5))
+                self._simulating = {task: side}
+            return take_turns(service.side, self._simulating[task], self._alone)
 
         _require(task)
         return self._bench.on_ray([task, policy], measure)
@@ -124,16 +139,16 @@ class Comparison:
 
     def _service(self, task: str, policy: str) -> ours.Service:
         if (task, policy) not in self._running:
-            self.close()
+            self._stop_service()
             config = ours.config(task, policy, self._bench.quick)
             self._running[task, policy] = self._stack.enter_context(ours.serving(config))
         return self._running[task, policy]
 
 
 def _require(task: str) -> None:
-    module, extra = PACKAGES[task]
-    if not importlib.util.find_spec(module):
-        raise NotMeasured(f'it needs pip install ".[{extra}]"')
+    for module, extra in PACKAGES[task].items():
+        if not importlib.util.find_spec(module):
+            raise NotMeasured(f'it needs pip install ".[{extra}]"')
 
 
 def _best_first(matches: list[Match]) -> list[Match]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import multiprocessing
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ from stepstream import Config, Policy
 
 # Steps are counted a chunk at a time, so chunks are kept to a small part of a window.
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "lander": {"env.id": f"gymnasium/{tasks.LANDER}", "workers.envs": 128, "workers.unroll": 16},
+    "cartpole": {"env.id": f"envpool/{tasks.CARTPOLE}", "workers.envs": 2048, "workers.unroll": 16},
+    "lander": {"env.id": f"gymnasium/{tasks.LANDER}", "workers.envs": 32, "workers.unroll": 32},
+    "lander-envpool": {"env.id": f"envpool/{tasks.LANDER}", "workers.envs": 128, "workers.unroll": 16},
     "pong": {
         "env.id": "ale/pong",
         "env.kwargs": tasks.ATARI,
@@ -52,14 +55,16 @@ def config(task: str, policy: str, quick: bool) -> Config:
 
 @contextlib.contextmanager
 def serving(config: Config) -> Iterator[Service]:
-    """Start it before any other side: its processes are all of this one's descendants."""
+    """Its processes are all of this one's descendants, but for the simulators alone and a later peer."""
     with service.full(config) as run, _without_silence_warnings():
 
         def window(seconds: float) -> float:
             return counter_rate(lambda: run.stats().steps_stored, seconds, 1).median
 
         workers = [psutil.Process(worker.pid) for worker in run.stats().workers]
-        yield Service(Side("stepstream", window, psutil.Process().children(recursive=True)), workers)
+        family = set(psutil.Process().children(recursive=True))
+        family -= {psutil.Process(team.pid) for team in multiprocessing.active_children()}
+        yield Service(Side("stepstream", window, list(family)), workers)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """RLlib: an env runner for each core, feeding an EpisodeReplayBuffer in the driver. They never wait for it.
 
-Pong is ALE's vector environment. Either ALE stacks its frames, or, as RLlib's Atari examples do, a connector.
+CartPole is EnvPool's, and Pong is ALE's vector environment.
+Either ALE stacks its frames, or, as RLlib's Atari examples do, a connector.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from ale_py import AtariVectorEnv
 
 from benchmarks.host.tasks import ATARI, CORES, LANDER, N_FRAMES, SIDE, TASKS
 from benchmarks.peers import harness, host_harness
+from benchmarks.peers.host_pool import Pool
 from benchmarks.timing import PATIENCE_S
 
 
@@ -34,6 +36,7 @@ class Mode(NamedTuple):
 
 
 MODES = {
+    "cartpole": [Mode(128, 32, as_arrays=False)],
     "lander": [Mode(32, 64, as_arrays=True), Mode(32, 64, as_arrays=False)],
     "pong": [
         Mode(16, 32, as_arrays=False),
@@ -41,7 +44,7 @@ MODES = {
         Mode(16, 32, as_arrays=True, has_connector=True),
     ],
 }
-CAPACITY = {"lander": TASKS["lander"].capacity, "pong": 100_000}
+CAPACITY = {"cartpole": TASKS["cartpole"].capacity, "lander": TASKS["lander"].capacity, "pong": 100_000}
 """The buffer can fail as it evicts an unfinished episode, so it needs room for every game in progress."""
 
 
@@ -79,12 +82,13 @@ class Runner:
                 return {"actions": self.network(obs)}
 
         pong = functools.partial(AtariVectorEnv, "pong", num_threads=1, **ATARI)
-        gymnasium.register("VectorPong-v0", vector_entry_point=SingleFrames if mode.has_connector else pong)
+        vector = Pool if task == "cartpole" else SingleFrames if mode.has_connector else pong
+        gymnasium.register("Vector-v0", vector_entry_point=vector)
         config = DQNConfig().rl_module(rl_module_spec=RLModuleSpec(Module))
         if task == "lander":
             config.environment(LANDER, env_config={"disable_env_checker": True})
         else:
-            config.environment("VectorPong-v0")
+            config.environment("Vector-v0")
         config.env_runners(
             num_env_runners=CORES,
             num_envs_per_env_runner=mode.lanes,

@@ -1,7 +1,7 @@
 """TorchRL: a collector process for each core, writing to a replay buffer in shared memory.
 
-Each has one batched environment, TorchRL's fastest kind, which is a thin shell around Gymnasium's or ALE's
-vector environment. With `compact_obs`, a step stores no next observation.
+Each has one batched environment, TorchRL's fastest kind, which is a thin shell around Gymnasium's, ALE's or
+EnvPool's vector environment. With `compact_obs`, a step stores no next observation.
 """
 
 import contextlib
@@ -23,8 +23,13 @@ from torchrl.envs import EnvBase
 from benchmarks.host.tasks import ATARI, CORES, LANDER
 from benchmarks.peers import harness, host_harness
 from benchmarks.peers.host_policy import Network
+from benchmarks.peers.host_pool import Pool
 
-MODES = {"lander": [(64, 32), (128, 16)], "pong": [(16, 32), (32, 16)]}
+MODES = {
+    "cartpole": [(2048, 16), (8192, 4)],
+    "lander": [(64, 32), (128, 16)],
+    "pong": [(16, 32), (32, 16)],
+}
 """Lanes in a collector, and the steps of each in one write."""
 POLL_S = 0.02
 
@@ -33,12 +38,14 @@ class Vector(EnvBase):
     def __init__(self, task: str, lanes: int) -> None:
         super().__init__(batch_size=[lanes])
         torch.set_num_threads(1)
-        if task == "lander":
+        if task == "cartpole":
+            self.vector = Pool(lanes)
+        elif task == "lander":
             options = {"autoreset_mode": gymnasium.vector.AutoresetMode.DISABLED}
             self.vector = gymnasium.make_vec(LANDER, lanes, "sync", options, disable_env_checker=True)
         else:  # an ended game is reset below, before it would reset itself
             self.vector = AtariVectorEnv("pong", lanes, num_threads=1, **ATARI)
-        space, dtype = self.vector.observation_space, torch.float32 if task == "lander" else torch.uint8
+        space, dtype = self.vector.observation_space, torch.uint8 if task == "pong" else torch.float32
         self.observation_spec = data.Composite(obs=data.Unbounded(space.shape, dtype=dtype), shape=[lanes])
         self.action_spec = data.Categorical(int(self.vector.single_action_space.n), (lanes,))
         self.reward_spec, flag = data.Unbounded((lanes, 1)), data.Categorical(2, (lanes, 1), dtype=torch.bool)

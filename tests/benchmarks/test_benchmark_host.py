@@ -44,11 +44,11 @@ def test_a_peer_is_suspended_in_our_turn_and_leaves_no_process_when_it_fails(cap
 @pytest.mark.slow
 def test_a_quick_run_measures_the_lander_and_passes_over_missing_peers(tmp_path):
     pytest.importorskip("Box2D")
-    picked = ["lander.mlp.stored", "lander.mlp.of-alone", "lander.mlp.of-peers"]
+    picked = ["lander.mlp.stored", "lander.random.of-alone", "lander.mlp.of-peers"]
     report, printed = quick_run("benchmarks.host", tmp_path, "--venvs", tmp_path, "--only", *picked)
     stored, of_alone, of_peers = (report["rows"][name] for name in picked)
     assert stored["value"] > 0
     assert of_alone["value"] > 0
     assert of_alone["target"] == ["≥", 0.85]
     assert of_peers["verdict"] == "not measured"
-    assert "the 2×64 policy against none" in printed
+    assert "the random policy against none" in printed
