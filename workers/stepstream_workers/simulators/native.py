@@ -56,6 +56,8 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
 
     unstored: tuple[str, ...] = ()
     """The entries of `info` that a step stores only if `env.info` names them."""
+    _seen: tuple[Tree, dict[str, Tree]]
+    """Every lane's latest observation and `info`."""
 
     def __init__(
         self, num_envs: int, obs: gymnasium.Space, actions: gymnasium.Space, episodic_life: bool, clips: bool
@@ -101,7 +103,7 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
     def recv(self) -> Stepped:
         """Waits for the step's results."""
         obs, reward, terminated, truncated, info = self._receive()
-        lives, self._seen = self._seen[1].get("lives"), (obs, info)
+        lives, self._seen = self._seen[1].get("lives", 0), (obs, info)
         if not self._keeps_score:
             return obs, reward, terminated, truncated, info
         self._scores += reward
@@ -109,7 +111,9 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
         if self._episodic_life:
             lost = (info["lives"] > 0) & (info["lives"] < lives) & ~(terminated | truncated)
             terminated, self._goes_on = terminated | lost, lost.copy()
-            for lane in np.flatnonzero(lost):  # now, since the game may end before the next life begins
+            for lane in np.flatnonzero(
+                lost
+            ).tolist():  # now, since the game may end before the next life begins
                 self._goes_on[lane] = self._next_life(lane)
         score = score_entry(self._scores.copy(), self._lengths.copy(), self._goes_on.copy())
         return obs, reward.clip(-1, 1) if self._clips else reward, terminated, truncated, info | score
@@ -118,7 +122,7 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
         """Sets what `reset` returns for those lanes. Arrays that were given out stay as they are."""
         if len(lanes) < self.num_envs:
             obs, info = _with_rows(self._seen[0], lanes, obs), _with_rows(self._seen[1], lanes, info)
-        self._seen: Tree = obs, info
+        self._seen = obs, info
 
     @abc.abstractmethod
     def _new_games(self, lanes: Array, seeds: Array | None) -> None:
