@@ -42,7 +42,6 @@ SUITES = {
         "ale",
         "brax",
         "craftax",
-        "envpool",
         "gymnasium",
         "gymnax",
         "jaxmarl",
@@ -54,7 +53,7 @@ SUITES = {
         "xminigrid",
     )
 }
-HOST_SUITES = "ale", "envpool", "gymnasium"
+HOST_SUITES = "ale", "gymnasium"
 """The suites whose environments run outside JAX."""
 
 _FORMS = "module:function or path/file.py:function"
