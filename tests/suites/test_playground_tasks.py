@@ -135,7 +135,8 @@ def test_reacher_is_listed_only_where_it_loads(playground):
 
 def test_refusals_name_the_cause(playground, cartpole):
     for kwargs, message in [
-        ({"impl": "warp"}, "runs only with impl='jax'"),
+        ({"impl": "cpp"}, "give 'jax' or 'warp'"),
+        ({"naconmax": 9, "contacts_per_lane": 2}, "both size the contact buffers"),
         ({"vision": True}, "without vision"),
         ({"action_repaet": 2}, "did you mean 'action_repeat'"),
         ({"action_repeat": 0}, "action_repeat=0 is no number of steps"),
@@ -152,5 +153,5 @@ def test_refusals_name_the_cause(playground, cartpole):
     ]:
         with pytest.raises(ValueError, match=message):
             adapt(cartpole, params)
-    with pytest.raises(ValueError, match=r"impl='warp'.*config_overrides"):
-        adapt(playground.registry.load("CartpoleBalance"))
+    with pytest.raises(ValueError, match="Warp has one impratio for all lanes"):
+        adapt(playground.registry.load("CartpoleBalance"), {"impratio": 2})

@@ -263,6 +263,8 @@ class Workers:
             lanes = program.first_lanes(inputs_of(program, None, env_params, stream, number, seq))
             return _Worker(stream, lanes, no_scores(self.spec), jnp.full(self.spec.envs, -1, np.int32))
 
+        if program.rules.env.merge_reset:  # a leaf that its lanes share would get no axis from `vmap`
+            return WorkersState(seq, env_params, jax.lax.map(begin, self._numbers))
         return WorkersState(seq, env_params, jax.vmap(begin)(jnp.asarray(self._numbers)))
 
     def _advance(
@@ -334,9 +336,9 @@ class Workers:
 
 def _step_keys(spec: Spec, seq: jax.Array, shape: tuple[int, ...]) -> Tree:
     """The `step_id` of each step of a rollout, as a learner's key."""
-    t, lane = jnp.indices(shape, np.uint32)
+    t, lane = jnp.indices(shape, np.uint32).reshape(2, -1)
     within = Wide(lane % spec.envs * spec.unroll + t, lane // spec.envs << WORKER_SHIFT - 32)
-    return Wide(seq).times(Wide.of(spec.chunk_steps)).plus(within).words(jnp)
+    return Wide(seq).times(Wide.of(spec.chunk_steps)).plus(within).words(jnp).reshape(*shape, 2)
 
 
 def _widened(params: EnvParams, others: EnvParams) -> EnvParams:

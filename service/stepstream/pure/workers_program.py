@@ -60,7 +60,7 @@ def program_of(job: Job, reset: str, env: Environment | None = None) -> Program:
     """The job's program. `reset` is the config's `workers.reset`, and `env` is built if it is not given.
 
     On an accelerator `auto` resets all lanes. The loop over ended ones would stop the host at every step,
-    unless XLA has options that only the outermost `jit` can give it.
+    unless XLA has options that only the outermost `jit` can give it. MuJoCo Warp stops it in any case.
     """
     try:
         env = env or env_of(dataclasses.replace(job, envs_is_default=False))
@@ -74,7 +74,7 @@ def program_of(job: Job, reset: str, env: Environment | None = None) -> Program:
             layout = Layout(rules.spec)
     except JobError as error:
         raise ConfigError(str(error)) from None
-    if _is_on_cpu() or reset == "ended":
+    if _is_on_cpu() or reset == "ended" or rules.spec.impl == "warp":
         return Program(rules, layout, reset_all=reset == "all")
     return Program(
         rules,

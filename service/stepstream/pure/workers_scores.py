@@ -85,7 +85,7 @@ def evaluate(
         steps = taken.outcome
         ended = steps.terminated | steps.truncated | (steps.agent.length >= max_steps)
         t = np.arange(spec.unroll, dtype=np.int32)[:, None]
-        counted = now.is_running & (t <= jnp.where(ended, t, spec.unroll).min(axis=0))
+        counted = now.is_running[None] & (t <= jnp.where(ended, t, spec.unroll).min(axis=0, keepdims=True))
         sums, _ = lax.scan(add, now.totals, (steps.agent.prev_reward, counted))
         scores = scores_at(spec, steps, counted, now.scores)
         return _Progress(now.seq + 1, lanes, now.is_running & ~ended.any(axis=0), scores, sums)

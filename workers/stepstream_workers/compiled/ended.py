@@ -17,10 +17,10 @@ class EndedLanes:
     def __init__(self, done: jax.Array) -> None:
         self._envs = done.shape[0]
         bits = jnp.pad(done, (0, -self._envs % 32)).reshape(-1, 32).astype(np.uint32)
-        self._words = jnp.sum(bits << np.arange(32, dtype=np.uint32), axis=1, dtype=np.uint32)
+        self._words = jnp.sum(bits << np.arange(32, dtype=np.uint32)[None], axis=1, dtype=np.uint32)
         self._counts = _count(self._words)
         if (n := len(self._words)) <= _SMALL:
-            self._through = jnp.sum(jnp.where(np.tri(n, dtype=bool), self._counts, 0), axis=1, dtype=np.int32)
+            self._through = jnp.sum(jnp.where(np.tri(n, dtype=bool), self._counts[None], 0), 1, np.int32)
         else:
             self._through = jnp.cumsum(self._counts, dtype=np.int32)
         self.count = self._through[-1]
@@ -28,7 +28,7 @@ class EndedLanes:
     def ranks(self) -> jax.Array:
         """`int32[envs]`: how many lower lanes ended."""
         lower = (np.uint32(1) << np.arange(32, dtype=np.uint32)) - np.uint32(1)
-        ranks = (self._through - self._counts)[:, None] + _count(self._words[:, None] & lower)
+        ranks = (self._through - self._counts)[:, None] + _count(self._words[:, None] & lower[None])
         return ranks.reshape(-1)[: self._envs]
 
     def lanes(self, ranks: jax.Array) -> jax.Array:

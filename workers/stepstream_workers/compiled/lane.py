@@ -33,6 +33,7 @@ from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import HostPolicy
 from stepstream_workers.protocol.environment import Environment, unpack
 from stepstream_workers.rules import Acted, Rules, as_array, as_arrays, widest
+from stepstream_workers.suites.adapter import SuiteConfig
 
 
 class EpisodeState(NamedTuple):
@@ -93,6 +94,8 @@ class LaneRules(Rules):
         self.episode_types: EpisodeState | None = None
         """The shapes and dtypes that an episode's state is cast to. None only while they are being found."""
         episode, stepped = self._trace_environment()
+        self.lane_states = self._states_of_all_lanes(episode.env_state)
+        """The shapes of all lanes' states. A leaf that the lanes share has no axis for them."""
         reward = ArraySpec.of(stepped.agent.prev_reward)
         state, extras = self.trace_policy(episode.frame, reward, (episode.env_state, self.env_params))
         self.first_agent_state = self._first_agent_state(state, reward.shape)
@@ -112,6 +115,7 @@ class LaneRules(Rules):
             end_info=specs(stepped.end_info),
             reward=reward,
             stack_keys=job.stack_keys,
+            impl=env.config.impl if isinstance(env.config, SuiteConfig) else None,
         )
 
     def begin(self, reset_key: jax.Array, params_key: jax.Array, env_params: EnvParams) -> EpisodeState:
@@ -173,6 +177,16 @@ class LaneRules(Rules):
         if self.episode_types is None:
             return outcome
         return outcome._replace(episode=cast(outcome.episode, episode), agent=cast(outcome.agent, agent))
+
+    def _states_of_all_lanes(self, one: EnvState) -> EnvState:
+        every = jax.eval_shape(jax.vmap(lambda state: state, in_axes=None, axis_size=self.job.envs), one)
+        for (path, own), mapped in zip(jax.tree.leaves_with_path(one), jax.tree.leaves(every), strict=True):
+            if mapped.ndim == own.ndim and (self.env.merge_reset is None or self.job.dealt_weights):
+                fix = "policy.weights must be one file" if self.env.merge_reset else "it needs a merge_reset"
+                raise JobError(
+                    f"the environment's lanes share its state{jax.tree_util.keystr(path)}, so {fix}"
+                )
+        return every
 
     def _flags(self, done: jax.Array, info: Tree, length: jax.Array) -> tuple[jax.Array, jax.Array, Tree]:
         """Termination, truncation, and `info` without them."""

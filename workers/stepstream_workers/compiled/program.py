@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import NamedTuple
+import typing
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +26,18 @@ from stepstream_workers.compiled.ended import EndedLanes
 from stepstream_workers.compiled.lane import AgentState, EpisodeState, LaneRules, StepResult
 from stepstream_workers.compiled.packing import Sections
 from stepstream_workers.keys import Integers, Purpose, spread
-from stepstream_workers.leaves import shape_of
+from stepstream_workers.leaves import cast, shape_of
+from stepstream_workers.rules import widest
 from stepstream_workers.source import Watched
+
+Values = TypeVar("Values")
 
 
 class Lanes(NamedTuple):
-    """The state that one chunk hands to the next. Every leaf has the leading axis `envs`."""
+    """The state that one chunk hands to the next. Every leaf has the leading axis `envs`.
+
+    The exception is a leaf of the environment's state that all lanes share; see `Environment.merge_reset`.
+    """
 
     episode: EpisodeState
     agent: AgentState
@@ -136,7 +143,7 @@ class Program:
         history = jax.tree.map(lambda leaf: shape_of(leaf, spec.depth - 1), episode.frame)
         one = Lanes(episode, self.rules.first_agent_state, history)
         lanes: Lanes = jax.tree.map(lambda leaf: shape_of(leaf, spec.envs), one)
-        return lanes
+        return lanes._replace(episode=lanes.episode._replace(env_state=self.rules.lane_states))
 
     def first_lanes(self, inputs: Inputs) -> Lanes:
         """Every lane at the start of an episode."""
@@ -187,7 +194,7 @@ class Program:
         if cut is not None and self._params_axis == 0 and first.env_params is None:
             # They ride in the episodes, where the reset replaces them. A select would copy all at each step.
             first = first._replace(env_params=self._params_at(0, inputs, cut))
-        reset = self._reset_all if self.reset_all else self._reset_ended
+        reset = self._reset_all if self.reset_all or rules.env.merge_reset else self._reset_ended
 
         def advance(carry: _Carry, t: Tree) -> tuple[_Carry, tuple[jax.Array, Watched, Taken]]:
             episode, agent, stack, sections, n_ends, _ = carry
@@ -198,8 +205,7 @@ class Program:
             if cut is not None:
                 is_cut = cut.is_due & (t == 0) & ~outcome.terminated
                 outcome = outcome._replace(truncated=outcome.truncated | is_cut)
-            states = episode.env_state, outcome.episode.env_state
-            watched = Watched(*states, episode.env_params, outcome.said_done) if self.watch else Watched()
+            watched = self._watched(episode, outcome) if self.watch else Watched()
             next_obs = jax.vmap(self._result)(stack, outcome.episode.frame)
             final = EpisodeState(None, outcome.episode.frame, None)
             taken = Taken(episode.frame, obs, next_obs, outcome._replace(episode=final))
@@ -210,7 +216,7 @@ class Program:
             if self.resets:
                 episode, sections = reset(outcome, ended, sections, n_ends, inputs.keys[t + 1], env_params)
             else:
-                episode = _select(done, episode, outcome.episode)
+                episode = self._merge(done, episode, outcome.episode)
             # Written as soon as it is made: XLA would copy it twice to carry it to the next step.
             sections = self._record_frame(sections, t + 1, episode.frame)
             agent = _select(done, rules.first_agent_state, outcome.agent)
@@ -228,6 +234,17 @@ class Program:
         if lanes.episode.env_params is None:
             end = end._replace(episode=end.episode._replace(env_params=None))
         return end, results
+
+    def _watched(self, before: EpisodeState, out: StepResult) -> Watched:
+        """The environment's side of a step. Each lane gets a copy of any leaf that all share."""
+
+        def widened(one: Tree, leaf: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(leaf, (self.layout.spec.envs, *one.shape))
+
+        types = self.rules.episode_types
+        assert types is not None
+        old, new = (jax.tree.map(widened, types.env_state, each.env_state) for each in (before, out.episode))
+        return Watched(old, new, before.env_params, out.said_done)
 
     def _step(self, carry: _Carry, inputs: Inputs, keys: Integers, env_params: EnvParams) -> StepResult:
         """The policy's and the environment's halves of one step, in every lane."""
@@ -372,7 +389,22 @@ class Program:
     ) -> tuple[EpisodeState, Sections]:
         done = out.terminated | out.truncated
         sections = self._record_ends(sections, out, self._all, n_ends + ended.ranks())
-        return _select(done, self._begin(keys, self._all, env_params, out.episode), out.episode), sections
+
+        def reset() -> EpisodeState:
+            return self._merge(done, self._begin(keys, self._all, env_params, out.episode), out.episode)
+
+        return reset() if self.reset_all else lax.cond(
+            _most(ended.count) > 0, reset, lambda: out.episode
+        ), sections
+
+    def _merge(self, done: jax.Array, fresh: EpisodeState, episode: EpisodeState) -> EpisodeState:
+        """All lanes' episodes, `fresh` where they are `done`, with states merged as the environment asks."""
+        if (merge := self.rules.env.merge_reset) is None:
+            return _select(done, fresh, episode)
+        state = jax.vmap(merge)(done, fresh.env_state, episode.env_state)
+        widest("the environment's state", "env.step", episode.env_state, "env.merge_reset", state)
+        merged = _select(done, fresh._replace(env_state=None), episode._replace(env_state=None))
+        return merged._replace(env_state=cast(state, episode.env_state))
 
     def _push(self, stack: Tree, frame: Observation, is_first: jax.Array) -> Tree:
         if (stacker := self.rules.stacker) is None:
@@ -440,5 +472,8 @@ def _put(values: Tree, lanes: Integers, fresh: Tree) -> Tree:
     )
 
 
-def _select(chosen: jax.Array, these: Tree, others: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(chosen.reshape(-1, *(1,) * (b.ndim - 1)), a, b), these, others)
+def _select(chosen: jax.Array, these: Values, others: Values) -> Values:
+    def select(this: jax.Array, other: jax.Array) -> jax.Array:
+        return jnp.where(chosen.reshape(-1, *(1,) * (other.ndim - 1)), this, other)
+
+    return typing.cast(Values, jax.tree.map(select, these, others))

@@ -13,7 +13,7 @@ from stepstream_workers.loading import ids
 from stepstream_workers.loading.ids import takes
 from stepstream_workers.loading.job import JobError
 from stepstream_workers.loading.versions import check_version, package_name, package_of
-from stepstream_workers.protocol.environment import Environment, as_environment, missing_fields
+from stepstream_workers.protocol.environment import Environment, as_environment, merging_like, missing_fields
 from stepstream_workers.suites import adapter as adapters
 from stepstream_workers.suites.layers import suite_of
 
@@ -113,7 +113,7 @@ def tells_wrappers_the_limit(env: Environment) -> bool:
 def _inheriting(outer: Environment, inner: Environment) -> Environment:
     """Gives back the optional fields that a wrapper lost by making its Environment from scratch."""
     lost = [name for name in _INHERITED if getattr(outer, name) is Environment._field_defaults[name]]
-    return outer._replace(**{name: getattr(inner, name) for name in lost})
+    return merging_like(inner, outer._replace(**{name: getattr(inner, name) for name in lost}))
 
 
 def _is_pair(value: object) -> TypeGuard[tuple[object, EnvParams]]:

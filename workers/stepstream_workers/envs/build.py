@@ -90,10 +90,13 @@ def build_env(
 
 
 def env_of(job: Job) -> Environment:
-    """`build_env` with a job's settings."""
+    """`build_env` with a job's settings. Playground's default `impl` is that of the run that it resumes."""
+    kwargs = job.env_kwargs
+    if job.resumed_spec and isinstance(job.env, str) and job.env.startswith("playground/"):
+        kwargs = {"impl": job.resumed_spec.get("impl", "jax"), **kwargs}
     return build_env(
         job.env,
-        job.env_kwargs,
+        kwargs,
         job.obs_to_array,
         job.wrappers,
         max_episode_steps=job.max_episode_steps,

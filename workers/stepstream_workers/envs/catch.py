@@ -78,7 +78,7 @@ def _draw(state: CatchState) -> jax.Array:
     cell = jnp.asarray(_CELL_OF_PIXEL)
 
     def square(row: int | jax.Array, column: jax.Array, shade: int) -> jax.Array:
-        return jnp.where((cell == row)[:, None] & (cell == column), jnp.uint8(shade), jnp.uint8(0))
+        return jnp.where((cell == row)[:, None] & (cell == column)[None], jnp.uint8(shade), jnp.uint8(0))
 
     ball = square(2 * state.t, state.ball, BALL_SHADE)
     return ball | square(CELLS - 1, state.paddle, PADDLE_SHADE)

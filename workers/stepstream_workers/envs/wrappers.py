@@ -16,6 +16,7 @@ from stepstream_workers.protocol.environment import (
     Environment,
     StepResult,
     as_environment,
+    merging_like,
     unpack,
     with_true_obs_shape,
 )
@@ -126,7 +127,7 @@ def make_frame_stack_env(
         buffer = stacker.push(state.obs_buffer, as_frame(obs))
         return stacker.view(buffer), FrameStackState(env_state, buffer), reward, done, info
 
-    return with_true_obs_shape(inner._replace(reset=reset, step=step))
+    return with_true_obs_shape(merging_like(inner, inner._replace(reset=reset, step=step)))
 
 
 def _check_finite(function: str, **trees: Tree) -> None:

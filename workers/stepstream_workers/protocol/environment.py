@@ -38,6 +38,8 @@ class Environment(NamedTuple):
         n_agents: How many agents play. An observation's leaf that begins with an axis of that length has a
             row for each, which stacking must keep apart.
         takes_turns: Whether each observation is one agent's view, so that frames cannot be stacked.
+        merge_reset: Optional: `(done, fresh, state) -> state`, one lane's state for its next step. `fresh` is
+            from `reset`. Where `done` is false it must give `state`. By default, `done` selects every leaf.
 
     Example:
         ```python
@@ -67,6 +69,7 @@ class Environment(NamedTuple):
     optional_params: EnvParams = None
     n_agents: int = 1
     takes_turns: bool = False
+    merge_reset: Callable[[jax.Array, EnvState, EnvState], EnvState] | None = None
 
     def __hash__(self) -> int:
         """By its functions, so that it can be a static argument of `jit` whatever its other fields hold."""
@@ -109,14 +112,44 @@ def unpack(function: str, result: object, names: str) -> tuple[Tree, ...]:
     return tuple(result)
 
 
+def first_shapes(env: Environment) -> Tree:
+    """The shapes and dtypes of the observation and the state that `reset` returns."""
+    return jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0), env.params, env.config))
+
+
 def with_true_obs_shape(env: Environment) -> Environment:
     """Makes `get_obs_shape` report what `reset` returns. It traces `reset` and computes nothing."""
 
     def get_obs_shape(config: object) -> Tree:
-        obs = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0), env.params, config)[0])
+        obs = first_shapes(env._replace(config=config))[0]
         return jax.tree.map(lambda leaf: tuple(leaf.shape), obs)
 
     return env._replace(get_obs_shape=get_obs_shape)
+
+
+def merging_like(inner: Environment, outer: Environment) -> Environment:
+    """A wrapper's environment, which applies `inner.merge_reset` to that part of its own state."""
+    merge = inner.merge_reset
+    if merge is None or outer.merge_reset not in (None, merge):
+        return outer
+    wanted, whole = first_shapes(inner)[1], first_shapes(outer)[1]
+
+    def is_inner(node: Tree) -> bool:
+        return form_of(node) == form_of(wanted)
+
+    if sum(map(is_inner, jax.tree.leaves(whole, is_inner))) != 1:
+        raise JobError(
+            "the environment has a merge_reset, but its state cannot be told from the rest of a wrapper's; "
+            "give the wrapper's Environment a merge_reset of its own"
+        )
+
+    def merge_reset(done: jax.Array, fresh: EnvState, state: EnvState) -> EnvState:
+        def part(new: Tree, old: Tree) -> Tree:
+            return merge(done, new, old) if is_inner(old) else jax.lax.select(done, new, old)
+
+        return jax.tree.map(part, fresh, state, is_leaf=is_inner)
+
+    return outer._replace(merge_reset=merge_reset)
 
 
 def find_state(state: EnvState, cls: type[State]) -> State:

@@ -48,6 +48,8 @@ class SuiteConfig(NamedTuple):
 
     max_steps: int | None
     """The time limit, or None where every episode ends by itself."""
+    impl: str | None = None
+    """`warp` for a Playground task on MuJoCo Warp. It is for reading: the task is made with it."""
 
 
 class SuiteState(NamedTuple):
@@ -135,7 +137,7 @@ class Adapter(abc.ABC, Generic[Env]):
             if not self.is_own(layer.cls):
                 self._check_wrapper(index)
         env = Environment(
-            self.config if max_steps is None else SuiteConfig(max_steps),
+            self.config if max_steps is None else self.config._replace(max_steps=max_steps),
             self.params,
             lambda _: space,
             lambda _: (),

@@ -6,8 +6,9 @@ import contextlib
 import functools
 import inspect
 import io
+import math
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -19,23 +20,28 @@ import numpy as np
 from brax.envs.wrappers import training
 from ml_collections import ConfigDict
 from mujoco import mjx
+from mujoco_playground.config import dm_control_suite_params, locomotion_params, manipulation_params
 
 from stepstream_proto.codec import Array
-from stepstream_proto.pytrees import Action, EnvParams
+from stepstream_proto.pytrees import Action, EnvParams, Observation
+from stepstream_proto.tree import Tree
 from stepstream_workers.loading.ids import check_kwargs
 from stepstream_workers.loading.job import JobError
-from stepstream_workers.protocol.environment import Environment, find_state
+from stepstream_workers.protocol.environment import Environment, StepResult, find_state
 from stepstream_workers.suites import playground_physics
-from stepstream_workers.suites.adapter import SuiteConfig, flat, own_copy
+from stepstream_workers.suites.adapter import Adapter, SuiteConfig, SuiteState, flat, own_copy
 from stepstream_workers.suites.arguments import blaming_kwargs, check_name, pop_limit
 from stepstream_workers.suites.layers import copy_with
 from stepstream_workers.suites.mujoco_pictures import FREE_CAMERA, draw
 from stepstream_workers.suites.physics import PhysicsAdapter
+from stepstream_workers.suites.playground_warp import Results, Sizes, call_for_lane, is_data
 
 MENAGERIE = Path(playground.__file__).parent / "external_deps" / "mujoco_menagerie"
 """Where Playground clones the robots' models to, as it first loads a task that is not DM Control's."""
 
-_NO_WARP = "MuJoCo Warp keeps buffers that all lanes share, and a worker resets each lane by itself"
+_NO_VISION = "its renderer is made for one batch of a fixed size, and a worker resets only the lanes that end"
+_FEWEST_LANES = 32
+"""Contact buffers are for at least this many, since a lane may have far more contacts than the average."""
 
 REFUSED: dict[str, str] = {}
 _COMPARES_TEXT = '__version__ >= "3.3.0"' in inspect.getsource(playground.dm_control_suite.reacher)
@@ -53,7 +59,11 @@ def names() -> list[str]:
 
 
 def make(name: str, /, **kwargs: object) -> Environment:
-    """The task of that name. It takes its config's entries; a nested one as a dict, or as `outer.inner`."""
+    """The task of that name. It takes its config's entries; a nested one as a dict, or as `outer.inner`.
+
+    By default `impl` is the faster on this device, and `contacts_per_lane`, which sizes Warp's contact
+    buffers, is what Playground's own training has.
+    """
     id = check_name("playground", name, [*playground.dm_control_suite.ALL_ENVS, *_robot_tasks()], REFUSED)
     if name not in names():
         raise JobError(
@@ -65,11 +75,19 @@ def make(name: str, /, **kwargs: object) -> Environment:
         raise JobError(f"{id}: max_steps and episode_length both set the time limit; give one")
     limit, config = pop_limit(id, kwargs), playground.registry.get_default_config(name)
     overrides = dict(flat(kwargs, "."))
-    check_kwargs(id, overrides, ["max_steps", *dict(flat(config.to_dict(), "."))])
-    if overrides.get("vision") or overrides.get("impl", "jax") != "jax":
-        raise JobError(f"{id} runs only with impl='jax', and so without vision: {_NO_WARP}")
+    if "naconmax" in overrides and "contacts_per_lane" in overrides:
+        raise JobError(f"{id}: naconmax and contacts_per_lane both size the contact buffers; give one")
+    if config.get("naconmax") and "naconmax" not in overrides:
+        config.contacts_per_lane = math.ceil(config.naconmax / _training_lanes(name))
+    if "impl" in config:
+        config.impl = "warp" if _is_on_cuda() else "jax"
+    check_kwargs(id, overrides, ["max_steps", "contacts_per_lane", *dict(flat(config.to_dict(), "."))])
+    if overrides.get("vision"):
+        raise JobError(f"{id} runs only without vision: {_NO_VISION}")
+    if overrides.get("impl", "jax") not in ("jax", "warp"):
+        raise JobError(f"{id}: impl={overrides['impl']!r} is unknown; give 'jax' or 'warp'")
     with blaming_kwargs(id, overrides):
-        config.update_from_flattened_dict(overrides | ({"impl": "jax"} if "impl" in config else {}))
+        config.update_from_flattened_dict(overrides)
         if limit is not None and "episode_length" in config:  # some tasks observe the time that is left
             config.episode_length = limit * config.get("action_repeat", 1)
         env = playground.registry.load(name, config)
@@ -89,12 +107,12 @@ class PlaygroundAdapter(PhysicsAdapter):
 
     def __init__(self, env: playground.MjxEnv, params: EnvParams = None) -> None:
         super().__init__(env, params)
-        name, model = type(self.bare).__name__, self.bare.mjx_model
-        if model.impl.value != "jax":
-            raise JobError(
-                f"{name} was made with impl={model.impl.value!r}, which is not supported: {_NO_WARP}; "
-                "load it with config_overrides={'impl': 'jax'}"
-            )
+        if self._settings().get("vision"):
+            raise JobError(f"{type(self.bare).__name__} runs only without vision: {_NO_VISION}")
+        if (model := self.bare.mjx_model).impl == mjx.Impl.WARP:
+            self.config = self.config._replace(impl="warp")
+            # It would print a line for each lane whose solver uses all its iterations. Overflows are raised.
+            self.bare = _replacing(self.bare, model, model.tree_replace({"opt._impl.warn_overflow": 0}))
         if params is not None and not callable(params):
             self.params = playground_physics.params_of(model, params)
 
@@ -112,13 +130,40 @@ class PlaygroundAdapter(PhysicsAdapter):
             ),
         )
 
+    def reset(self, key: jax.Array, params: EnvParams, config: SuiteConfig) -> tuple[Observation, SuiteState]:
+        return self._call(Adapter.reset, config, key, params)
+
+    def step(
+        self, key: jax.Array, state: SuiteState, action: Action, params: EnvParams, config: SuiteConfig
+    ) -> StepResult:
+        return self._call(Adapter.step, config, key, state, jnp.asarray(action), params)
+
+    def _call(self, method: Callable[..., Results], config: SuiteConfig, *arguments: Tree) -> Results:
+        """An adapter's method. On Warp, the task's config has the buffers' sizes for all the call's lanes."""
+        if self.config.impl != "warp":
+            return method(self, *arguments, config)
+
+        def sized(sizes: Sizes, *arguments: Tree) -> Results:
+            own = self._settings()
+            bare = _replacing(self.bare, own, ConfigDict({**own, **sizes})) if sizes else self.bare
+            return method(copy_with(self, bare=bare, _built={}), *arguments, config)
+
+        return call_for_lane(sized, self.bare.mj_model, self._sizes, *arguments)
+
+    def _sizes(self, lanes: int) -> Sizes:
+        if "contacts_per_lane" not in (settings := self._settings()):
+            return {}
+        size = self._count(settings, "contacts_per_lane", 1) * max(lanes, _FEWEST_LANES)
+        return {"naconmax": size, "naccdmax": size}
+
     def _settings(self) -> Mapping[str, float]:
         return next((one for one in vars(self.bare).values() if isinstance(one, ConfigDict)), {})
 
     def _with_params(self, params: EnvParams) -> playground.MjxEnv | None:
         if not playground_physics.are_params(params):
             return None
-        return _with_model(self.bare, playground_physics.model_with(self.bare.mjx_model, params))
+        model = self.bare.mjx_model
+        return _replacing(self.bare, model, playground_physics.model_with(model, params))
 
     def _stepped(self, env: playground.MjxEnv, state: playground.State, action: Action) -> playground.State:
         if self._has_timer or self._repeat == 1:  # an EpisodeWrapper does the repeating
@@ -140,25 +185,41 @@ def _repeated(
 
     def once(before: playground.State, _: None) -> tuple[playground.State, jax.Array]:
         after, ended = env.step(own_copy(before), action), before.done != 0
-        kept = jax.tree.map(lambda old, new: jnp.where(ended, old, new), before, after)
-        return kept, jnp.where(ended, 0, after.reward)
+
+        def kept(old: Tree, new: Tree) -> Tree:
+            return new.where(ended, old) if is_data(new) else jnp.where(ended, old, new)
+
+        return jax.tree.map(kept, before, after, is_leaf=is_data), jnp.where(ended, 0, after.reward)
 
     state, rewards = jax.lax.scan(once, state.replace(done=jnp.zeros_like(state.done)), length=times)
     return state.replace(reward=rewards.sum())
 
 
-def _with_model(bare: playground.MjxEnv, model: mjx.Model) -> playground.MjxEnv:
-    """A task's copy that steps another model. Its own methods that it keeps as attributes follow."""
-    holders = [name for name, value in vars(bare).items() if value is bare.mjx_model]
+def _replacing(bare: playground.MjxEnv, old: object, new: object) -> playground.MjxEnv:
+    """A task's copy with another model or config. Its own methods that it keeps as attributes follow."""
+    holders = [name for name, value in vars(bare).items() if value is old]
     if not holders:
         raise JobError(
-            f"{type(bare).__name__} cannot take params: no attribute holds its `mjx_model`; keep it in one"
+            f"{type(bare).__name__} cannot take params or run on Warp: no attribute holds its `mjx_model`; "
+            "keep it in one"
         )
-    copy = copy_with(bare, **dict.fromkeys(holders, model))
+    copy = copy_with(bare, **dict.fromkeys(holders, new))
     for name, value in vars(bare).items():
         if inspect.ismethod(value) and value.__self__ is bare:
             vars(copy)[name] = types.MethodType(value.__func__, copy)
     return copy
+
+
+def _is_on_cuda() -> bool:
+    return str(jax.devices()[0]).startswith("cuda")
+
+
+def _training_lanes(name: str) -> int:
+    """The lanes of Playground's own PPO on a task, for which its `naconmax` is meant."""
+    settings = dm_control_suite_params
+    if name in _robot_tasks():
+        settings = locomotion_params if name in playground.locomotion.ALL_ENVS else manipulation_params
+    return int(settings.brax_ppo_config(name).num_envs)
 
 
 def _robot_tasks() -> tuple[str, ...]:

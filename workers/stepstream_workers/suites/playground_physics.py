@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
+from mujoco.mjx.warp.types import _BATCH_DIM
 
 from stepstream_proto.tree import Tree
 from stepstream_workers.leaves import raw
@@ -41,6 +42,10 @@ def params_of(model: mjx.Model, changes: object) -> Params:
             "as body_mass, or a domain randomiser (model, keys) -> (model, in_axes)"
         )
     fields = _fields(model)
+    if model.impl == mjx.Impl.WARP:
+        for name in changes.keys() & fields.keys():
+            if not _BATCH_DIM["Model"].get(name if hasattr(model, name) else f"opt__{name}"):
+                raise JobError(f"MuJoCo Warp has one {name} for all lanes, so it is no param; use impl='jax'")
     usual = {name: np.asarray(fields[name]) for name in USUAL_FIELDS if fields[name].size}
     return usual | filled("Playground", fields, changes)
 
