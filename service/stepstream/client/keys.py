@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stepstream.replay.delivery.added_steps import ADDED_WORKER
+from stepstream.replay.settings import ADDED_WORKER
 from stepstream_proto.codec import Array
 from stepstream_proto.step_ids import worker_of
 from stepstream_proto.tensors import to_numpy

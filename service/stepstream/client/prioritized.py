@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from stepstream.client.keys import ids_of, shards_of
 from stepstream.client.remote_buffer import RemoteBuffer
 from stepstream.client.sampler import Sampler
-from stepstream.replay.delivery.added_steps import ADDED_WORKER
 from stepstream.replay.sampling.blocks import Block
 from stepstream.replay.sampling.draws import Drawn, Request
 from stepstream.replay.sampling.priorities import importance_weights
+from stepstream.replay.settings import ADDED_WORKER
 from stepstream.support.waiting import ANSWER_S, Deadline, holding
 from stepstream_proto.codec import Array
 from stepstream_proto.step_ids import worker_of

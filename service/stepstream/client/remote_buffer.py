@@ -11,7 +11,6 @@ from collections.abc import Callable
 import numpy as np
 
 from stepstream.control.shard.buffer_server import AddedClient, BufferClient
-from stepstream.replay.delivery.lane_selector import lane_reader
 from stepstream.replay.sampling.blocks import Block
 from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
 from stepstream.replay.sampling.packed_rows import unpack
@@ -162,5 +161,6 @@ class RemoteBuffer:
 
     def _readers(self, ring: Ring | None) -> dict[RowKind, Reader]:
         """A reader for each kind of row, unless the ring is out of reach."""
-        make = reader_of if not isinstance(self._shard, AddedClient) else lane_reader
-        return {kind: make(ring, self.settings, kind) for kind in self.settings.row_kinds} if ring else {}
+        return (
+            {kind: reader_of(ring, self.settings, kind) for kind in self.settings.row_kinds} if ring else {}
+        )

@@ -12,7 +12,6 @@ import numpy as np
 from stepstream.client.chunks import QueueReader, RingChunk, chunk_ids
 from stepstream.replay.sampling.blocks import BlockType
 from stepstream.replay.sampling.reader import Reader
-from stepstream.replay.store.memory import Memory
 from stepstream.replay.store.ring import Ring
 from stepstream.support.waiting import SLICE_S, Deadline, spawn
 from stepstream_proto import tree
@@ -35,7 +34,7 @@ class RolloutBuilder:
         self._rows = np.zeros((envs * unroll, 4), np.int64)
         self._rows[:, _T], self._rows[:, _LANE] = t, lane
         self._places = [t * self._shape[1] + lane + column * envs for column in range(len(workers))]
-        self._own = Ring(layout, 0, dict.fromkeys(workers, 1), lambda size: Memory.create(size, None))
+        self._own = Ring.create(layout, 0, dict.fromkeys(workers, 1), None, False)
         """For chunks that came through Ray. Its memory costs nothing until one does."""
         self._readers: weakref.WeakKeyDictionary[Ring, Reader] = weakref.WeakKeyDictionary()
 

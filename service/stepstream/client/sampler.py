@@ -20,11 +20,11 @@ from stepstream.client.shares import Share
 from stepstream.config import Config
 from stepstream.control.shard.buffer_server import AddedClient, BufferClient
 from stepstream.control.supervisor.watchdog import SILENT_S
-from stepstream.replay.delivery.added_steps import ADDED_WORKER, lane_layout
+from stepstream.replay.delivery.added_steps import lane_layout
 from stepstream.replay.sampling.blocks import Block, BlockType, GoalDraw
 from stepstream.replay.sampling.draws import Drawn, Request
 from stepstream.replay.sampling.reader import redrawn
-from stepstream.replay.settings import RowKind, ShardSettings
+from stepstream.replay.settings import ADDED_WORKER, RowKind, ShardSettings
 from stepstream.replay.store.ring import Ring
 from stepstream.rpc.calls import Unavailable
 from stepstream.support.logs import log

@@ -15,11 +15,11 @@ from stepstream.config import Config
 from stepstream.control.shard.buffer_server import BufferClient
 from stepstream.replay.delivery.added_steps import (
     ADDED_VERSION,
-    ADDED_WORKER,
     Addition,
     EpisodeRecords,
     lane_layout,
 )
+from stepstream.replay.settings import ADDED_WORKER
 from stepstream.replay.store.packing import Packing
 from stepstream.rpc.calls import Peer
 from stepstream.support.waiting import Deadline, check_timeout

@@ -53,13 +53,15 @@ def _shuffled_loads(shuffle: Shuffle, stop: int, pass_number: int, start: int) -
                 skipped -= rows
                 continue
             segments.sort(key=lambda each: (each.stretch.worker, each.starts[0], each.chosen[0]))
-            if segments != held:  # or there is only one load, which each epoch only shuffles again
-                held, load = segments, load_segments(shuffle, segments)
+            if segments != held:
+                load = load_segments(shuffle, segments)
+            # The only load that there is stays, and the next epoch only shuffles it again.
+            held, places = (segments, load.places.copy()) if shuffle.is_one_load else (None, load.places)
             seed = [options.seed, epoch, 1 + options.shard[0], index, shuffle.member.first_lane]
             rng = np.random.default_rng(seed + [pass_number] * bool(pass_number))
-            places = rng.permutation(load.places)[skipped:]
-            yield load._replace(places=places, goal_seed=int(rng.integers(1 << 53)))
-            start, skipped = start + len(places), 0
+            rng.shuffle(places)
+            yield load._replace(places=places[skipped:], goal_seed=int(rng.integers(1 << 53)))
+            start, skipped = start + rows - skipped, 0
 
 
 class Loader:
