@@ -24,7 +24,7 @@ from stepstream_proto.layout import Layout
 from stepstream_proto.stacks import step_batch
 
 FAILURES = ("wrong", "repeated", "reused", "unrecorded", "miscounted", "totals_fell")
-"""The first five are in steps. `miscounted` is any error in `steps_lost` beyond those that docs/faults.md
+"""The first five are in steps. `miscounted` is any error in `steps_lost` beyond those that the ledger
 allows, which count as `overcounted`. Of the true gap, `lost`, the part that no worker began is `unmade`."""
 _WORKERS, _CHUNK = 3, 4 * 8
 _DEPTH = 4
