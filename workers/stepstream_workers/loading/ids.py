@@ -42,6 +42,7 @@ SUITES = {
         "ale",
         "brax",
         "craftax",
+        "envpool",
         "gymnasium",
         "gymnax",
         "jaxmarl",
@@ -53,7 +54,7 @@ SUITES = {
         "xminigrid",
     )
 }
-HOST_SUITES = "ale", "gymnasium"
+HOST_SUITES = "ale", "envpool", "gymnasium"
 """The suites whose environments run outside JAX."""
 
 _FORMS = "module:function or path/file.py:function"
