@@ -77,7 +77,9 @@ class AddedLane(Store["LaneSelector"]):
         if self._sent.leaves != ring.packing.leaves:
             rows = self._sent.unpack(rows)
         for start in range(first - first % unroll, stop, unroll):
-            slot = self._open() if start >= first else ring.slot(ADDED_WORKER, start // unroll)
+            if start >= first:  # the next chunk begins, empty, in place of the oldest
+                ring.write(Chunk(ADDED_WORKER, self._first_seq + start // unroll, ADDED_VERSION, self._blank))
+            slot = ring.slot(ADDED_WORKER, start // unroll)
             # A chunk also has the frames that its first stack and its last result need.
             low, high = max(first, start - before), min(stop, start + unroll + 1)
             ended = stops.searchsorted(np.arange(start, start + unroll + 1), side="right")
@@ -124,13 +126,6 @@ class AddedLane(Store["LaneSelector"]):
         lane._hold(*data["held"])
         lane.selector.restore(lane.ring.slots_of(ADDED_WORKER), data["priorities"])
         return lane
-
-    def _open(self) -> int:
-        """Begins the next chunk, empty, in place of the oldest. Returns its slot."""
-        ring, write = self.ring, self.ring.writes(ADDED_WORKER)
-        ring.write(Chunk(ADDED_WORKER, self._first_seq + write, ADDED_VERSION, self._blank))
-        ring.frames.put(slot := ring.slot(ADDED_WORKER, write), [], 1)
-        return slot
 
     def _hold(self, start: int, stop: int) -> None:
         self.held = range(max(start, stop - self._capacity), stop)

@@ -320,7 +320,7 @@ class Shard(abc.ABC):
                 account.head, account.produced = chunk.seq + 1, max(account.produced, chunk.seq + 1)
                 account.stored += 1
                 account.episodes += episodes
-        self._table.release(worker)
+        self._table.ring.note(worker, self._table.indexed[worker])
         if chunks and self._reservers[worker].renew(account, time.monotonic()):
             self.ask_for_record()
         return chunks

@@ -50,27 +50,24 @@ class Table(Store[RingSelector]):
         super().__init__(ring, ring.seqs.copy(), settings, selector_type(settings))
         self.held = 0
         self.episodes = EpisodeLog(ring.stored_layout, settings.slots)
-        self._indexed = dict.fromkeys(settings.slots, 0)
+        self.indexed = dict.fromkeys(settings.slots, 0)
+        """How many of each worker's writes it has taken note of."""
 
     def index(self, worker: int) -> list[Chunk]:
         """Takes note of what was written to the worker's ring, and returns views of those chunks."""
         chunks = []
-        while self._indexed[worker] < self.ring.writes(worker):
-            slot = self.ring.slot(worker, self._indexed[worker])
+        while self.indexed[worker] < self.ring.writes(worker):
+            slot = self.ring.slot(worker, self.indexed[worker])
             chunk = self.ring.view(slot)
             if chunk.seq < 0:  # its writer is one store from done
                 break
-            self._indexed[worker] += 1
+            self.indexed[worker] += 1
             self.held += int(self.seqs[slot] == EMPTY)
             self.seqs[slot] = chunk.seq
             for selector in self.selectors.values():
                 selector.add(slot, chunk)
             chunks.append(chunk)
         return chunks
-
-    def release(self, worker: int) -> None:
-        """The views from `index` are done with, so the worker may write over those slots."""
-        self.ring.note(worker, self._indexed[worker])
 
     def insert(self, chunk: Chunk) -> list[Chunk]:
         self.ring.write(chunk)
@@ -86,13 +83,13 @@ class Table(Store[RingSelector]):
     def clear(self, worker: int) -> None:
         """Empties the worker's ring. Only a queue does, so the selectors are not told."""
         slots = self.ring.slots_of(worker)
-        self.ring.clear(worker)
         self.held -= int(np.count_nonzero(self.seqs[slots] != EMPTY))
-        self.seqs[slots] = EMPTY
+        self.ring.seqs[slots] = self.seqs[slots] = EMPTY
+        self.ring.set_state(worker, None)
 
     def slots_in_order(self, worker: int) -> Array:
         """The worker's slots that hold a whole chunk, oldest first."""
-        slots = np.roll(self.ring.slots_of(worker), -self._indexed[worker])
+        slots = np.roll(self.ring.slots_of(worker), -self.indexed[worker])
         return slots.compress((self.seqs[slots] != EMPTY) & (self.seqs[slots] == self.ring.seqs[slots]))
 
     def last_run(self, worker: int, stop: int) -> range:

@@ -173,11 +173,6 @@ class Ring:
     def set_writer(self, worker: int, incarnation: int) -> None:
         self._writes[self._index[worker], 2] = incarnation
 
-    def clear(self, worker: int) -> None:
-        """Forgets the worker's chunks and resume state."""
-        self.seqs[self.slots_of(worker)] = EMPTY
-        self._state_heads[self._index[worker]] = EMPTY
-
     def write(self, chunk: Chunk, threads: int = 1) -> None:
         """Replaces the worker's oldest chunk. Cut off at any point, it leaves the last resume state whole."""
         i, write = self._index[chunk.worker], self.writes(chunk.worker)
@@ -186,7 +181,7 @@ class Ring:
         if write < self.slots[chunk.worker]:
             self._first_use(slot)
         self.seqs[slot] = _writing(chunk.seq)
-        if frames:
+        if self.packing.leaves:
             self.frames.put(slot, frames, threads)
         for name, section in sections.items():
             copy(self.sections[name][slot, : len(section)], section, threads)
