@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepstream.replay.settings import ADDED_WORKER as ADDED_WORKER
 from stepstream_proto.chunk import Chunk
 from stepstream_proto.codec import Array
 from stepstream_proto.layout import Layout

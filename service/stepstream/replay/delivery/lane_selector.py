@@ -6,11 +6,8 @@ import numpy as np
 
 from stepstream.replay.sampling.priorities import PrioritizedSelector
 from stepstream.replay.sampling.selectors import RingSelector
-from stepstream.replay.sampling.selectors import reader_of as lane_reader
 from stepstream_proto.codec import Array
 from stepstream_proto.roles import Selection
-
-__all__ = ["LaneSelector", "PrioritizedLaneSelector", "lane_reader"]
 
 
 class LaneSelector(RingSelector):
