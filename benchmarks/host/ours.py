@@ -19,9 +19,9 @@ from stepstream import Config, Policy
 
 # Steps are counted a chunk at a time, so chunks are kept to a small part of a window.
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "cartpole": {"env.id": f"envpool/{tasks.CARTPOLE}", "workers.envs": 2048, "workers.unroll": 16},
-    "lander": {"env.id": f"gymnasium/{tasks.LANDER}", "workers.envs": 32, "workers.unroll": 32},
-    "lander-envpool": {"env.id": f"envpool/{tasks.LANDER}", "workers.envs": 128, "workers.unroll": 16},
+    "cartpole": {"env.id": f"envpool/{tasks.CARTPOLE}", "workers.envs": 2048, "workers.unroll": 32},
+    "lander": {"env.id": f"gymnasium/{tasks.LANDER}", "workers.envs": 32, "workers.unroll": 64},
+    "lander-envpool": {"env.id": f"envpool/{tasks.LANDER}", "workers.envs": 128, "workers.unroll": 32},
     "pong": {
         "env.id": "ale/pong",
         "env.kwargs": tasks.ATARI,

@@ -18,6 +18,7 @@ from stepstream_proto.stacks import step_batch
 from stepstream_workers import device
 from stepstream_workers.building import source_of
 from stepstream_workers.loading.job import Job
+from stepstream_workers.random_policy import random_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:.*share the same object")
 MODES = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
@@ -232,6 +233,11 @@ def test_under_fixed_weights_a_new_source_truncates_the_step_that_the_last_took_
             assert lengths == [length for _, length, _ in oracle.ends[len(oracle.ends) - len(lengths) :]]
         state = chunk.resume
     assert oracle.next_seq == 8
+
+
+@pytest.mark.parametrize("env", [Walk, Team])
+def test_random_actions_drawn_a_chunk_at_a_time_are_those_drawn_at_each_step(env):
+    assert_same(chunks(3, env=env, has_fixed_weights=True), chunks(3, env=env, policy=random_policy))
 
 
 def test_running_ahead_changes_no_step():

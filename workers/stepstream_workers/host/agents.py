@@ -1,7 +1,7 @@
 """Agents: a policy that acts for a run of lanes, and keeps their policy states from step to step.
 
 An agent acts in two halves, so that other work can come between. `start` begins to choose the actions of the
-chunk's step `t`, and may return before they are chosen. `finish` waits for them.
+chunk's step `t`, from the keys of all its steps, and may return at once. `finish` waits for them.
 """
 
 from __future__ import annotations
@@ -78,9 +78,11 @@ class JaxAgent:
             programs[len(own), assignment] = compiled(act, *arguments, repeatable=rules.job.repeatable)
         self._program = programs[len(own), assignment]
 
-    def start(self, weights: Params, t: int, key: Array, seen: Seen) -> None:
+    def start(self, weights: Params, t: int, keys: Array, seen: Seen) -> None:
         weights = weights if self._stacked is None else self._stacked
-        self._carry, self._chosen, self._state = self._program(weights, self._carry, self._lanes, key, *seen)
+        self._carry, self._chosen, self._state = self._program(
+            weights, self._carry, self._lanes, keys[t], *seen
+        )
         if not self._on_cpu:
             for leaf in (*self._chosen[0], *self._chosen[1]):
                 leaf.copy_to_host_async()
@@ -126,6 +128,29 @@ def _acting(rules: HostRules, assignment: WeightAssignment | None) -> Callable[.
     return act_all
 
 
+class RandomAgent:
+    """The policy `random` without an action mask. It sees nothing, so it draws a chunk's actions at once."""
+
+    def __init__(self, rules: HostRules, lanes: slice) -> None:
+        def act(key: jax.Array) -> Tree:
+            return rules.act(None, key, None, None, rules.context(None, None, None, None))[0]
+
+        def act_all(key: jax.Array) -> Tree:
+            return tree.leaves(jax.vmap(act)(spread(key, jnp.arange(lanes.start, lanes.stop), jnp)))
+
+        self._keys = np.zeros((rules.spec.unroll + 1, 2), np.uint32)
+        self._program = compiled(jax.vmap(act_all), self._keys)
+        self._build_action = tree.flatten(rules.spec.act)[1].builder()
+
+    def start(self, weights: Params, t: int, keys: Array, seen: Seen) -> None:
+        if keys is not self._keys:
+            self._keys, self._drawn = keys, [np.asarray(leaf) for leaf in self._program(keys)]
+        self._action = [leaf[t] for leaf in self._drawn]
+
+    def finish(self, with_state: bool) -> Acted:
+        return Acted(self._build_action(iter(self._action)), self._action, [], [])
+
+
 class NumpyAgent:
     """A HostPolicy, which acts for all of a worker's lanes, or for each block of an assignment in turn.
 
@@ -149,7 +174,7 @@ class NumpyAgent:
         self._state, self._extras = tree.flatten(rules.spec.policy_state), tree.flatten(rules.spec.extras)
         self._n_state = len(self._state[0])
 
-    def start(self, weights: Params, t: int, key: Array, seen: Seen) -> None:
+    def start(self, weights: Params, t: int, keys: Array, seen: Seen) -> None:
         # Copies throughout: the policy may write into what it is given, and into what it has returned.
         self._before = [
             np.array(leaf, first.dtype) for leaf, first in zip(self._carry, self._first, strict=True)
@@ -160,7 +185,7 @@ class NumpyAgent:
         reward = seen.reward.copy()
         reward[seen.is_first] = 0
         values = self._observe(t), state, self._lanes.copy(), action, reward, seen.is_first.copy()
-        rng = np.random.default_rng(key)
+        rng = np.random.default_rng(keys[t])
 
         def act(weights: Params, obs: Tree, state: Tree, *context: Tree) -> Tree:
             return self._rules.act_on_host(weights, rng, obs, state, self._rules.context(*context))
@@ -201,6 +226,9 @@ class NumpyAgent:
                 f"first each lane had {first[1].unflatten(first[0])}; keep their names, shapes and types"
             )
         return leaves
+
+
+Agent = JaxAgent | RandomAgent | NumpyAgent
 
 
 def _one_carry(rules: HostRules) -> Tree:

@@ -18,11 +18,12 @@ from stepstream_proto.codec import Array, Buffer
 from stepstream_proto.last_info import Finished, LastInfo, concatenate
 from stepstream_proto.pytrees import Params
 from stepstream_proto.records import Evaluation
+from stepstream_proto.spec import MASK_NAME
 from stepstream_proto.tree import Tree
 from stepstream_workers import device
 from stepstream_workers.assignment import WeightAssignment
 from stepstream_workers.envs.hosted import check_asked_for
-from stepstream_workers.host.agents import JaxAgent, NumpyAgent, Seen
+from stepstream_workers.host.agents import Agent, JaxAgent, NumpyAgent, RandomAgent, Seen
 from stepstream_workers.host.lanes import make_groups
 from stepstream_workers.host.own_globals import OwnGlobals, seed_globals
 from stepstream_workers.host.rules import HostRules
@@ -45,7 +46,7 @@ class _Group(NamedTuple):
 
     lanes: slice
     simulator: Simulator
-    agent: JaxAgent | NumpyAgent
+    agent: Agent
 
 
 class HostSource(Source[LazyChunk]):
@@ -156,11 +157,15 @@ class HostSource(Source[LazyChunk]):
         overlaps = on_cpu or jax.default_backend() != "cpu"
         return 2 if overlaps and not self._is_numpy else 1
 
-    def _agent(self, lanes: slice) -> JaxAgent | NumpyAgent:
+    def _agent(self, lanes: slice) -> Agent:
         if self._is_numpy:
             return NumpyAgent(
                 self.rules, lambda t: self._builder.observations(t), self._first_lane, self.assignment
             )
+        if self.job.policy == "random" and not any(
+            MASK_NAME in path for path, _ in tree.items(self.spec.frame)
+        ):
+            return RandomAgent(self.rules, lanes)
         return JaxAgent(self.rules, self._programs, lanes, self._first_lane, self._weights)
 
     def _placed(self, weights: Params) -> Params:
@@ -187,7 +192,10 @@ class HostSource(Source[LazyChunk]):
                 seed_globals(*keys[self._t, Purpose.STEP].tolist())
                 [first] = episode_seeds(keys[self._t, None], self.spec.envs)
                 self._seen = [self._reset(group, first[group.lanes]) for group in self._groups]
-            turns = (self._turns(index, weights, seq, keys, seeds) for index in range(len(self._groups)))
+            turns = (
+                self._turns(index, weights, seq, keys[:, Purpose.ACT], seeds)
+                for index in range(len(self._groups))
+            )
             for _ in itertools.zip_longest(*turns):
                 pass
         self._t = stop
@@ -207,7 +215,7 @@ class HostSource(Source[LazyChunk]):
             self.layout.first_start(seq),
         )
         for t in range(self._t, len(seeds) - 1):
-            agent.start(weights, t, keys[t, Purpose.ACT], self._seen[index])
+            agent.start(weights, t, keys, self._seen[index])
             if not simulator.in_background:
                 yield
             place, offset = divmod(t - first_start, period or 1)
