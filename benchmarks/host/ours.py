@@ -27,8 +27,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "env.kwargs": tasks.ATARI,
         "frame_stack.n_frames": tasks.N_FRAMES,
         "frame_stack.layout": "stacked",
-        "workers.envs": 32,
-        "workers.unroll": 16,
+        "workers.envs": 16,
+        "workers.unroll": 32,
     },
 }
 

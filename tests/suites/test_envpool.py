@@ -24,17 +24,21 @@ pytestmark = [pytest.mark.suite, pytest.mark.filterwarnings("ignore:.*precision 
 LIVES = {"episodic_life": True, "reward_clip": True}
 
 
+def first_seed(seed=0, worker=0):
+    return int(lane_keys(seed, worker, 0, 1, Purpose.RESET)[0, 1] >> 2)
+
+
 def check_against_a_plain_loop(batches, name, seed=0, **settings):
     """Replays one worker's first batches, a lane at a time. Returns each lane's `info` of each step."""
     step = tree.map_leaves(lambda *parts: np.concatenate(parts), *(batch.step for batch in batches))
     n_steps, lanes = step.reward.shape
-    seeds, infos = lane_keys(seed, int(batches[0].worker), 0, lanes, Purpose.RESET)[:, 1] >> 1, []
+    first, infos = first_seed(seed, int(batches[0].worker)), []
 
     def only(values, *at):
         return tree.map_leaves(lambda leaf: np.squeeze(leaf[at or 0]), values)
 
     for lane in range(lanes):
-        pool = envpool.make_gymnasium(name, seed=int(seeds[lane]), **settings)
+        pool = envpool.make_gymnasium(name, seed=first + lane, **settings)
         assert_same(only(batches[0].first_obs, lane), only(pool.reset()[0]))
         infos.append([])
         for t in range(n_steps):
@@ -102,8 +106,7 @@ def test_a_reset_from_the_learner_starts_a_new_game_under_episodic_life():
 def test_colours_come_last_and_stack_as_channels():
     settings = {"gray_scale": False, "img_height": 40}
     [batch] = chunks(1, env="envpool/Pong-v5", env_kwargs=settings, envs=1, unroll=1)
-    seed = int(lane_keys(0, 0, 0, 1, Purpose.RESET)[0, 1] >> 1)
-    planes = envpool.make_gymnasium("Pong-v5", seed=seed, stack_num=1, **settings).reset()[0]
+    planes = envpool.make_gymnasium("Pong-v5", seed=first_seed(), stack_num=1, **settings).reset()[0]
     assert_same(batch.first_obs, planes.transpose(0, 2, 3, 1))
 
 

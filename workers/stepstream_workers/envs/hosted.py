@@ -99,12 +99,12 @@ class HostEnv:
     @functools.cached_property
     def sample(self) -> Sample:
         """What a copy showed in its first steps. That copy is closed, so no lane bears a trace of it."""
-        from stepstream_workers.simulators.sample import take_sample  # imports Gymnasium
+        from stepstream_workers.simulators.sample import Sample  # imports Gymnasium
         from stepstream_workers.simulators.vectors import close
 
         env = self._wrapped(self.spare.pop()) if self.spare else self.make(1)
         try:
-            return take_sample(
+            return Sample(
                 env,
                 self.name,
                 self.convert,

@@ -40,8 +40,7 @@ class Seen(NamedTuple):
 class Acted(NamedTuple):
     """What a policy chose for some lanes at one step."""
 
-    action: Tree
-    action_leaves: Leaves
+    action: Leaves
     extras: Leaves
     state: Leaves
     """The policy's state before it acted, if that was asked for."""
@@ -66,9 +65,10 @@ class JaxAgent:
         assignment = assignment_of(rules, first_lane + lanes.start, len(own))
         self._stacked = None if assignment is None else jax.device_put(assignment.stacked())
         self._on_cpu = jax.default_backend() == "cpu"
-        self._build_action = tree.flatten(rules.spec.act)[1].builder()
         self._lanes = jax.device_put(np.stack([own, first_lane + own]))
-        self._carry = jax.device_put(_first_carry(rules, len(own)))
+        shapes = jax.eval_shape(lambda: _raw_leaves(_one_carry(rules)))
+        self._carry = jax.device_put([np.zeros((len(own), *leaf.shape), leaf.dtype) for leaf in shapes])
+        """Stacks, states and last actions. Zeros will do at first, since a first step reads none of them."""
         if (len(own), assignment) not in programs:
             frames = [np.zeros((len(own), *s.shape), s.dtype) for s in tree.leaves(rules.spec.frame)]
             rewards = np.zeros((len(own), *rules.spec.reward.shape), np.float32)
@@ -89,16 +89,14 @@ class JaxAgent:
 
     def finish(self, with_state: bool) -> Acted:
         action, extras = ([np.asarray(leaf) for leaf in leaves] for leaves in self._chosen)
-        state = [np.asarray(leaf) for leaf in self._state] if with_state else []
-        return Acted(self._build_action(iter(action)), action, extras, state)
+        return Acted(action, extras, [np.asarray(leaf) for leaf in self._state] if with_state else [])
 
 
 def _acting(rules: HostRules, assignment: WeightAssignment | None) -> Callable[..., Tree]:
     """A JaxAgent's function. Trees cross into it as lists of leaves, which costs least."""
     stacker, frames = rules.stacker, tree.flatten(rules.spec.frame)[1]
     first = rules.first_state, zero_action(rules.space), np.float32(0)
-    like = jax.eval_shape(functools.partial(_one_carry, rules))
-    like_leaves, structure = jax.tree.flatten(like)
+    like_leaves, structure = jax.tree.flatten(jax.eval_shape(functools.partial(_one_carry, rules)))
 
     def act(
         weights: Params,
@@ -140,7 +138,6 @@ class RandomAgent:
 
         self._keys = np.zeros((rules.spec.unroll + 1, 2), np.uint32)
         self._program = compiled(jax.vmap(act_all), self._keys)
-        self._build_action = tree.flatten(rules.spec.act)[1].builder()
 
     def start(self, weights: Params, t: int, keys: Array, seen: Seen) -> None:
         if keys is not self._keys:
@@ -148,7 +145,7 @@ class RandomAgent:
         self._action = [leaf[t] for leaf in self._drawn]
 
     def finish(self, with_state: bool) -> Acted:
-        return Acted(self._build_action(iter(self._action)), self._action, [], [])
+        return Acted(self._action, [], [])
 
 
 class NumpyAgent:
@@ -172,7 +169,6 @@ class NumpyAgent:
         self._build = structure.builder()
         self._carry = [np.repeat(leaf[None], envs, axis=0) for leaf in self._first]
         self._state, self._extras = tree.flatten(rules.spec.policy_state), tree.flatten(rules.spec.extras)
-        self._n_state = len(self._state[0])
 
     def start(self, weights: Params, t: int, keys: Array, seen: Seen) -> None:
         # Copies throughout: the policy may write into what it is given, and into what it has returned.
@@ -207,10 +203,9 @@ class NumpyAgent:
         actions = tree.leaves(action)
         self._carry = self._checked("state", state, self._state) + actions
         return Acted(
-            action,
             actions,
             self._checked("extras", extras, self._extras),
-            self._before[: self._n_state],
+            self._before[: len(self._state[0])],
         )
 
     def _checked(self, name: str, values: Tree, first: tuple[list[ArraySpec], Structure]) -> list[Array]:
@@ -234,12 +229,6 @@ Agent = JaxAgent | RandomAgent | NumpyAgent
 def _one_carry(rules: HostRules) -> Tree:
     frame = tree.map_leaves(lambda spec: jnp.asarray(np.zeros(spec.shape, spec.dtype)), rules.spec.frame)
     return rules.stacker and rules.stacker.start(frame), rules.first_state, zero_action(rules.space)
-
-
-def _first_carry(rules: HostRules, lanes: int) -> list[Array]:
-    """A JaxAgent's carry before its first step. Zeros will do, since that step reads none of it."""
-    shapes = jax.eval_shape(lambda: _raw_leaves(_one_carry(rules)))
-    return [np.zeros((lanes, *leaf.shape), leaf.dtype) for leaf in shapes]
 
 
 def _raw_leaves(values: Tree) -> list[jax.Array]:

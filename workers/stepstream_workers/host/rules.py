@@ -138,9 +138,11 @@ class HostRules(Rules):
 
 def _info_specs(sample: Sample, job: Job, reward: ArraySpec) -> tuple[Tree, Tree]:
     """What is kept of `info` with each step, and with each episode's end. An evaluation needs only ends."""
-    info, _ = split_info(sample.info, dataclasses.replace(job, is_eval=False), sample.unstored)
+    info, _ = split_info(
+        sample.info, dataclasses.replace(job, is_eval=False), sample.native.unstored if sample.native else ()
+    )
     end_info = specs(small_entries(sample.info))
-    if not sample.is_native:
+    if not sample.has_fixed_info:
         end_info[LATE] = ArraySpec((LATE_BYTES,), np.dtype(np.uint8))
     if sample.has_score:
         end_info |= specs(score_entry(np.zeros(reward.shape), np.zeros(()), np.False_))

@@ -72,6 +72,7 @@ class HostSource(Source[LazyChunk]):
         self.on_cpu = True  # whatever runs the policy, this thread makes the chunk
         self._builder = ChunkBuilder(self.layout)
         self._programs: dict[tuple[int, WeightAssignment | None], Callable[..., Tree]] = {}
+        self._build_action = tree.flatten(self.spec.act)[1].builder()
         self._groups: list[_Group] = []
         self._seen: list[Seen] = []
         """What each group last saw. Empty until the lanes have been reset."""
@@ -153,7 +154,7 @@ class HostSource(Source[LazyChunk]):
         """
         sample = self.rules.host.sample
         has_cores = device.own_threads() > 1 and not self.job.repeatable
-        on_cpu = has_cores if sample.is_native or not sample.is_vector else sample.in_background
+        on_cpu = has_cores if sample.native or not sample.is_vector else sample.in_background
         overlaps = on_cpu or jax.default_backend() != "cpu"
         return 2 if overlaps and not self._is_numpy else 1
 
@@ -184,13 +185,15 @@ class HostSource(Source[LazyChunk]):
     def _advance(self, weights: Params, seq: int, stop: int) -> None:
         """Takes the open chunk's steps up to `stop`, in every lane."""
         keys = self._keys.get(self.worker, seq * self.spec.unroll, self.spec.unroll + 1)
-        seeds = np.broadcast_to(UNSEEDED, (stop + 1, self.spec.envs))
-        if not self.rules.host.sample.loads_to_seed:
+        sample, seeds = self.rules.host.sample, np.broadcast_to(UNSEEDED, (stop + 1, self.spec.envs))
+        if not sample.loads_to_seed:
             seeds = episode_seeds(keys[: stop + 1], self.spec.envs)
         with self._globals:
             if not self._seen:
                 seed_globals(*keys[self._t, Purpose.STEP].tolist())
                 [first] = episode_seeds(keys[self._t, None], self.spec.envs)
+                if sample.native and sample.native.has_one_seed:  # and so the same, however they are grouped
+                    first = first[0] // 2 + np.arange(len(first))
                 self._seen = [self._reset(group, first[group.lanes]) for group in self._groups]
             turns = (
                 self._turns(index, weights, seq, keys[:, Purpose.ACT], seeds)
@@ -220,14 +223,14 @@ class HostSource(Source[LazyChunk]):
                 yield
             place, offset = divmod(t - first_start, period or 1)
             acted = agent.finish(with_state := bool(period and not offset))
-            simulator.send(acted.action)
+            simulator.send(self._build_action(iter(acted.action)))
             if simulator.in_background:
                 yield
             most = 0 if seq * self.spec.unroll + t == self._cut_at else limit
             results = simulator.receive(None if most is None else builder.lengths[lanes] >= most - 1)
             if with_state:
                 builder.add_policy_state(place, lanes, acted.state)
-            ended = builder.add(t, lanes, acted.action_leaves, acted.extras, results)
+            ended = builder.add(t, lanes, acted.action, acted.extras, results)
             if ended.size:
                 first = simulator.begin(ended, seeds[t + 1, lanes][ended])
                 builder.begin(t + 1, ended + lanes.start, first)

@@ -127,11 +127,6 @@ class Fields:
             error = _changed("info", keys, value, spec, ", or list only the others in env.info")
             log.warning("%s. Until then, such steps store %s for it", error, blank(spec.dtype))
 
-    def put_infos(self, results: Results, infos: Tree) -> None:
-        """Takes a VectorEnv's `info`, in which each entry has a row for each lane; or a list, by lane."""
-        for lanes, info in enumerate(infos) if isinstance(infos, list) else [(slice(None), infos)]:
-            self.put_info(results, lanes, info)
-
     def put_end_info(self, results: Results, lane: int, info: Tree) -> None:
         """Takes an episode's last `info`. An entry that no column holds goes into LATE."""
         info = info if self._end_info and isinstance(info, Mapping) else {}

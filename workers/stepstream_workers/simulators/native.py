@@ -56,6 +56,8 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
 
     unstored: tuple[str, ...] = ()
     """The entries of `info` that a step stores only if `env.info` names them."""
+    has_one_seed = False
+    """Whether it reads only the first lane's seed, and gives the others the numbers that follow."""
     _seen: tuple[Tree, dict[str, Tree]]
     """Every lane's latest observation and `info`."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import fnmatch
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
 
 import gymnasium
 import numpy as np
@@ -28,47 +27,8 @@ _SEARCH_STEPS, _SEARCH_EPISODES = 10_000, 20
 """How long it plays to find an entry of `info` that `env.info` names. A game may be several episodes."""
 
 
-class Sample(NamedTuple):
-    """What a copy of a host environment showed in its first steps."""
-
-    space: Space
-    """Its action space."""
-    frame: Tree
-    """A first observation, as it is stored."""
-    reward_shape: tuple[int, ...]
-    info: dict[str, Tree]
-    """The entries that are numbers, as arrays."""
-    unstored: tuple[str, ...]
-    """Those that a step stores only if `env.info` names them."""
-    is_native: bool
-    """Whether it is a bare NativeVector, so that no entry can come later."""
-    has_score: bool
-    """Whether its `info` gives a true score, apart from the rewards."""
-    drifting: str | None
-    """The wrapper whose running statistics would make a score depend on all earlier steps, if any."""
-    loads_to_seed: bool
-    """Whether a seed makes it load its game anew, as Atari's environments and EnvPool's do."""
-    is_vector: bool
-    size: int
-    """How many lanes the copy had."""
-    lanes_at_a_time: int
-    """A worker's lanes must be a multiple of this."""
-    why_one_lane: str | None
-    """Why only one lane of each VectorEnv can be used, if so."""
-    in_background: bool
-    """Whether it can step while the policy acts."""
-
-
-def take_sample(
-    made: gymnasium.Env | gymnasium.vector.VectorEnv,
-    name: str,
-    convert: Callable[[Tree], Tree] | None,
-    wanted: Collection[str],
-    *,
-    has_limit: bool,
-    takes_size: bool,
-) -> Sample:
-    """Resets and steps an environment. The seed is fixed, so that every worker finds the same.
+class Sample:
+    """What a copy of a host environment shows in its first steps, under a seed that every worker shares.
 
     Args:
         made: A copy that is used for nothing else.
@@ -78,56 +38,83 @@ def take_sample(
         has_limit: Whether the worker ends episodes too.
         takes_size: Whether its factory can be told how many lanes to make.
     """
-    is_vector = isinstance(made, gymnasium.vector.VectorEnv)
-    env = FirstLane(made) if is_vector else made
-    for attribute in ("observation_space", "action_space"):
-        if not isinstance(getattr(env, attribute, None), gymnasium.Space):
-            raise JobError(f"{name} has no {attribute}; set it to one of gymnasium.spaces")
-    if restarts_at_lost_life(made):
-        raise JobError(
-            f"{name} has terminal_on_life_loss=True, under which AtariPreprocessing starts a new game at "
-            "each lost life, so no game's score is ever known. Set it to False; or, to give the learner "
-            "lives, use ale/GAME with episodic_life"
-        )
-    space = read_space(env.action_space)
-    obs, given = unpack("env.reset", env.reset(seed=0), "obs, info")
-    frame = _frame(convert, env.observation_space, obs)
-    (actions := copy.deepcopy(env.action_space)).seed(0)
-    info, episodes = dict[str, Tree](), 0
-    for _ in range(_SEARCH_STEPS):
-        action = _legal_action(actions, space, obs, given)
-        stepped = unpack("env.step", env.step(action), "obs, reward, terminated, truncated, info")
-        obs, reward, terminated, truncated, given = stepped
-        _check_step(frame, _frame(convert, env.observation_space, obs), reward, terminated, truncated)
-        info = copy.deepcopy(numbers(given if isinstance(given, Mapping) else {}, wanted)) | info
-        episodes += bool(terminated or truncated)
-        if episodes == _SEARCH_EPISODES or all(each in info or fnmatch.filter(info, each) for each in wanted):
-            break
-        if terminated or truncated:
-            obs, given = env.reset(seed=None)
-    why = why_one_lane(made, has_limit) if is_vector else None
-    size, has_score = made.num_envs if is_vector else 1, info.pop(SCORE, None) is not None
-    drifting = None
-    if running_statistics(made, "obs_rms"):
-        drifting = "NormalizeObservation"
-    elif running_statistics(made, "return_rms") and not has_score:
-        drifting = "NormalizeReward"
-    return Sample(
-        space=space,
-        frame=frame,
-        reward_shape=np.shape(reward),
-        info=info,
-        unstored=made.unwrapped.unstored if isinstance(made.unwrapped, NativeVector) else (),
-        is_native=isinstance(made, NativeVector),
-        has_score=has_score,
-        drifting=drifting,
-        loads_to_seed=has_attribute(made, "load_game") or isinstance(made.unwrapped, NativeVector),
-        is_vector=is_vector,
-        size=size,
-        lanes_at_a_time=1 if why or takes_size else size,
-        why_one_lane=why,
-        in_background=not why and runs_in_background(made),
-    )
+
+    def __init__(
+        self,
+        made: gymnasium.Env | gymnasium.vector.VectorEnv,
+        name: str,
+        convert: Callable[[Tree], Tree] | None,
+        wanted: Collection[str],
+        *,
+        has_limit: bool,
+        takes_size: bool,
+    ) -> None:
+        base, self.is_vector = made.unwrapped, isinstance(made, gymnasium.vector.VectorEnv)
+        self.why_one_lane = why_one_lane(made, has_limit) if self.is_vector else None
+        """Why only one lane of each VectorEnv can be used, if so."""
+        self.size: int = made.num_envs if self.is_vector else 1
+        """How many lanes the copy had."""
+        self.lanes_at_a_time = 1 if self.why_one_lane or takes_size else self.size
+        """A worker's lanes must be a multiple of this."""
+        self.in_background = not self.why_one_lane and runs_in_background(made)
+        """Whether it can step while the policy acts."""
+        self.native = type(base) if isinstance(base, NativeVector) else None
+        """The kind of NativeVector that it is, under any wrappers."""
+        self.has_fixed_info = isinstance(made, NativeVector)
+        self.loads_to_seed = bool(self.native) or has_attribute(made, "load_game")
+        """Whether a seed makes it load its game anew, as Atari's environments and EnvPool's do."""
+        if restarts_at_lost_life(made):
+            raise JobError(
+                f"{name} has terminal_on_life_loss=True, under which AtariPreprocessing starts a new "
+                "game at each lost life, so no game's score is ever known. Set it to False; or, to give the "
+                "learner lives, use ale/GAME with episodic_life"
+            )
+        self._play(FirstLane(made) if self.is_vector else made, name, convert, wanted)
+        self.has_score = self.info.pop(SCORE, None) is not None
+        """Whether its `info` gives a true score, apart from the rewards."""
+        self.drifting: str | None = None
+        """The wrapper whose running statistics would make a score depend on all earlier steps, if any."""
+        if running_statistics(made, "obs_rms"):
+            self.drifting = "NormalizeObservation"
+        elif running_statistics(made, "return_rms") and not self.has_score:
+            self.drifting = "NormalizeReward"
+
+    def _play(
+        self,
+        env: gymnasium.Env | FirstLane,
+        name: str,
+        convert: Callable[[Tree], Tree] | None,
+        wanted: Collection[str],
+    ) -> None:
+        for attribute in ("observation_space", "action_space"):
+            if not isinstance(getattr(env, attribute, None), gymnasium.Space):
+                raise JobError(f"{name} has no {attribute}; set it to one of gymnasium.spaces")
+        self.space = read_space(env.action_space)
+        """Its action space."""
+        obs, given = unpack("env.reset", env.reset(seed=0), "obs, info")
+        self.frame = _frame(convert, env.observation_space, obs)
+        """A first observation, as it is stored."""
+        self.info: dict[str, Tree] = {}
+        """The entries that are numbers, as arrays."""
+        (actions := copy.deepcopy(env.action_space)).seed(0)
+        episodes = 0
+        for _ in range(_SEARCH_STEPS):
+            stepped = env.step(_legal_action(actions, self.space, obs, given))
+            obs, reward, *flags, given = unpack(
+                "env.step", stepped, "obs, reward, terminated, truncated, info"
+            )
+            _check_step(self.frame, _frame(convert, env.observation_space, obs), reward, *flags)
+            self.info = (
+                copy.deepcopy(numbers(given if isinstance(given, Mapping) else {}, wanted)) | self.info
+            )
+            episodes += any(flags)
+            if episodes == _SEARCH_EPISODES or all(
+                each in self.info or fnmatch.filter(self.info, each) for each in wanted
+            ):
+                break
+            if any(flags):
+                obs, given = env.reset(seed=None)
+        self.reward_shape = np.shape(reward)
 
 
 def _legal_action(actions: gymnasium.Space, space: Space, *holders: Tree) -> Tree:

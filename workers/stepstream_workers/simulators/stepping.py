@@ -128,7 +128,8 @@ class Masked(Simulator):
         obs, rewards, results.terminated[:], results.truncated[:], infos = stepped
         results.reward[...] = fields.rewards(rewards, (self.lanes,))
         fields.put_frames(results.frame, self._env.observation_space, obs, None)
-        fields.put_infos(results, infos)
+        for lanes, info in enumerate(infos) if isinstance(infos, list) else [(slice(None), infos)]:
+            fields.put_info(results, lanes, info)
         ended = results.terminated | results.truncated
         self._finish_ends(results, np.flatnonzero(ended), infos)
         if at_limit is not None:

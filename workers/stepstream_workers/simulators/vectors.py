@@ -9,7 +9,8 @@
 In NEXT_STEP mode a lane would spend a step on its reset while the others go on, so the reset is done at once.
 That works for Gymnasium's and ALE's vectors, unless a wrapper has a `reset` of its own: the vector
 RecordEpisodeStatistics would clear every lane's totals. Then each lane gets a copy of its own, which can be
-reset whole. So does a SAME_STEP vector whose episodes the worker may cut.
+reset whole. So does a SAME_STEP vector whose episodes the worker may cut. An AsyncVectorEnv in SAME_STEP
+mode, without shared memory, or with wrappers to score at, is made again from its `env_fns`.
 """
 
 from __future__ import annotations

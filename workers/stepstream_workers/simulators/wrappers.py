@@ -109,7 +109,9 @@ def running_statistics(env: gymnasium.Env | VectorEnv, attribute: str) -> bool:
     base = env.unwrapped
     if isinstance(base, SyncVectorEnv) and running_statistics(base.envs[0], attribute):
         return True
-    if isinstance(base, AsyncVectorEnv) and _can_stop(base, attribute):
+    if isinstance(base, AsyncVectorEnv) and all(
+        has_attribute(base, name) for name in (attribute, "update_running_mean")
+    ):
         return any(base.get_attr("update_running_mean"))
     return any(
         attribute in vars(layer) and getattr(layer, "update_running_mean", True) for layer in layers(env)
@@ -121,10 +123,6 @@ def has_attribute(env: gymnasium.Env | VectorEnv, name: str) -> bool:
     if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
         return any(env.unwrapped.call("has_wrapper_attr", name))
     return isinstance(env, gymnasium.Env) and env.has_wrapper_attr(name)
-
-
-def _can_stop(env: AsyncVectorEnv, attribute: str) -> bool:
-    return has_attribute(env, attribute) and has_attribute(env, "update_running_mean")
 
 
 class _Tally(gymnasium.Wrapper):  # type: ignore[misc]

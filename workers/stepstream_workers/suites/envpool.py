@@ -66,6 +66,7 @@ class Pool(NativeVector):
     """
 
     unstored = "elapsed_step", "ram"
+    has_one_seed = True  # EnvPool would copy a list of them into every lane, and again at every step
 
     def __init__(
         self, name: str, num_envs: int, render_mode: str | None, reward_clip: bool = False, **own: Any
@@ -97,7 +98,7 @@ class Pool(NativeVector):
 
     def _new_games(self, lanes: Array, seeds: Array | None) -> None:
         if seeds is not None:
-            self._pool = self._make(seed=seeds)
+            self._pool = self._make(seed=int(seeds[0]))
         self._show(lanes, *self._kept(*self._pool.reset(lanes.astype(np.int32))))
 
     def _next_life(self, lane: int) -> bool:
