@@ -11,10 +11,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from stepstream.control.coordinator.coordinator import CoordinatorClient
-from stepstream.control.coordinator.requests import (
-    Forgotten,
-    Request,
-)
+from stepstream.control.coordinator.requests import Forgotten, Request
 from stepstream.control.coordinator.weights import Channels
 from stepstream.control.plan import Plan
 from stepstream.errors import ClusterError, ServiceError, ServiceStopped

@@ -215,9 +215,7 @@ class Worker:
         return found
 
     def _evaluate(self, source: Source[Any], settings: EvalSettings) -> NoReturn:
-        self._wait_for(
-            lambda: POLICY in self._channels.blobs
-        )  # whose version 0 is the training environment's
+        self._wait_for(lambda: POLICY in self._channels.blobs)  # version 0 is the training environment's
         plan, asks_served = self._setup.plan, -1
         evaluator = Evaluator(
             source, self._channels, settings, self._setup.number - plan.workers, plan.evaluators

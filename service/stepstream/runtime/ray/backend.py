@@ -161,13 +161,11 @@ class RayBackend(Backend):
             self._session.hand_over()
             request = CheckpointRequest(state)
             try:
-                return self._session.ask(request, deadline)
+                return self.ask(request, deadline)
             finally:
                 if state is not None:  # the learner may now go on, so its state must join no later checkpoint
                     with contextlib.suppress(TimeoutError, ServiceError):
-                        self._session.coordinator.until(Deadline(5, "the coordinator")).withdraw(
-                            request.token
-                        )
+                        self._session.coordinator.until(Deadline(5, "")).withdraw(request.token)
 
     def wait(self, timeout: float | None) -> bool:
         return (self._supervisor or self._session).ended.wait(timeout)
