@@ -202,8 +202,7 @@ class Worker:
         self._repeat(self._writer.deliver)
         self._repeat(self._writer.watch)
         source.compile()
-        is_paced = settings.mode == "queue" or settings.samples_per_insert
-        if source.on_cpu and not is_paced and settings.max_policy_lag is None:
+        if source.on_cpu and not settings.is_paced and settings.max_policy_lag is None:
             _lower_priority()
         return self._writer
 

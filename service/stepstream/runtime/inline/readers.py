@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 
 from stepstream.client.chunks import RingChunk
 from stepstream.replay.delivery.added_steps import Addition
-from stepstream.replay.delivery.open_buffer import OpenBuffer
+from stepstream.replay.delivery.buffer import BufferShard
 from stepstream.replay.delivery.queue import QueueShard
 from stepstream.replay.sampling.draws import Drawn, Feedback, Request, ShardStatus
 from stepstream.runtime.inline.service import InlineService, in_turn
@@ -33,8 +33,10 @@ class ShardPeer:
         """The weights' version when a draw last made a worker step."""
 
     @property
-    def _shard(self) -> OpenBuffer:
-        return cast(OpenBuffer, self._service.shards[self._index])  # a queue's is asked only for its episodes
+    def _shard(self) -> BufferShard:
+        return cast(
+            BufferShard, self._service.shards[self._index]
+        )  # a queue's is asked only for its episodes
 
     def send(
         self, method: str, args: Sequence[object], kwargs: Mapping[str, object], deadline: Deadline | None

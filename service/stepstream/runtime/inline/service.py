@@ -25,7 +25,7 @@ from stepstream.control.shard.opening import restored
 from stepstream.control.totals import Readings, add_reading, stats_of, time_shares
 from stepstream.control.worker.evaluator import Evaluator
 from stepstream.errors import ClusterError, ServiceError, ServiceStopped
-from stepstream.replay.delivery.open_buffer import OpenBuffer
+from stepstream.replay.delivery.buffer import BufferShard
 from stepstream.replay.delivery.queue import QueueShard
 from stepstream.replay.delivery.shard import Shard
 from stepstream.replay.delivery.snapshot import snapshot
@@ -74,7 +74,7 @@ class InlineService:
         self.scores, self._checkpoints = Scores(), CheckpointWriter(plan, config.checkpoint.keep)
         self.stored_at = self._tried_at = time.monotonic()
 
-        kind = OpenBuffer if config.replay.mode == "buffer" else QueueShard
+        kind = BufferShard if config.replay.mode == "buffer" else QueueShard
         self.shards: list[Shard] = []
         for index in range(plan.shards):  # with no node to share it with, a ring's memory is private
             settings = ShardSettings.of(self.paced, index, plan.slots)
@@ -101,7 +101,7 @@ class InlineService:
                 opened.callback(source.close)
                 self._evaluator = Evaluator(source, store, EvalSettings.of(config.eval))
         for shard in self.shards:
-            shard.set_running(len(self.workers))
+            shard.running = len(self.workers)
         for number in range(len(self.workers), plan.workers):
             if self.shard_of(number).accounts[number].head:  # the checkpoint's service ran more
                 self.shard_of(number).park(number)
@@ -137,12 +137,11 @@ class InlineService:
 
     def share_highest_priority(self) -> None:
         """Tells each selector of the others', as of now: the learner's last call may be by the clock."""
-        added = self.shards[0].added if isinstance(self.shards[0], OpenBuffer) else None
-        stores = [*(shard.table for shard in self.shards), added]
-        if len(selectors := [store.selector for store in stores if store]) > 1:
-            highest = max(each.extremes[1] for each in selectors)
-            for each in selectors:
-                each.highest_elsewhere = highest
+        stores = [store for shard in self.shards if isinstance(shard, BufferShard) for store in shard.stores]
+        if len(stores) > 1:
+            highest = max(store.selector.extremes[1] for store in stores)
+            for store in stores:
+                store.selector.highest_elsewhere = highest
 
     def begin(self, worker: InlineWorker) -> None:
         """Has the device start the worker's next chunk, if it may, for a later `step`. A host cannot."""
