@@ -1,6 +1,8 @@
 """A dataset's share of each batch, beside real buffer servers and with no cluster."""
 
+import contextlib
 import itertools
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from probe_chunks import Chunks
 from stepstream import ConfigError, load_config, write_dataset
 from stepstream.client import offline
 from stepstream.datasets.format import parts
+from stepstream.errors import DatasetError
 from stepstream_proto import tree
 
 EPISODES, LENGTH = 30, 20
@@ -128,3 +131,17 @@ def test_what_cannot_work_is_refused_by_its_cause(data, tmp_path):
             load_config({"replay": replay})
     with pytest.raises(ConfigError, match="its own folder"):
         load_config({"replay": {"offline": data}, "record": data})
+
+
+def test_a_load_that_could_not_be_read_is_tried_again(data, tmp_path):
+    folder = shutil.copytree(data, tmp_path / "data")
+    learner = Buffer(offline=folder).learner()
+    (part := next(folder.glob("*.parquet"))).rename(tmp_path / "away")
+    for _ in range(2):
+        with pytest.raises(DatasetError, match=part.name):
+            next(learner.stream("sample", 8, 60, 0))
+    (tmp_path / "away").rename(part)
+    with contextlib.suppress(DatasetError):  # the try that was already under way
+        next(learner.stream("sample", 8, 60, 0))
+    batch = next(learner.stream("sample", 20_000, 60, 0))
+    assert len(np.unique(batch.key[batch.policy_version == -1], axis=0)) == EPISODES * LENGTH

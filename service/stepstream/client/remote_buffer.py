@@ -49,7 +49,7 @@ class RemoteBuffer:
         """Whether its ring alone says what can be drawn, and how likely each row is."""
         self.status, self.is_away = ShardStatus(0, running=len(settings.all_slots)), True
         """Its last status. It is away until it has given one, and again once a call has failed."""
-        self._heard_at, self.unanswered_since = -math.inf, math.inf
+        self.heard_at, self.unanswered_since = -math.inf, math.inf
         self.highest_elsewhere = self._owed = 0.0
         self.sent_share = 1.0
         """The bytes that its last rows took on their way here, as a share of their own."""
@@ -70,7 +70,7 @@ class RemoteBuffer:
         if self.is_away or self._n_updates or self._unconfirmed_updates:
             return True
         capacity = self.settings.chunk_steps * sum(self.settings.running_slots(self.status.running))
-        return time.monotonic() - self._heard_at > _STATUS_S and not (
+        return time.monotonic() - self.heard_at > _STATUS_S and not (
             self.is_uniform and self.status.size == capacity
         )
 
@@ -97,7 +97,8 @@ class RemoteBuffer:
 
         def drawn() -> Drawn:
             try:
-                self._see((found := answer()).status)
+                found = answer()
+                self._see(found.status)
             except Unavailable:
                 with self._lock:
                     self.is_away, found = True, Drawn(self.status)
@@ -157,7 +158,7 @@ class RemoteBuffer:
                 ring = Ring.attach(status.ring, self._layout, self._node, writable=False)
                 self._mapped = status.ring, self._readers(ring)
             self.status, self.is_away = status, False
-            self._heard_at, self.unanswered_since = time.monotonic(), math.inf
+            self.heard_at, self.unanswered_since = time.monotonic(), math.inf
 
     def _readers(self, ring: Ring | None) -> dict[RowKind, Reader]:
         """A reader for each kind of row, unless the ring is out of reach."""

@@ -5,6 +5,7 @@ Once there are added episodes, they count as one more shard.
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -89,7 +90,8 @@ class Sampler:
 
     def expect_added(self) -> None:
         """Has the next draw ask what added episodes there are."""
-        self._shards, self._added.is_away = [*self._fed, self._added], True
+        self._shards = [*self._fed, self._added]
+        self._added.heard_at = -math.inf
 
     def track_sequences(self) -> None:
         """Begins to note which sequences this learner has had."""
