@@ -24,15 +24,15 @@ def capacity(task: str) -> int:
     return TASKS[task].capacity // (4 if QUICK else 1)
 
 
-def serve(task: str, modes: Mapping[str, Mode]) -> None:
-    """A quick run tries only the first mode."""
+def serve(task: str, modes: Mapping[str, Mode], warm_up: int | None = None) -> None:
+    """A mode is timed after `warm_up` steps, or once its buffer is full. A quick run tries only the first."""
     (number,) = (int(flag.removeprefix("--pipe=")) for flag in sys.argv if flag.startswith("--pipe="))
     pipe = Connection(number)
     pipe.recv()
     for name, mode in list(modes.items())[: 1 if QUICK else None]:
         with mode() as wait:
             stored = 0
-            while stored < capacity(task):
+            while stored < (warm_up or capacity(task)):
                 stored += wait()
             pipe.send(name)
             while (seconds := pipe.recv()) is not None:

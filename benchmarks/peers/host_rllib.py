@@ -44,8 +44,11 @@ MODES = {
         Mode(16, 32, as_arrays=True, has_connector=True),
     ],
 }
-CAPACITY = {"cartpole": TASKS["cartpole"].capacity, "lander": TASKS["lander"].capacity, "pong": 100_000}
-"""The buffer can fail as it evicts an unfinished episode, so it needs room for every game in progress."""
+CAPACITY = {"cartpole": 10_000_000, "lander": TASKS["lander"].capacity, "pong": 100_000}
+"""The buffer can fail as it evicts an unfinished episode, so it needs room for every game in progress.
+
+With CartPole's short episodes, it is spared evicting at all.
+"""
 
 
 class SingleFrames(gymnasium.vector.VectorObservationWrapper):
@@ -133,7 +136,7 @@ def main() -> None:
     ray.init("local", num_cpus=CORES, include_dashboard=False)
     runners = [Runner.remote() for _ in range(CORES)]
     modes = {str(mode): functools.partial(collecting, runners, task, mode) for mode in MODES[task]}
-    host_harness.serve(task, modes)
+    host_harness.serve(task, modes, 20_000 if task == "cartpole" else None)
 
 
 if __name__ == "__main__":
