@@ -57,3 +57,14 @@ def test_every_pass_has_each_row_once_in_a_new_order_whatever_each_ranks_torch_s
 def test_for_anything_else_an_iterator_stays_at_its_end(plain):
     batches = open_dataset(plain).batches(100)
     assert len(list(batches)) == 6 and not list(itertools.islice(batches, 9))
+
+
+@pytest.mark.slow
+def test_to_ray_has_every_transition_once(cluster, plain):
+    data = open_dataset(plain)
+    found, wanted = data.to_ray(n_step=2).take_batch(1000), data.transitions(n_step=2)[range(len(data))]
+    rows = [
+        sorted(zip(key.tolist(), obs.tolist(), strict=True))
+        for key, obs in [(found["key"], found["next_obs"]), (wanted.key, wanted.next_obs)]
+    ]
+    assert rows[0] == rows[1] and len(rows[0]) == 512
