@@ -143,9 +143,9 @@ def test_a_policy_plans_with_the_simulator_under_a_stack_and_repeats():
     np.testing.assert_allclose(steps.extras["foreseen"], steps.next_obs, 1e-5, 1e-5)
 
 
-def test_an_overflow_of_constraint_rows_is_an_error():
+def test_an_overflow_of_constraint_rows_is_an_error(backend):
     with pytest.raises(stepstream.ServiceError, match=r"overflowed \(NEFC\).*raise njmax"):
-        served(config(njmax=2), 1)
+        served(config(njmax=2), 1, backend=backend)
 
 
 def test_an_overflow_of_contacts_is_an_error_even_where_only_the_score_is_used():

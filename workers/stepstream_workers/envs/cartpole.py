@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from stepstream_workers.protocol.environment import Environment, StepResult, fin
 from stepstream_workers.protocol.settings import override, scaled
 
 _WIDEST_VIEW = 10.0  # m to each side, for a track that is longer or endless
+_RANDOMIZED = "cart_mass", "pole_mass", "pole_length", "force_magnitude"
 
 
 class CartPoleConfig(NamedTuple):
@@ -85,10 +87,6 @@ def step(
     return obs, CartPoleState(*obs, t=t), jnp.float32(1), terminated | truncated, info
 
 
-def sample_params(key: jax.Array, params: CartPoleParams) -> CartPoleParams:
-    return scaled(key, params, ("cart_mass", "pole_mass", "pole_length", "force_magnitude"))
-
-
 def render(state: EnvState, params: CartPoleParams, config: CartPoleConfig) -> Array:
     """The whole track, seen from the side."""
     cart = find_state(state, CartPoleState)
@@ -105,5 +103,12 @@ def make(**kwargs: float) -> Environment:
     """The environment, with any fields of CartPoleConfig or CartPoleParams changed."""
     config, params = override("cartpole-control", CartPoleConfig(), CartPoleParams(), kwargs)
     return Environment(
-        config, params, lambda _: Discrete(2), lambda _: (4,), reset, step, sample_params, render=render
+        config,
+        params,
+        lambda _: Discrete(2),
+        lambda _: (4,),
+        reset,
+        step,
+        functools.partial(scaled, names=_RANDOMIZED),
+        render,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -67,10 +68,6 @@ def step(
     return _observe(state), state, -cost, truncated, {"terminated": jnp.bool_(False), "truncated": truncated}
 
 
-def sample_params(key: jax.Array, params: PendulumParams) -> PendulumParams:
-    return scaled(key, params, ("mass", "length"))
-
-
 def render(state: EnvState, params: PendulumParams, config: PendulumConfig) -> Array:
     """The rod, scaled to fill the picture. A positive angle is anticlockwise."""
     theta = float(find_state(state, PendulumState).theta)
@@ -90,7 +87,7 @@ def make(**kwargs: float) -> Environment:
         lambda _: (3,),
         reset,
         step,
-        sample_params,
+        functools.partial(scaled, names=("mass", "length")),
         render=render,
     )
 

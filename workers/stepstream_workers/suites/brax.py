@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import ClassVar
 
@@ -15,6 +16,7 @@ from stepstream_proto.codec import Array
 from stepstream_proto.pytrees import EnvParams, EnvState
 from stepstream_workers.loading.ids import check_kwargs
 from stepstream_workers.protocol.environment import Environment, find_state
+from stepstream_workers.protocol.settings import scaled
 from stepstream_workers.suites import brax_physics
 from stepstream_workers.suites.adapter import SuiteConfig
 from stepstream_workers.suites.arguments import check_name, pop_limit
@@ -65,7 +67,10 @@ class BraxAdapter(PhysicsAdapter):
         env = super().environment(max_steps)
         if self._physics is None:
             return env
-        return env._replace(sample_params_fn=brax_physics.sample_params, optional_params=self._physics)
+        return env._replace(
+            sample_params_fn=functools.partial(scaled, names=("mass", "friction", "gear")),
+            optional_params=self._physics,
+        )
 
     def _with_params(self, params: EnvParams) -> envs.Env | None:
         if not isinstance(params, BraxParams):

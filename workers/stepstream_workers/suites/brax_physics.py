@@ -12,7 +12,6 @@ from brax.base import System
 
 from stepstream_proto.codec import Array
 from stepstream_workers.loading.job import JobError
-from stepstream_workers.protocol.settings import scaled
 from stepstream_workers.suites.physics import filled
 
 _NOT_MODELLED = dict.fromkeys(("spring", "positional"), ("damping", "armature"))
@@ -56,10 +55,6 @@ def with_changes(params: BraxParams, changes: object, backend: str) -> BraxParam
         if name in arrays and not np.array_equal(arrays[name], getattr(params, name)):
             raise JobError(f"Brax's {backend} backend ignores {name}; choose generalized or mjx to change it")
     return params._replace(**arrays)
-
-
-def sample_params(key: jax.Array, params: BraxParams) -> BraxParams:
-    return scaled(key, params, ("mass", "friction", "gear"))
 
 
 def system_with(system: System, params: BraxParams, backend: str) -> System:
