@@ -104,7 +104,7 @@ def test_a_retired_workers_chunks_age_out_one_for_each_new_chunk(alpha, length):
     settings = ShardSettings(0, (4, 4), 12, alpha=alpha, n_step=3, sequence_length=length)
     shard = feed(BufferShard(settings), (4, 6))
     before = {key for key in contents(shard) if CHUNKS.oracle.locate(np.array([key]))[0] == 1}
-    shard.set_running(1)
+    shard.running = 1
     shard.park(1)
     for first_kept in 3, 4, 5, 6, 6:
         found = contents(feed(shard, (1,)))
@@ -113,7 +113,7 @@ def test_a_retired_workers_chunks_age_out_one_for_each_new_chunk(alpha, length):
         assert shard.size == 12 * (4 + 6 - first_kept)
         assert shard.table.selector._total == len(found)
         assert contents(copy_of(shard)) == found
-    shard.set_running(2)
+    shard.running = 2
     whole = feed(BufferShard(settings), (9, 10))
     assert contents(feed(shard, (0, 4))) == contents(whole)
 

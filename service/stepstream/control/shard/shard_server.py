@@ -99,7 +99,7 @@ class ShardServer(Generic[S]):
             self._shard, wait_s = self._recover(recorded, kept), 0
             self._shard.on_record_wanted = self._supervisor.notify
         shard = self._shard
-        shard.set_running(shard.running if running is None else running)
+        shard.running = shard.running if running is None else running
         if recorded is not None:
             shard.record(recorded)
         for worker in shard.absent.intersection(gone):

@@ -120,9 +120,6 @@ class Shard(abc.ABC):
         """Whether the supervisor has every change that was `needed`."""
         return self.recorded.serial >= self._needed_serial
 
-    def set_running(self, running: int) -> None:
-        self.running = running
-
     def give_up(self, worker: int) -> bool:
         """Counts all that a dead worker may have made before the shard restarted. False: not yet known.
 
