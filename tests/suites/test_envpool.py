@@ -146,6 +146,23 @@ def test_gymnasiums_vector_wrappers_and_obs_to_array_apply():
     assert_same(finished(1, wrappers=wrappers, **job)[0].returns, finished(1, **job)[0].returns)
 
 
+def test_record_episode_statistics_reports_each_lanes_own_episodes():
+    wrappers = (("gymnasium.wrappers.vector:RecordEpisodeStatistics", {}),)
+    episodes, _ = finished(1, env="envpool/CartPole-v1", wrappers=wrappers, envs=8, unroll=60)
+    assert len(set(episodes.lengths)) > 5
+    assert_same(episodes.info["episode"]["l"], episodes.lengths)
+
+
+def test_normalize_reward_keeps_a_lanes_return_while_others_are_reset(monkeypatch):
+    monkeypatch.setattr(device, "_threads", 1)  # or each half of the lanes has statistics of its own
+    wrappers = (("gymnasium.wrappers.vector:NormalizeReward", {"gamma": 0.9}),)
+    [batch] = chunks(1, env="envpool/CartPole-v1", wrappers=wrappers, envs=64, unroll=60)
+    returns = [np.zeros(64)]
+    for is_terminated, was_done in zip(batch.step.is_terminated, [False, *done(batch.step)], strict=False):
+        returns.append(1 + 0.9 * np.where(was_done | (is_terminated != 0), 0, returns[-1]))
+    np.testing.assert_allclose(batch.step.reward[-1], 1 / np.std(returns[1:]), rtol=1e-3)
+
+
 def off_the_scale(env, key):
     return stepstream.HostPolicy(lambda params, rng, obs, state, ctx: (np.full(len(obs), 2), state, {}))
 

@@ -105,7 +105,7 @@ class NativeVector(VectorEnv, abc.ABC):  # type: ignore[misc]
     def recv(self) -> Stepped:
         """Waits for the step's results."""
         obs, reward, terminated, truncated, info = self._receive()
-        lives, self._seen = self._seen[1].get("lives", 0), (obs, info)
+        lives, self._seen = self._seen[1].get("lives", 0), (obs, dict(info))  # a wrapper may add to `info`
         if not self._keeps_score:
             return obs, reward, terminated, truncated, info
         self._scores += reward

@@ -19,6 +19,7 @@ import copy
 import sys
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import (
     AsyncVectorEnv,
     AutoresetMode,
@@ -27,6 +28,7 @@ from gymnasium.vector import (
     VectorObservationWrapper,
     VectorWrapper,
 )
+from gymnasium.wrappers.vector import NormalizeReward
 
 from stepstream_proto.tree import Tree
 from stepstream_workers.loading.job import JobError
@@ -80,6 +82,8 @@ def made_exact(env: VectorEnv) -> VectorEnv:
     if type(env) is AsyncVectorEnv:
         is_ready = mode is AutoresetMode.DISABLED or (mode is AutoresetMode.NEXT_STEP and env.shared_memory)
         return env if is_ready else remade(env, lambda each: each, AutoresetMode.DISABLED)
+    if mode is AutoresetMode.DISABLED and _normalizers(env):
+        return _KeepsReturns(env)
     if mode is not AutoresetMode.SAME_STEP or type(env) is SyncVectorEnv:
         return env
     if isinstance(base, SyncVectorEnv):
@@ -106,6 +110,22 @@ def close(env: gymnasium.Env | VectorEnv) -> None:
         env.close(timeout=_STEP_WAIT_S)
     else:
         env.close(terminate=True)
+
+
+def _normalizers(env: VectorEnv) -> list[NormalizeReward]:
+    return [layer for layer in layers(env) if isinstance(layer, NormalizeReward)]
+
+
+class _KeepsReturns(VectorWrapper):  # type: ignore[misc]
+    """Keeps the running lanes' discounted returns, which NormalizeReward clears when any lane is reset."""
+
+    def reset(self, *, seed: Tree = None, options: dict[str, Tree] | None = None) -> Tree:
+        is_running = np.logical_not((options or {}).get("reset_mask", True))
+        kept = [(layer, layer.accumulated_reward * is_running) for layer in _normalizers(self.env)]
+        first = self.env.reset(seed=seed, options=options)
+        for layer, returns in kept:
+            layer.accumulated_reward = returns
+        return first
 
 
 class _KeepsFinal(gymnasium.Wrapper):  # type: ignore[misc]
