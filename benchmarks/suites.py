@@ -10,8 +10,8 @@ total number of lanes and its results copied to the host. It stores nothing. Bot
 the action mask. Each rate is the median of three windows. Unless rows are named, --quick runs only gymnax.
 
 The `warp` rows have Playground's training wrapper on MuJoCo Warp as their scan, with our contact buffers and
-without its printed warnings. Warp uses one thread, so two workers have an advantage. `inline` and `pure` have
-none: they take all the lanes in this process, in turns with the scan.
+without its printed warnings. Warp uses one thread, so two workers gain on it, unless lanes are so few that
+each call's fixed cost dominates. `inline` and `pure` take all the lanes here, in turns with the scan.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ CASES = [
 ]
 WARP = (("impl", "warp"),)
 WARP_CASES = {
-    "hopper": Case("playground/HopperHop", 32, 8, 0.9, WARP, 48),
+    "hopper": Case("playground/HopperHop", 256, 4, 0.9, WARP, 40),
     "cartpole": Case("playground/CartpoleBalance", 256, 16, 0.9, WARP, 32),
 }
 
