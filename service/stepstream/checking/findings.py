@@ -31,8 +31,8 @@ class Finding(NamedTuple):
     """One error or warning."""
 
     kind: str
-    """What went wrong. Of errors: setup, crash, jit, vmap, shape, dtype, nan, action, done, self-reset or
-    worker.
+    """What went wrong. Of errors: setup, crash, jit, vmap, shape, dtype, nan, action, done, self-reset,
+    merge-reset or worker.
 
     Of warnings: reset-key, host-random, no-end, memory, and the doubtful cases of dtype, nan, action, done,
     self-reset and worker.

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from stepstream.checking.findings import Finding, running, warning
@@ -21,12 +22,13 @@ from stepstream.checking.values import (
     masked_actions,
     named_leaves,
 )
-from stepstream_proto.pytrees import EnvState, Observation
+from stepstream_proto.pytrees import EnvParams, EnvState, Observation
 from stepstream_workers.building import source_of
 from stepstream_workers.compiled.lane import LaneRules
 from stepstream_workers.envs import Environment
 from stepstream_workers.envs.hosted import host_of
 from stepstream_workers.keys import Purpose, lane_keys
+from stepstream_workers.leaves import as_default_key, cast, zero_action
 from stepstream_workers.loading.job import Job
 from stepstream_workers.source import Source
 from stepstream_workers.stepping import LaneStep, take_step
@@ -86,6 +88,8 @@ class Probe:
         rules = self.source.rules
         is_jax, limit = isinstance(rules, LaneRules), rules.job.max_episode_steps or rules.own_limit
         yield from self._key_faults(rules) if isinstance(rules, LaneRules) else self._seed_faults()
+        if isinstance(rules, LaneRules):
+            yield from _merge_faults(rules)
         self.source.start()
         past_limit = int(np.clip(limit + 1, LEAST_STEPS, MOST_STEPS)) if is_jax and limit else MOST_STEPS
         for played in range(1, (steps or past_limit) + 1):
@@ -158,6 +162,27 @@ class Probe:
         self.steps += spec.envs
         self.episodes += int(done.sum())
         self._lengths[done] = 0
+
+
+def _merge_faults(rules: LaneRules) -> Iterator[Finding]:
+    """Finds a `merge_reset` that changes a running episode, as it would whenever another lane ends."""
+    env, merge = rules.env, rules.env.merge_reset
+    if merge is None:
+        return
+
+    def states(key: jax.Array, params: EnvParams) -> tuple[EnvState, EnvState]:
+        fresh = rules.begin(key, key, params).env_state
+        state = cast(
+            env.step(as_default_key(key), fresh, zero_action(rules.space), params, env.config)[1], fresh
+        )
+        return state, cast(merge(jnp.bool_(False), fresh, state), state)
+
+    both = jax.jit(states)(lane_keys(rules.job.seed, 0, 0, 1, Purpose.RESET)[0], rules.env_params)
+    if name := _first_difference(*(named_leaves({"state": state}) for state in both)):
+        yield Finding(
+            "merge-reset",
+            f"env.merge_reset(done, fresh, state) changes {name} where done is false; it must give `state`",
+        )
 
 
 def _first_difference(one: Leaves, other: Leaves) -> str | None:
