@@ -139,7 +139,7 @@ def test_refusals_name_the_cause(playground, cartpole):
         ({"naconmax": 9, "contacts_per_lane": 2}, "both size the contact buffers"),
         ({"vision": True}, "without vision"),
         ({"action_repaet": 2}, "did you mean 'action_repeat'"),
-        ({"action_repeat": 0}, "action_repeat=0 is no number of steps"),
+        ({"action_repeat": 0}, "action_repeat=0 is no count"),
         ({"sim_dt": "fast"}, "cannot be made with sim_dt='fast'"),
         ({"max_steps": 5, "episode_length": 6}, "give one"),
     ]:

@@ -58,7 +58,7 @@ class PhysicsAdapter(Adapter[envs.Env]):
         value = settings.get(name, default)
         if not value >= 1 or value % 1:
             task = type(self.bare).__name__
-            raise JobError(f"{task}: {name}={value!r} is no number of steps; give a whole number, 1 or more")
+            raise JobError(f"{task}: {name}={value!r} is no count; give a whole number, 1 or more")
         return int(value)
 
     def _layers(self, max_steps: int | None) -> list[Layer]:
