@@ -26,7 +26,7 @@ class ResumeState(NamedTuple):
     seq: int
     policy_version: int
     """The version that made the chunk before `seq`."""
-    streak: int
+    chunks_under_version: int
     """How many chunks in a row had that version."""
     data: Array
     """Opaque bytes: each lane's environment state, parameters, policy state and stack."""

@@ -36,7 +36,7 @@ class ChunkSource(Protocol[Pending]):
     """The seq of the chunk that it will dispatch next."""
     policy_version: int
     """The version of the weights that it has."""
-    streak: int
+    chunks_under_version: int
     """How many chunks in a row have had the same policy version."""
 
     def start(self, seq: int = 0) -> None:
@@ -54,8 +54,8 @@ class ChunkSource(Protocol[Pending]):
         is the last of every running episode: it is taken under their old params, and truncated.
         """
 
-    def next_streak(self) -> int:
-        """What `streak` will be once the next chunk is dispatched."""
+    def next_chunks_under_version(self) -> int:
+        """What `chunks_under_version` will be once the next chunk is dispatched."""
 
     def dispatch(self) -> Pending:
         """Starts the next chunk, without waiting for it."""

@@ -56,7 +56,7 @@ def prioritize(shard):
     keys = np.array(sorted(contents(shard)))[::2]
     assert shard.charge(4000)
     updates = (keys, 1 + np.arange(len(keys), dtype=np.float32) % 2) if shard.settings.alpha else ()
-    shard.hear(Feedback(4000, *updates))
+    shard.on_feedback(Feedback(4000, *updates))
     return shard
 
 

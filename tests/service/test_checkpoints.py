@@ -272,6 +272,6 @@ def test_format_version_1_with_a_learner_opens_whole(tmp_path):
     assert state.pop("moments").tolist() == [0, 1, 2] and state == {"round": 2**70, "name": "é", "rate": 0.1}
     shard = QueueShard(ShardSettings.of(settings, 0))
     restore(shard, read_file(store.shard_file(1, 0)), with_learner=True)
-    assert (shard.account(0).floor, shard.table.ring.state(0).streak) == (2, 1)
+    assert (shard.account(0).floor, shard.table.ring.state(0).chunks_under_version) == (2, 1)
     _, lengths, lanes = probe.Oracle.of(settings).episodes(0, 0, 16)
     assert shard.ledger().info_totals["step"] == (sum(dict(zip(lanes, lengths, strict=True)).values()), 4)

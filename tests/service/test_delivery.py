@@ -51,7 +51,7 @@ def test_a_call_that_arrives_after_its_learner_has_left_takes_no_chunk_back(queu
     assert take(reader) == [(0, 0)]
     late = reader._claim(0, aside=True)
     reader.leave(acknowledge=False)
-    queue.send("hear", (late, 0), {}, None)
+    queue.send("on_claim", (late, 0), {}, None)
     assert take(queue.reader(), from_each=True) == [(0, 0), (1, 0)]
 
 
@@ -66,9 +66,9 @@ def test_a_chunk_on_its_way_from_a_dead_shard_is_not_written_off_by_the_next():
     reader, leases = QueueReader([QueueClient(Dying())], LAYOUT, lambda: 0), Leases([0], LEASE_S)
     assert take(reader) == [(0, 0)]
     leases.recover([claims[0].learner], 0, 0)
-    leases.hear(claims[0])
+    leases.on_claim(claims[0])
     assert leases.write_off(0, 2) == 0
-    leases.hear(reader._claim(0, aside=True))
+    leases.on_claim(reader._claim(0, aside=True))
     assert leases.write_off(0, 2) == 1 and not leases.is_acked((0, 0))
 
 

@@ -215,7 +215,7 @@ def test_measuring_leaves_the_worker_where_it_was():
     next_batch(unroll)
     assert unroll.measure(0) > 0
     chunk = next_chunk(unroll)
-    assert (chunk.seq, chunk.resume.streak) == (1, 2)
+    assert (chunk.seq, chunk.resume.chunks_under_version) == (1, 2)
     oracle.check(step_batch(chunk, unroll.layout))
 
 

@@ -107,7 +107,7 @@ class Loop(Generic[Pending]):
         source = self._source
         if (lost := self._sink.lost) > self._lost:
             # Lost chunks do not count towards the lag, or it would wait for a learner that has no data.
-            self._lost, source.streak = lost, 0
-        if self._lag is not None and source.next_streak() > self._lag + 1:
+            self._lost, source.chunks_under_version = lost, 0
+        if self._lag is not None and source.next_chunks_under_version() > self._lag + 1:
             return False
         return self._sink.may_start(source.seq, source.policy_version)

@@ -48,7 +48,7 @@ class Source(ChunkSource[Pending]):
         with as_job_error():
             self.spec, self.layout = rules.spec, Layout(rules.spec)
         self.on_cpu = jax.default_backend() == "cpu"
-        self.seq = self.policy_version = self.streak = 0
+        self.seq = self.policy_version = self.chunks_under_version = 0
         self.first_nan: str | None = None
         """Where the first NaN reward or observation that it fetched was."""
         self.watched = Watched()
@@ -72,13 +72,13 @@ class Source(ChunkSource[Pending]):
         """Takes the keys of another `job.seed` from the next `start` on. The weights stay as they are."""
         self._keys = StepKeys(seed)
 
-    def next_streak(self) -> int:
+    def next_chunks_under_version(self) -> int:
         """How many chunks in a row will have the current version, once the next is dispatched."""
-        return self.streak + 1 if self.policy_version == self._last_version else 1
+        return self.chunks_under_version + 1 if self.policy_version == self._last_version else 1
 
     def measure(self, seconds: float) -> float:
         """Steps a second on throwaway episodes, run as the loop does. Call `start` or `resume` after it."""
-        kept = self.seq, self.streak, self._last_version, self.first_nan
+        kept = self.seq, self.chunks_under_version, self._last_version, self.first_nan
         self.start()
         first, pending = self.dispatch(), self.dispatch()
         self.fetch(first)
@@ -89,17 +89,21 @@ class Source(ChunkSource[Pending]):
             self.fetch(ready)
             chunks, elapsed = chunks + 1, time.perf_counter() - began
         self.fetch(pending)
-        self.seq, self.streak, self._last_version, self.first_nan = kept
+        self.seq, self.chunks_under_version, self._last_version, self.first_nan = kept
         return chunks * self.spec.chunk_steps / elapsed
 
     def _number_chunk(self) -> tuple[int, int, int]:
-        """The seq, policy version and streak of the chunk that is being dispatched."""
-        self.streak, self._last_version = self.next_streak(), self.policy_version
+        """The seq, policy version and `chunks_under_version` of the chunk that is being dispatched."""
+        self.chunks_under_version, self._last_version = self.next_chunks_under_version(), self.policy_version
         self.seq += 1
-        return self.seq - 1, self.policy_version, self.streak
+        return self.seq - 1, self.policy_version, self.chunks_under_version
 
     def _count_from(self, state: ResumeState) -> None:
-        self.seq, self._last_version, self.streak = state.seq, state.policy_version, state.streak
+        self.seq, self._last_version, self.chunks_under_version = (
+            state.seq,
+            state.policy_version,
+            state.chunks_under_version,
+        )
 
     def _look_for_nan(self, chunk: Chunk) -> None:
         self.first_nan = self.first_nan or self._nans.find(chunk)

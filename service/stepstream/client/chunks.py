@@ -163,7 +163,7 @@ class QueueReader:
     def keep_alive(self, shard: int, deadline: Deadline) -> None:
         """Renews the leases on one shard. Each needs a thread, so that a frozen one holds up no other."""
         with contextlib.suppress(Unavailable):
-            self._note(shard, self._shards[shard].once(deadline).hear(self._claim(shard, aside=True), 0))
+            self._note(shard, self._shards[shard].once(deadline).on_claim(self._claim(shard, aside=True), 0))
 
     def leave(self, *, acknowledge: bool) -> None:
         """Gives up every lease. What is not acknowledged goes to the next learner at once."""
@@ -192,7 +192,8 @@ class QueueReader:
         """Nothing new is handed out until every shard has the acknowledgements safe."""
         while unsafe := [s for s, is_safe in enumerate(self._is_safe) if not is_safe and s != asked]:
             calls = [
-                self._shards[s].until(deadline).hear.send(self._claim(s), deadline.slice()) for s in unsafe
+                self._shards[s].until(deadline).on_claim.send(self._claim(s), deadline.slice())
+                for s in unsafe
             ]
             for shard, answer in zip(unsafe, calls, strict=True):
                 self._is_safe[shard] = self._note(shard, answer())

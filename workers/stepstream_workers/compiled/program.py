@@ -393,9 +393,9 @@ class Program:
         def reset() -> EpisodeState:
             return self._merge(done, self._begin(keys, self._all, env_params, out.episode), out.episode)
 
-        return reset() if self.reset_all else lax.cond(
-            _most(ended.count) > 0, reset, lambda: out.episode
-        ), sections
+        if self.reset_all:
+            return reset(), sections
+        return lax.cond(_most(ended.count) > 0, reset, lambda: out.episode), sections
 
     def _merge(self, done: jax.Array, fresh: EpisodeState, episode: EpisodeState) -> EpisodeState:
         """All lanes' episodes, `fresh` where they are `done`, with states merged as the environment asks."""

@@ -36,7 +36,7 @@ class Pending(NamedTuple):
 
     seq: int
     policy_version: int
-    streak: int
+    chunks_under_version: int
     """How many chunks in a row, this one included, have that version."""
     result: Unrolled
     copy: Copy | None
@@ -173,7 +173,7 @@ class Unroll(Source[Pending]):
     def start(self, seq: int = 0) -> None:
         """Begins a fresh episode in every lane, with chunk `seq` next."""
         self.compile()
-        self.seq, self.streak = seq, 0
+        self.seq, self.chunks_under_version = seq, 0
         self._env_params.in_use = params = self._env_params.newest
         inputs = self._inputs(params.values)
         self._lanes = self._compiled.first_lanes(inputs, params.per_lane)(inputs)
@@ -238,7 +238,7 @@ class Unroll(Source[Pending]):
             sections = {name: np.asarray(part) for name, part in buffers.items()}
             state = self._compiled.codec.encode(lanes, pending.env_params)
         self._spare.append(buffers)
-        resume = ResumeState(pending.seq + 1, pending.policy_version, pending.streak, state)
+        resume = ResumeState(pending.seq + 1, pending.policy_version, pending.chunks_under_version, state)
         for name in self.layout.ends.sections:
             sections[name] = sections[name][: sections["ends_before"][-1]]
         may_have_nan = sections.pop(MAY_HAVE_NAN, True)

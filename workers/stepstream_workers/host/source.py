@@ -97,7 +97,7 @@ class HostSource(Source[LazyChunk]):
 
     def start(self, seq: int = 0) -> None:
         self.compile()
-        self.seq, self.streak, self._t, self._seen, self._cut_at = seq, 0, 0, [], -1
+        self.seq, self.chunks_under_version, self._t, self._seen, self._cut_at = seq, 0, 0, [], -1
         self._builder, self._resets_served = ChunkBuilder(self.layout), self._resets
 
     def resume(self, state: ResumeState) -> None:
@@ -172,7 +172,9 @@ class HostSource(Source[LazyChunk]):
     def _placed(self, weights: Params) -> Params:
         return self.rules.with_static(weights) if self._is_numpy else jax.device_put(weights)
 
-    def _make_chunk(self, weights: Params, is_reset: bool, seq: int, version: int, streak: int) -> Chunk:
+    def _make_chunk(
+        self, weights: Params, is_reset: bool, seq: int, version: int, chunks_under_version: int
+    ) -> Chunk:
         if is_reset:
             self._cut_at = seq * self.spec.unroll
         self._advance(weights, seq, self.spec.unroll)
@@ -180,7 +182,9 @@ class HostSource(Source[LazyChunk]):
         if self.job.has_fixed_weights:
             self._advance(weights, seq + 1, 1)
             state = self._builder.save_first_step()
-        return Chunk(self.worker, seq, version, sections, ResumeState(seq + 1, version, streak, state))
+        return Chunk(
+            self.worker, seq, version, sections, ResumeState(seq + 1, version, chunks_under_version, state)
+        )
 
     def _advance(self, weights: Params, seq: int, stop: int) -> None:
         """Takes the open chunk's steps up to `stop`, in every lane."""

@@ -47,7 +47,7 @@ class BufferServer(ShardServer[BufferShard]):
         return await self._learners.until(attempt, wait_s), shard.status()
 
     async def draw(self, request: Request | None, feedback: Feedback) -> Drawn:
-        self.shard.hear(feedback)
+        self.shard.on_feedback(feedback)
         return self.shard.draw(request)
 
     async def draw_added(self, request: Request | None, feedback: Feedback) -> Drawn:

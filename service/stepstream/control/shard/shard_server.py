@@ -261,7 +261,7 @@ class QueueServer(ShardServer[QueueShard]):
     def background_tasks(self) -> list[Coroutine[None, None, None]]:
         return [*super().background_tasks(), self._expire_leases()]
 
-    async def hear(self, claim: Claim, wait_s: float) -> Leased:
+    async def on_claim(self, claim: Claim, wait_s: float) -> Leased:
         """Waits until the claim's acknowledgements are safe."""
         return await self._answer(claim, lambda: self.shard.answer(claim), wait_s, lambda got: got.is_safe)
 
@@ -274,7 +274,7 @@ class QueueServer(ShardServer[QueueShard]):
     async def leave(self, claim: Claim) -> None:
         """Returns once the supervisor has the learner's acknowledgements, which it cannot repeat later."""
         shard = self.shard
-        await self.hear(claim, 0)
+        await self.on_claim(claim, 0)
         shard.leave(claim.learner)
         self._notify()
         if not await self._learners.until(lambda: shard.is_recorded, self.patience_s):
@@ -284,7 +284,7 @@ class QueueServer(ShardServer[QueueShard]):
         self, claim: Claim, attempt: Callable[[], Leased], wait_s: float, done: Callable[[Leased], object]
     ) -> Leased:
         self._check_open()
-        if self.shard.hear(claim):
+        if self.shard.on_claim(claim):
             self._workers.notify()
         self._learners.notify()
         if done(leased := await self._learners.until(attempt, min(wait_s, _WITNESS_S), done)) or not wait_s:
@@ -318,7 +318,7 @@ class ShardClient(Client):
 class QueueClient(ShardClient):
     """The calls to a QueueServer."""
 
-    hear = Remote(QueueServer.hear)
+    on_claim = Remote(QueueServer.on_claim)
     lease = Remote(QueueServer.lease)
     peek = Remote(QueueServer.peek)
     leave = Remote(QueueServer.leave)

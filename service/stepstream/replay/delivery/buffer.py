@@ -133,11 +133,11 @@ class BufferShard(Shard):
         """Numbers to seed one learner's draws with. They differ between learners, and after a resume."""
         return self._sampled_before, next(self._learners)
 
-    def hear(self, feedback: Feedback) -> None:
+    def on_feedback(self, feedback: Feedback) -> None:
         self.sampled += feedback.sampled
         self.absorb_all()
         if self.table is not None:
-            self.table.hear(feedback)
+            self.table.on_feedback(feedback)
 
     def status(self) -> ShardStatus:
         status = self.table.status() if self.table else ShardStatus(0)
@@ -157,12 +157,12 @@ class BufferShard(Shard):
         return Drawn(status) if self.table is None or too_small else self.table.draw(status, request)
 
     def draw_added(self, request: Request | None, feedback: Feedback) -> Drawn:
-        """`hear` and `draw`, for the added episodes. Their steps count in the shard's own status."""
+        """`on_feedback` and `draw`, for the added episodes. Their steps count in the shard's own status."""
         self.sampled += feedback.sampled
         if (lane := self.added) is None:
             self._stale_priorities += 0 if feedback.ids is None else len(feedback.ids)
             return Drawn(ShardStatus(0))
-        lane.hear(feedback)
+        lane.on_feedback(feedback)
         return lane.draw(lane.status(), request)
 
     def add(self, addition: Addition) -> None:

@@ -61,7 +61,7 @@ class Leases:
         self._raise_floor(worker)
         self._holders = {chunk: who for chunk, who in self._holders.items() if not self.is_acked(chunk)}
 
-    def hear(self, claim: Claim) -> None:
+    def on_claim(self, claim: Claim) -> None:
         now = next(self._events)
         learner = self._learners.setdefault(claim.learner, _Learner(now, now))
         learner.silent_s = 0.0

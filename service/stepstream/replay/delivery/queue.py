@@ -54,7 +54,7 @@ class QueueShard(Shard):
     def forget_policy_lag(self) -> None:
         for worker in self.accounts:
             if self.table and (state := self.table.ring.state(worker)):
-                self.table.ring.set_state(worker, state._replace(streak=0))
+                self.table.ring.set_state(worker, state._replace(chunks_under_version=0))
 
     def give_up(self, worker: int) -> bool:
         """Waits for every learner, since together they know how far the worker was let run."""
@@ -75,19 +75,19 @@ class QueueShard(Shard):
 
     # Learners
 
-    def hear(self, claim: Claim) -> bool:
+    def on_claim(self, claim: Claim) -> bool:
         """Applies a learner's claim. Returns whether workers' credit may have changed."""
         if claim.learner in self._departed:
             return False
         if claim.learner not in self.leases.learners:
             self.ask_for_record(needed=True)  # a shard that restarts must know whom to wait for
         before = self.leases.summary()
-        self.leases.hear(claim)
+        self.leases.on_claim(claim)
         self._settle()
         return self.leases.summary() != before
 
     def answer(self, claim: Claim) -> Leased:
-        """The answer, without chunks, to a claim that `hear` has applied."""
+        """The answer, without chunks, to a claim that `on_claim` has applied."""
         floors = {worker: account.floor for worker, account in self.recorded.accounts.items()}
         if self.is_recorded:  # or a worker's floor may have passed a loss that is not yet counted for good
             floors = {worker: max(floor, self._confirmed[worker].floor) for worker, floor in floors.items()}

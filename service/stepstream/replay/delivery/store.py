@@ -39,7 +39,7 @@ class Store(Generic[S]):
         masses = self.mass(RowKind.TRANSITION), self.mass(RowKind.SEQUENCE)
         return ShardStatus(0, self.ring.handle, 0, masses, *self.selector.extremes)
 
-    def hear(self, feedback: Feedback) -> None:
+    def on_feedback(self, feedback: Feedback) -> None:
         """Takes a learner's priorities."""
         self.selector.highest_elsewhere = feedback.highest_elsewhere
         if feedback.ids is not None and feedback.priorities is not None:

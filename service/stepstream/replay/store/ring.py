@@ -78,7 +78,7 @@ class Ring:
             ),
             "writes": ArraySpec((len(slots), 3), i64),  # made; noted by the shard; who may make them
             # Two resume states a worker, so that one is whole when it dies while writing the other.
-            "state_heads": ArraySpec((len(slots), 2, 4), i64),  # seq, version, streak, size
+            "state_heads": ArraySpec((len(slots), 2, 4), i64),  # seq, version, chunks under it, size
             "fixed": ArraySpec((n, fixed_bytes), u8),
             # Ends and states have room for the worst case. They lie apart, in small pages, used as needed.
             "ends": ArraySpec((n, ends_bytes), u8),
@@ -200,11 +200,11 @@ class Ring:
     def state(self, worker: int) -> ResumeState | None:
         """A copy of the worker's newest resume state."""
         i, side = self._index[worker], self.writes(worker) % 2
-        seq, version, streak, size = self._state_heads[i, side].tolist()
+        seq, version, chunks_under_version, size = self._state_heads[i, side].tolist()
         return (
             None
             if seq == EMPTY
-            else ResumeState(seq, version, streak, self._state_data[i, side, :size].copy())
+            else ResumeState(seq, version, chunks_under_version, self._state_data[i, side, :size].copy())
         )
 
     def set_state(self, worker: int, state: ResumeState | None) -> None:

@@ -77,7 +77,7 @@ class ShardPeer:
 
     def draw(self, request: Request | None, feedback: Feedback) -> Drawn:
         with contextlib.nullcontext() if feedback.ids is None else Uninterrupted():
-            self._shard.hear(feedback)
+            self._shard.on_feedback(feedback)
         return self._shard.draw(request)
 
     def draw_added(self, request: Request | None, feedback: Feedback) -> Drawn:
