@@ -67,8 +67,9 @@ CASES = [
 ]
 WARP = (("impl", "warp"),)
 WARP_CASES = {
-    "hopper": Case("playground/HopperHop", 256, 4, 0.9, WARP, 40),
-    "cartpole": Case("playground/CartpoleBalance", 256, 16, 0.9, WARP, 32),
+    "hopper-64": Case("playground/HopperHop", 32, 4, 0.9, WARP, 40),
+    "hopper-512": Case("playground/HopperHop", 256, 4, 0.9, WARP, 40),
+    "cartpole-512": Case("playground/CartpoleBalance", 256, 16, 0.9, WARP, 32),
 }
 
 

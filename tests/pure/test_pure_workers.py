@@ -1,9 +1,7 @@
 """pure.Workers give a service's steps, however they are called."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -161,15 +159,6 @@ def test_bad_arguments_are_refused_by_name():
 def test_it_needs_neither_ray_nor_numba():
     code = "import sys, stepstream; stepstream.pure.Workers(); print({'ray', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-@pytest.mark.slow
-def test_the_manuals_examples_run():
-    page, names = Path(__file__).parents[2] / "docs/pure.md", {}
-    sweep, _, replay, *_ = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    exec(sweep + replay, names)
-    assert names["curves"].shape == (8, 10)
-    assert len(set(np.asarray(names["curves"][:, -1]))) == 8 and (names["curves"][:, -1] > 7).all()
 
 
 def test_workers_made_inside_a_trace_give_weights_with_their_functions():

@@ -99,11 +99,8 @@ class Source(ChunkSource[Pending]):
         return self.seq - 1, self.policy_version, self.chunks_under_version
 
     def _count_from(self, state: ResumeState) -> None:
-        self.seq, self._last_version, self.chunks_under_version = (
-            state.seq,
-            state.policy_version,
-            state.chunks_under_version,
-        )
+        self.seq, self._last_version = state.seq, state.policy_version
+        self.chunks_under_version = state.chunks_under_version
 
     def _look_for_nan(self, chunk: Chunk) -> None:
         self.first_nan = self.first_nan or self._nans.find(chunk)

@@ -192,9 +192,8 @@ class Shard(abc.ABC):
             self._take_back(worker, position)
             self._count_loss(worker, "the shard died with them")
             if account.lost > position.credit.account.lost:
-                state = state and state._replace(
-                    chunks_under_version=0
-                )  # lost chunks do not count towards the policy lag
+                # Lost chunks do not count towards the policy lag.
+                state = state and state._replace(chunks_under_version=0)
             self._admit(worker)
         self.put(worker, incarnation, position.chunks, produced)
         if state is not None and state.seq == self.next_seqs[worker]:
