@@ -67,7 +67,7 @@ CASES = [
 ]
 WARP = (("impl", "warp"),)
 WARP_CASES = {
-    "hopper-64": Case("playground/HopperHop", 32, 4, 0.9, WARP, 40),
+    "hopper-64": Case("playground/HopperHop", 32, 8, 0.9, WARP, 48),
     "hopper-512": Case("playground/HopperHop", 256, 4, 0.9, WARP, 40),
     "cartpole-512": Case("playground/CartpoleBalance", 256, 16, 0.9, WARP, 32),
 }
