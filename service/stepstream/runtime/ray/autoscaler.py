@@ -19,14 +19,14 @@ def gpu_limit() -> float | None:
     with connection.open_cluster() as cluster:
         if cluster.token:  # It is embedded.
             return 0
-    ray = load()
-    if any(node["NodeID"] == this_node_id() and _HEAD in node["Resources"] for node in ray.nodes()):
-        return _limit_on_head(cluster.address)
-    task = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_limit_on_head)
-    try:
-        return cast(float | None, ray.get(task.remote(cluster.address), timeout=60))
-    except ray.exceptions.RayError:  # The head may lack stepstream.
-        return None
+        ray = load()
+        if any(node["NodeID"] == this_node_id() and _HEAD in node["Resources"] for node in ray.nodes()):
+            return _limit_on_head(cluster.address)
+        task = ray.remote(num_cpus=0, resources={_HEAD: 0.001})(_limit_on_head)
+        try:
+            return cast(float | None, ray.get(task.remote(cluster.address), timeout=60))
+        except ray.exceptions.RayError:  # The head may lack stepstream.
+            return None
 
 
 def _limit_on_head(address: str) -> float | None:
