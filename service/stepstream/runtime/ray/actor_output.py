@@ -34,5 +34,6 @@ def _show(path: Path, start: int, end: int, is_last: bool) -> int:
         while start < end and (line := file.readline()) and (is_last or line.endswith(b"\n")):
             start += len(line)
             if not _NOISE.match(text := line.decode(errors="replace").rstrip("\n")):
-                print(f"(pid={path.stem.rpartition('-')[2]}) {text}", file=stream, flush=True)
+                with contextlib.suppress(OSError, ValueError):  # Or the lines before it would be shown again.
+                    print(f"(pid={path.stem.rpartition('-')[2]}) {text}", file=stream, flush=True)
     return start
