@@ -63,7 +63,6 @@ class Checkpointer(CheckpointWriter):
         deadline = _WhileAnswering(timeout, self._silent)
 
         def write_shards(number: int) -> tuple[dict[str, Blob], LearnerState | None]:
-            deadline.check()
             with contextlib.ExitStack() as answers:  # each is awaited, even once another has failed
                 for shard in self._shards:
                     answers.callback(shard.once(deadline).save.send(number, is_last))
@@ -74,10 +73,14 @@ class Checkpointer(CheckpointWriter):
             self._channels.keep({name: blob._replace(data=blob.data.copy()) for name, blob in blobs.items()})
             return blobs, request.state if request and coordinator.is_taken(request.token) else None
 
+        def attempt() -> str:
+            deadline.check()  # first, so that waiting for a silent actor takes no numbers
+            return self.write(write_shards)
+
         try:
             with holding(self._saving, Deadline(timeout, "the checkpoint before")):
                 recovery = Deadline(_RECOVERY_S, "the service to recover")
-                return retry(lambda: self.write(write_shards), Unavailable, recovery, longest_pause_s=1)
+                return retry(attempt, Unavailable, recovery, longest_pause_s=1)
         except Exception as error:
             why = error.__context__ if isinstance(error, Expired) and error.__context__ else error
             raise ServiceError(f"cannot save a checkpoint in {self.store.folder}: {why}") from None
