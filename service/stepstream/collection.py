@@ -177,7 +177,7 @@ def _write(planner: Planner, crew: Crew, show: Callable[[Progress], None]) -> fl
 
     def on_progress() -> None:
         now, made = time.monotonic(), planner.chunks_made
-        if now - planner.saved_at > _SAVE_EVERY_S:
+        if now - planner.saved_at > _SAVE_EVERY_S and len(planner.parts) > planner.saved_parts:
             planner.save()
         if made > recent[-1][1] or planner.is_complete:
             while len(recent) > 1 and now - recent[1][0] > _RATE_WINDOW_S:

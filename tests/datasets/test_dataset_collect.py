@@ -20,6 +20,7 @@ from making import PLAIN, ROUND, files, make, oracle_of, rows
 import probe
 from stepstream import ConfigError, ServiceError, collect, open_dataset, save_params
 from stepstream.datasets import Progress
+from stepstream.datasets.format.catalog import save_manifest
 from stepstream.datasets.write.progress import ProgressDisplay
 
 ONE = {"workers.count": 1}
@@ -60,6 +61,19 @@ def with_fault(folder, faults):
 def collect_command(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(PLAIN))
     return [sys.executable, "-m", "stepstream", "collect", str(tmp_path / "config.json")]
+
+
+def test_the_manifest_is_saved_again_only_with_new_parts(monkeypatch, tmp_path):
+    listed = []
+
+    def save(store, manifest, parts, *, complete):
+        listed.append(len(parts))
+        save_manifest(store, manifest, parts, complete=complete)
+
+    monkeypatch.setattr("stepstream.collection._SAVE_EVERY_S", 0)
+    monkeypatch.setattr("stepstream.datasets.write.planner.save_manifest", save)
+    done = collect(PLAIN, 8 * ROUND, tmp_path / "data", overrides={"backend": "inline"}, progress=False)
+    assert listed[:-1] == sorted(set(listed[:-1])) and listed[-1] == done.parts
 
 
 @pytest.mark.slow

@@ -90,8 +90,8 @@ class Planner:
             raise ConfigError(
                 f"another collection has begun to write to {self._store.label}, so this one stops"
             )
-        save_manifest(self._store, self.manifest, self.parts, complete=self.is_complete)
-        self.saved_at = time.monotonic()
+        save_manifest(self._store, self.manifest, parts := self.parts, complete=self.is_complete)
+        self.saved_at, self.saved_parts = time.monotonic(), len(parts)
 
 
 def _sizes(parts: Collection[Part]) -> tuple[int, int]:
