@@ -40,7 +40,7 @@ class LocalPeer:
             getattr(self.server, method)(*args, **kwargs), self.loop
         ).result
 
-    def resolve(self, data):
+    def resolve(self, data, deadline=None):
         return data
 
 

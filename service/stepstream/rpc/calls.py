@@ -55,7 +55,7 @@ class Peer(Protocol):
     ) -> Callable[[], object]:
         """Starts a call, and returns a function that waits for its result. Only that raises Unavailable."""
 
-    def resolve(self, data: object) -> object:
+    def resolve(self, data: object, deadline: Deadline | None = None) -> object:
         """The bytes that an answer held only a reference to."""
 
 

@@ -98,7 +98,7 @@ class WeightClient(Client):
         return {
             c: b
             if isinstance(b, Blob)
-            else Blob(b.version, cast(Array, self.peer.resolve(b.reference)), b.token)
+            else Blob(b.version, cast(Array, self.peer.resolve(b.reference, self.deadline)), b.token)
             for c, b in self.fetch(*channels).items()
         }
 

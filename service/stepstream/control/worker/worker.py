@@ -207,14 +207,20 @@ class Worker:
         return self._writer
 
     def _wait_for(self, news: Callable[[], T | None]) -> T:
-        """The first true result of `news`, which looks at what has come from the coordinator."""
+        """The first true result of `news`, which looks at what has come from the coordinator.
+
+        The wait counts as part of the start, which the supervisor bounds.
+        """
         while not (found := news()):
-            self._hold()
-        self._clock.enter("start")
+            self._refresh()
+            self._wake.wait()
+            self._wake.clear()
         return found
 
     def _evaluate(self, source: Source[Any], settings: EvalSettings) -> NoReturn:
-        self._wait_for(lambda: POLICY in self._channels.blobs)  # version 0 is the training environment's
+        while POLICY not in self._channels.blobs:  # whose version 0 is the training environment's
+            self._hold()
+        self._clock.enter("start")
         plan, asks_served = self._setup.plan, -1
         evaluator = Evaluator(
             source, self._channels, settings, self._setup.number - plan.workers, plan.evaluators

@@ -47,7 +47,7 @@ class ShardPeer:
             answer = (getattr(self, method, None) or getattr(self._shard, method))(*args, **kwargs)
         return lambda: answer
 
-    def resolve(self, data: T) -> T:
+    def resolve(self, data: T, deadline: Deadline | None = None) -> T:
         return data
 
     def next_insert(self, wait_s: float) -> None:
