@@ -13,7 +13,7 @@ import stepstream
 
 pytestmark = pytest.mark.suite
 EXAMPLES = Path(__file__).parents[2] / "examples"
-NEEDS_MORE = {"data_parallel.py"}  # Ray Train
+NEEDS_MORE = {"data_parallel.py", "alphazero.py"}  # Ray Train; mctx
 
 
 def test_the_examples_extra_has_all_that_they_import():
