@@ -1,6 +1,7 @@
 """The manual's code runs as it is printed. A fragment is given the names that it leans on."""
 
 import functools
+import os
 import re
 import shlex
 import subprocess
@@ -189,10 +190,11 @@ def test_scaling(cluster, capsys):
     assert capsys.readouterr().out.endswith("2\n")
 
 
-def shell(line, **options):
-    _, *words = shlex.split(line, comments=True)
-    command = [sys.executable, *(["-m", "stepstream"] if line.startswith("stepstream") else []), *words]
-    return subprocess.run(command, check=True, timeout=600, **options)
+def shell(line, cwd):
+    """Runs the line as if this virtual environment were active."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    words = shlex.split(line, comments=True)
+    subprocess.run(words, cwd=cwd, env=os.environ | {"PATH": path}, check=True, timeout=600)
 
 
 @pytest.mark.slow
