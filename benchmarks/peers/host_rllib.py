@@ -120,7 +120,9 @@ def collecting(runners: list[Any], task: str, mode: Mode) -> Iterator[host_harne
     asked = {runner.sample.remote(): runner for runner in runners * 2}
 
     def wait() -> int:
-        (answer,), _ = ray.wait(list(asked), timeout=PATIENCE_S)
+        (ready,), _ = ray.wait(list(asked), timeout=PATIENCE_S)
+        # A runner's oldest, since the pieces of an episode must be added in order.
+        answer = next(each for each, runner in asked.items() if runner is asked[ready])
         runner = asked.pop(answer)
         asked[runner.sample.remote()] = runner
         episodes = ray.get(answer)
