@@ -244,18 +244,8 @@ class Dataset:
             start: an iterator's `state()`, to carry on where it was, and with its seed. The batch size and
                 `epochs` may change; any other change to the order or to the dataset is refused.
         """
-        return self._shuffled(
-            "batches",
-            self._rows(n_step, gamma),
-            batch_size,
-            seed,
-            epochs,
-            shard,
-            drop_last,
-            buffer_bytes,
-            like,
-            start,
-        )
+        options = _shuffle_options(seed, shard, drop_last, buffer_bytes, start)
+        return self._shuffled("batches", batch_size, self._rows(n_step, gamma), options, epochs, start, like)
 
     def goal_batches(
         self,
@@ -281,9 +271,8 @@ class Dataset:
         rows = self._rows(n_step, fraction("discount", discount))._replace(
             goal_decay=fraction("gamma", gamma)
         )
-        return self._shuffled(
-            "goal_batches", rows, batch_size, seed, epochs, shard, drop_last, buffer_bytes, like, start
-        )
+        options = _shuffle_options(seed, shard, drop_last, buffer_bytes, start)
+        return self._shuffled("goal_batches", batch_size, rows, options, epochs, start, like)
 
     def sequences(
         self,
@@ -321,9 +310,8 @@ class Dataset:
             WindowRule(steps, period, cut=False),
             fraction("gamma", gamma),
         )
-        return self._shuffled(
-            "sequences", rows, batch_size, seed, epochs, shard, drop_last, buffer_bytes, like, start
-        )
+        options = _shuffle_options(seed, shard, drop_last, buffer_bytes, start)
+        return self._shuffled("sequences", batch_size, rows, options, epochs, start, like)
 
     def transitions(
         self, *, n_step: int = 1, gamma: float = 0.99, buffer_bytes: int = BUFFER_BYTES, like: Tree = None
@@ -375,36 +363,15 @@ class Dataset:
     def _shuffled(
         self,
         reader: str,
-        rows: Rows,
         size: int,
-        seed: object,
+        rows: Rows,
+        options: ShuffleOptions,
         epochs: int | None,
-        shard: tuple[int, int],
-        drop_last: bool,
-        buffer_bytes: int,
-        like: Tree,
         start: State,
+        like: Tree,
     ) -> DatasetIterator[Tree]:
-        """Checks the arguments that the shuffled readers share, and makes the iterator."""
-        if not isinstance(shard, tuple | list) or len(shard) != 2:
-            raise ValueError(f"shard={shard!r} must be (index, count), as in (0, 4)")
-        count = whole("shard's count", shard[1], 1)
-        seed = start.get("seed", seed) if isinstance(start, Mapping) else seed
-        if seed is None and count > 1:
-            raise ValueError(f"shard={shard!r} needs a seed that all the trainers share, not None")
-        options = ShuffleOptions(
-            seed=secrets.randbits(53) if seed is None else whole("seed", seed, 0),
-            shard=(whole("shard's index", shard[0], 0, count - 1), count),
-            drop_last=bool(drop_last),
-            buffer_bytes=whole("buffer_bytes", buffer_bytes, 1),
-        )
-        plan = (
-            self._members,
-            self._weights,
-            rows,
-            options,
-            None if epochs is None else whole("epochs", epochs, 1),
-        )
+        epochs = None if epochs is None else whole("epochs", epochs, 1)
+        plan = self._members, self._weights, rows, options, epochs
         items = functools.partial(mixture.batches, *plan, whole("batch_size", size, 1))
         if epochs is None or self._weights is not None:
             mixture.shuffles(*plan)  # so that one with nothing to repeat is refused now
@@ -418,6 +385,25 @@ class Dataset:
         }
         arguments |= {} if rows.goal_decay is None else {"gamma": rows.goal_decay}
         return DatasetIterator(items, self._arguments(arguments), (0,), start, like, self.spec)
+
+
+def _shuffle_options(
+    seed: object, shard: tuple[int, int], drop_last: bool, buffer_bytes: int, start: State
+) -> ShuffleOptions:
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise ValueError(f"shard={shard!r} must be (index, count), as in (0, 4)")
+    count, seed = (
+        whole("shard's count", shard[1], 1),
+        start.get("seed", seed) if isinstance(start, Mapping) else seed,
+    )
+    if seed is None and count > 1:
+        raise ValueError(f"shard={shard!r} needs a seed that all the trainers share, not None")
+    return ShuffleOptions(
+        seed=secrets.randbits(53) if seed is None else whole("seed", seed, 0),
+        shard=(whole("shard's index", shard[0], 0, count - 1), count),
+        drop_last=bool(drop_last),
+        buffer_bytes=whole("buffer_bytes", buffer_bytes, 1),
+    )
 
 
 def _checked_weights(weights: Iterable[float], count: int) -> list[float]:
