@@ -17,10 +17,10 @@ from stepstream.datasets.format.catalog import stored_sums
 from stepstream.datasets.format.columns import Columns
 from stepstream.datasets.format.manifest import Manifest
 from stepstream.datasets.format.store import Location
-from stepstream.datasets.read import mixture
 from stepstream.datasets.read.episodes import Episode, episode_pieces
 from stepstream.datasets.read.iterators import DatasetIterator, in_pieces
 from stepstream.datasets.read.members import Member, open_members
+from stepstream.datasets.read.mixture import Mixture
 from stepstream.datasets.read.shuffle import BUFFER_BYTES, ShuffleOptions
 from stepstream.datasets.read.step_buffer import Rows, stateless
 from stepstream.datasets.read.steps import step_pieces, written_unroll
@@ -371,10 +371,10 @@ class Dataset:
         like: Tree,
     ) -> DatasetIterator[Tree]:
         epochs = None if epochs is None else whole("epochs", epochs, 1)
-        plan = self._members, self._weights, rows, options, epochs
-        items = functools.partial(mixture.batches, *plan, whole("batch_size", size, 1))
+        mixture = Mixture(self._members, self._weights, rows, options, epochs)
+        items = functools.partial(mixture.batches, whole("batch_size", size, 1))
         if epochs is None or self._weights is not None:
-            mixture.shuffles(*plan)  # so that one with nothing to repeat is refused now
+            mixture.shuffles()  # so that one with nothing to repeat is refused now
         arguments: dict[str, object] = {
             "reader": reader,
             **options._asdict(),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import fractions
 import sys
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,70 +28,61 @@ _WEIGHT_STEPS = 720_720 * 1000
 """Weights count in this many parts of their sum, which most small sums divide."""
 
 
-def shuffles(
-    members: Sequence[Member],
-    weights: Sequence[float] | None,
-    rows: Rows,
-    options: ShuffleOptions,
-    epochs: int | None,
-) -> list[Shuffle]:
-    """Each member's plan. Raises ValueError if one must give rows for ever or by weight, and has none."""
-    options = options._replace(buffer_bytes=options.buffer_bytes // len(members))
-    plans = [Shuffle(member, rows, options) for member in members]
-    has_no_end = epochs is None and not any(plan.share for plan in plans)
-    for index, plan in enumerate(plans):
-        if not plan.share and (has_no_end or (weights and weights[index])):
-            kind = "steps" if rows.windows.cut else f"sequence of {rows.windows.length} steps"
-            raise ValueError(
-                f"{plan.member.label} has nothing for shard {options.shard} to repeat, as it gets no "
-                f"{kind}; add more steps"
-            )
-    return plans
+class Mixture(NamedTuple):
+    """All that decides the order of a reader's rows. Without `weights`, an epoch has each member's once."""
 
+    members: Sequence[Member]
+    weights: Sequence[float] | None
+    rows: Rows
+    options: ShuffleOptions
+    epochs: int | None
 
-def batches(
-    members: Sequence[Member],
-    weights: Sequence[float] | None,
-    rows: Rows,
-    options: ShuffleOptions,
-    epochs: int | None,
-    size: int,
-    start: Position,
-    part: Pass,
-) -> Iterator[tuple[Tree, Position]]:
-    """The batches after `start[0]` rows, of one process's part of its shard.
+    def shuffles(self) -> list[Shuffle]:
+        """Each member's plan. Raises ValueError if one must give rows for ever or by weight, and has none."""
+        options = self.options._replace(buffer_bytes=self.options.buffer_bytes // len(self.members))
+        plans = [Shuffle(member, self.rows, options) for member in self.members]
+        has_no_end = self.epochs is None and not any(plan.share for plan in plans)
+        for index, plan in enumerate(plans):
+            if not plan.share and (has_no_end or (self.weights and self.weights[index])):
+                windows = self.rows.windows
+                kind = "steps" if windows.cut else f"sequence of {windows.length} steps"
+                raise ValueError(
+                    f"{plan.member.label} has nothing for shard {options.shard} to repeat, as it gets no "
+                    f"{kind}; add more steps"
+                )
+        return plans
 
-    They run on across loads and epochs, so only the last may be short. Without `weights`, an epoch has each
-    member's rows once.
-    """
-    (index, count), (given,) = options.shard, start
-    options = options._replace(shard=(index * part.processes + part.process, count * part.processes))
-    plans, kind = shuffles(members, weights, rows, options, epochs), rows.block_type()
-    lengths = [len(plan.share) for plan in plans]
-    shares = lengths if weights is None else _whole_weights(weights)
-    total = sys.maxsize if epochs is None else epochs * sum(lengths)
-    if options.drop_last:
-        total -= (total - given) % size
-    loaders = [
-        Loader(plan, first, stop, part.number)
-        for plan, (first, _), (stop, _) in zip(plans, _deal(shares, given), _deal(shares, total), strict=True)
-    ]
-    from stepstream.replay.sampling import reader  # noqa: F401 (Numba loads while the threads wait for files)
+    def batches(self, size: int, start: Position, part: Pass) -> Iterator[tuple[Tree, Position]]:
+        """The batches after `start[0]` rows, of one process's part of its shard.
 
-    while given < total:
-        n = min(size * max(1, _BLOCK_BYTES // (size * kind.row_bytes)), total - given)
-        n = n - n % size or n
-        block = kind.block_for(n, GoalDraw.of(rows.goal_decay, np.zeros(n)))
-        for loader, (_, at) in zip(loaders, _deal(shares, given, n), strict=True):
-            while len(at):
-                load, places = loader.take(len(at))
-                these, at = at[: len(places)], at[len(places) :]
-                if block.goals is not None:
-                    block.goals.seeds[these] = places + load.goal_seed
-                load.read(block, these, places)
-        for batch in block.finish().batches(min(size, n)):
-            given += min(size, n)
-            yield batch, (given,)
+        They run on across loads and epochs, so only the last may be short.
+        """
+        (index, count), (given,) = self.options.shard, start
+        options = self.options._replace(shard=(index * part.processes + part.process, count * part.processes))
+        plans, kind = self._replace(options=options).shuffles(), self.rows.block_type()
+        lengths = [len(plan.share) for plan in plans]
+        shares = lengths if self.weights is None else _whole_weights(self.weights)
+        total = sys.maxsize if self.epochs is None else self.epochs * sum(lengths)
+        if options.drop_last:
+            total -= (total - given) % size
+        spans = zip(plans, _deal(shares, given), _deal(shares, total), strict=True)
+        loaders = [Loader(plan, first, stop, part.number) for plan, (first, _), (stop, _) in spans]
+        from stepstream.replay.sampling import reader  # noqa: F401 (Numba loads while threads wait for files)
+
+        while given < total:
+            n = min(size * max(1, _BLOCK_BYTES // (size * kind.row_bytes)), total - given)
+            n = n - n % size or n
+            block = kind.block_for(n, GoalDraw.of(self.rows.goal_decay, np.zeros(n)))
+            for loader, (_, at) in zip(loaders, _deal(shares, given, n), strict=True):
+                while len(at):
+                    load, places = loader.take(len(at))
+                    these, at = at[: len(places)], at[len(places) :]
+                    if block.goals is not None:
+                        block.goals.seeds[these] = places + load.goal_seed
+                    load.read(block, these, places)
+            for batch in block.finish().batches(min(size, n)):
+                given += min(size, n)
+                yield batch, (given,)
 
 
 def _whole_weights(weights: Sequence[float]) -> list[int]:
