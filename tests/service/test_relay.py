@@ -17,10 +17,12 @@ from stepstream.control.coordinator.coordinator import Coordinator, CoordinatorC
 from stepstream.control.coordinator.relay import Relay, Uplink
 from stepstream.control.coordinator.weight_server import INLINE_BYTES, WeightClient
 from stepstream.control.coordinator.weights import Channels
-from stepstream.control.messages import POLICY, Blob, Status
+from stepstream.control.messages import POLICY, Blob, SharedBlob, Status
 from stepstream.control.plan import Plan
 from stepstream.rpc.calls import Unavailable
 from stepstream.runtime.ray.actors import _or_exit
+from stepstream.runtime.ray.peer import RayPeer
+from stepstream.support.waiting import Deadline
 from stepstream_proto.params import decode_params, encode_params
 
 NODES = 4
@@ -141,3 +143,13 @@ def test_an_actor_whose_background_task_fails_ends_its_process(monkeypatch, capl
     monkeypatch.setattr("os._exit", exits.append)
     asyncio.run(_or_exit(failing()))
     assert exits == [1] and "too many open files" in caplog.text
+
+
+def test_a_download_whose_bytes_never_come_times_out(cluster, monkeypatch):
+    import ray
+
+    never = ray.remote(resources={"absent": 1})(lambda: None).remote()
+    monkeypatch.setattr(WeightClient, "fetch", lambda *_: {POLICY: SharedBlob(1, never, "")})
+    with pytest.raises(TimeoutError, match="for the weights"):
+        WeightClient(RayPeer("coordinator"), Deadline(0, "the weights")).download(POLICY)
+    ray.cancel(never)
