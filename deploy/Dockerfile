@@ -1,4 +1,4 @@
-# From the repository's root:  docker build -f deploy/Dockerfile -t stepstream:0.1.0 .
+# From the repository's root:  docker build -f deploy/Dockerfile -t stepstream:0.2.0 .
 # One image serves the head and the GPU nodes: JAX's CUDA wheels need only the host's driver.
 FROM python:3.12-slim
 

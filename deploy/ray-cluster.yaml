@@ -19,7 +19,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: YOUR_REGISTRY/stepstream:0.1.0
+  image: YOUR_REGISTRY/stepstream:0.2.0
   container_name: stepstream
   run_options: ["--ulimit nofile=65536:65536"]
   worker_run_options: ["--gpus all"]  # Ray adds only --runtime=nvidia, which alone shows a container no GPU.

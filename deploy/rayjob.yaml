@@ -48,7 +48,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: &image YOUR_REGISTRY/stepstream:0.1.0
+              image: &image YOUR_REGISTRY/stepstream:0.2.0
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
