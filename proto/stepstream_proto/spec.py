@@ -127,7 +127,7 @@ class Spec:
     stack_keys: tuple[str, ...] | None = None
     """The parts of a frame that are stacked, or None for all. The others come as their newest frame."""
     impl: str | None = None
-    """`warp` where a Playground id runs on MuJoCo Warp. A resumed run keeps to it, whatever its device."""
+    """`Environment.impl`. A resumed run keeps to it, whatever its device."""
 
     @property
     def obs(self) -> Tree:

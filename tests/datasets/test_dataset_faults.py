@@ -193,6 +193,8 @@ def test_other_weights_are_refused_by_name(spare, tmp_path):
     check_built(manifest, same, "spare")
     with pytest.raises(ConfigError, match="the policy's weights have sha256 abc"):
         check_built(manifest, same._replace(weights_sha256="abc"), "spare")
+    with pytest.raises(ConfigError, match="impl is warp, but was None"):
+        check_built(manifest, same._replace(spec=manifest.spec | {"impl": "warp"}), "spare")
 
 
 def test_a_folder_that_cannot_be_used_is_refused_untouched(spare, tmp_path):

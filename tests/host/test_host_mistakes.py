@@ -93,6 +93,10 @@ class Module:
         ({"env": lambda: SyncVectorEnv([Walk] * 3), "is_eval": True}, "eval.envs=4"),
         ({"env": lambda num_envs: SyncVectorEnv([Walk] * 3)}, "heed its num_envs"),
         (
+            {"env": lambda num_envs: SyncVectorEnv([Walk] * num_envs), "env_kwargs": {"num_envs": 3}},
+            "leave out env.kwargs.num_envs",
+        ),
+        (
             {"env": lambda: NoFinal(SyncVectorEnv([Walk], autoreset_mode=AutoresetMode.SAME_STEP))},
             "final_obs",
         ),

@@ -137,6 +137,7 @@ def test_refusals_name_the_cause(playground, cartpole):
     for kwargs, message in [
         ({"impl": "cpp"}, "give 'jax' or 'warp'"),
         ({"naconmax": 9, "contacts_per_lane": 2}, "both size the contact buffers"),
+        ({"impl": "warp", "naconmax": -1}, "naconmax=-1 is no size"),
         ({"vision": True}, "without vision"),
         ({"action_repaet": 2}, "did you mean 'action_repeat'"),
         ({"action_repeat": 0}, "action_repeat=0 is no count"),

@@ -164,7 +164,7 @@ def test_check_passes_a_tasks_own_object():
     from mujoco_playground import registry
 
     task = registry.load("HopperHop", config_overrides={"naconmax": 500, "episode_length": 5})
-    assert adapt(task).config.impl == "warp"
+    assert adapt(task).impl == "warp"
     assert stepstream.check({"env": lambda: task, "backend": "inline"}, measure=False).findings == []
 
 
@@ -173,11 +173,13 @@ def test_the_default_follows_the_device_but_not_in_a_resumed_run(monkeypatch):
     on_jax = source_of(job).spec.to_data()
     on_warp = source_of(dataclasses.replace(job, env_kwargs={"impl": "warp"})).spec.to_data()
     assert "impl" not in on_jax and on_warp == on_jax | {"impl": "warp"}
-    assert env_of(dataclasses.replace(job, resumed_spec=on_warp)).config.impl == "warp"
+    assert env_of(dataclasses.replace(job, resumed_spec=on_warp)).impl == "warp"
     monkeypatch.setattr("stepstream_workers.suites.playground._is_on_cuda", lambda: True)
-    assert env_of(job).config.impl == "warp"
-    assert env_of(dataclasses.replace(job, resumed_spec=on_jax)).config.impl is None
-    assert env_of(dataclasses.replace(job, env_kwargs={"impl": "jax"})).config.impl is None
+    assert env_of(job).impl == "warp"
+    from_scratch = (lambda env: stepstream.envs.Environment(*env[:6]), {})
+    assert env_of(dataclasses.replace(job, wrappers=(from_scratch,))).impl == "warp"
+    assert env_of(dataclasses.replace(job, resumed_spec=on_jax)).impl is None
+    assert env_of(dataclasses.replace(job, env_kwargs={"impl": "jax"})).impl is None
 
 
 def test_a_users_own_warp_environment_resets_through_merge_reset():

@@ -33,7 +33,6 @@ from stepstream_workers.loading.job import Job, JobError, as_job_error
 from stepstream_workers.policy import HostPolicy
 from stepstream_workers.protocol.environment import Environment, unpack
 from stepstream_workers.rules import Acted, Rules, as_array, as_arrays, widest
-from stepstream_workers.suites.adapter import SuiteConfig
 
 
 class EpisodeState(NamedTuple):
@@ -91,6 +90,8 @@ class LaneRules(Rules):
                 f"a HostPolicy acts on NumPy arrays, and {ids.describe(job.env)} is a JAX environment, which "
                 "is compiled together with its policy; return a stepstream.Policy, or use a Gymnasium one"
             )
+        if env.merge_reset and not ids.takes(env.merge_reset, 3):
+            raise JobError("env.merge_reset must take (done, fresh, state), and return a state")
         self.episode_types: EpisodeState | None = None
         """The shapes and dtypes that an episode's state is cast to. None only while they are being found."""
         episode, stepped = self._trace_environment()
@@ -115,7 +116,7 @@ class LaneRules(Rules):
             end_info=specs(stepped.end_info),
             reward=reward,
             stack_keys=job.stack_keys,
-            impl=env.config.impl if isinstance(env.config, SuiteConfig) else None,
+            impl=env.impl,
         )
 
     def begin(self, reset_key: jax.Array, params_key: jax.Array, env_params: EnvParams) -> EpisodeState:

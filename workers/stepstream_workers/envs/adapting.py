@@ -17,7 +17,7 @@ from stepstream_workers.protocol.environment import Environment, as_environment,
 from stepstream_workers.suites import adapter as adapters
 from stepstream_workers.suites.layers import suite_of
 
-_INHERITED = "render", "optional_info", "optional_params"
+_INHERITED = "render", "optional_info", "optional_params", "impl"
 _RESET_ARGUMENTS, _STEP_ARGUMENTS = 3, 5  # of the protocol
 
 

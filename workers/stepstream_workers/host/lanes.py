@@ -19,9 +19,12 @@ def check_lanes(host: HostEnv, job: Job) -> None:
     """Refuses a number of lanes that copies of the environment cannot make up."""
     if job.envs % (size := host.sample.lanes_at_a_time):
         key = "eval.envs" if job.is_eval else "workers.envs"
+        fix = (
+            f"leave out env.kwargs.{SIZE}" if SIZE in host.kwargs else f"give the factory a parameter {SIZE}"
+        )
         raise JobError(
-            f"{key}={job.envs} is no multiple of the {size} lanes that {host.name} makes; change it, or give "
-            f"the factory a parameter {SIZE}, which is then set for you"
+            f"{key}={job.envs} is no multiple of the {size} lanes that {host.name} makes; change it, or "
+            f"{fix}, which is then set for you"
         )
 
 

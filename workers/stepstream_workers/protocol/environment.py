@@ -40,6 +40,8 @@ class Environment(NamedTuple):
         takes_turns: Whether each observation is one agent's view, so that frames cannot be stacked.
         merge_reset: Optional: `(done, fresh, state) -> state`, one lane's state for its next step. `fresh` is
             from `reset`. Where `done` is false it must give `state`. By default, `done` selects every leaf.
+        impl: Optional: which simulator computes its steps, as `warp` for MuJoCo Warp. It is stored with the
+            steps, and a run is not resumed on another.
 
     Example:
         ```python
@@ -70,6 +72,7 @@ class Environment(NamedTuple):
     n_agents: int = 1
     takes_turns: bool = False
     merge_reset: Callable[[jax.Array, EnvState, EnvState], EnvState] | None = None
+    impl: str | None = None
 
     def __hash__(self) -> int:
         """By its functions, so that it can be a static argument of `jit` whatever its other fields hold."""

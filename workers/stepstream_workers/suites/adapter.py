@@ -48,8 +48,6 @@ class SuiteConfig(NamedTuple):
 
     max_steps: int | None
     """The time limit, or None where every episode ends by itself."""
-    impl: str | None = None
-    """`warp` for a Playground task on MuJoCo Warp. It is for reading: the task is made with it."""
 
 
 class SuiteState(NamedTuple):

@@ -7,6 +7,7 @@ import functools
 import inspect
 import io
 import math
+import numbers
 import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -77,6 +78,9 @@ def make(name: str, /, **kwargs: object) -> Environment:
     overrides = dict(flat(kwargs, "."))
     if "naconmax" in overrides and "contacts_per_lane" in overrides:
         raise JobError(f"{id}: naconmax and contacts_per_lane both size the contact buffers; give one")
+    for size in "naconmax", "njmax":
+        if not isinstance(value := overrides.get(size, 0), numbers.Integral) or value < 0:
+            raise JobError(f"{id}: {size}={value!r} is no size; give a whole number, 0 or more")
     if config.get("naconmax") and "naconmax" not in overrides:
         config.contacts_per_lane = math.ceil(config.naconmax / _training_lanes(name))
     if "impl" in config:
@@ -109,15 +113,17 @@ class PlaygroundAdapter(PhysicsAdapter):
         super().__init__(env, params)
         if self._settings().get("vision"):
             raise JobError(f"{type(self.bare).__name__} runs only without vision: {_NO_VISION}")
-        if (model := self.bare.mjx_model).impl == mjx.Impl.WARP:
-            self.config = self.config._replace(impl="warp")
+        model = self.bare.mjx_model
+        self._is_warp = model.impl == mjx.Impl.WARP
+        if self._is_warp:
             # It would print a line for each lane whose solver uses all its iterations. Overflows are raised.
             self.bare = _replacing(self.bare, model, model.tree_replace({"opt._impl.warn_overflow": 0}))
         if params is not None and not callable(params):
             self.params = playground_physics.params_of(model, params)
 
     def environment(self, max_steps: int | None = None) -> Environment:
-        env, model = super().environment(max_steps), self.bare.mjx_model
+        env = super().environment(max_steps)._replace(impl="warp" if self._is_warp else None)
+        model = self.bare.mjx_model
         if not callable(randomizer := self.given_params):
             return env._replace(
                 sample_params_fn=playground_physics.sample_scaled,
@@ -140,7 +146,7 @@ class PlaygroundAdapter(PhysicsAdapter):
 
     def _call(self, method: Callable[..., Results], config: SuiteConfig, *arguments: Tree) -> Results:
         """An adapter's method. On Warp, the task's config has the buffers' sizes for all the call's lanes."""
-        if self.config.impl != "warp":
+        if not self._is_warp:
             return method(self, *arguments, config)
 
         def sized(sizes: Sizes, *arguments: Tree) -> Results:

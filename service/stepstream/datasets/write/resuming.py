@@ -84,7 +84,7 @@ def check_built(manifest: Manifest, built: Built, label: str) -> None:
     found, kept = Spec.from_data(built.spec), Spec.from_data(manifest.spec)
     differences = [
         f"{name} is {getattr(found, name)}, but was {getattr(kept, name)}"
-        for name in ("frame", "act", "reward", "info", "extras", "policy_state", "action_space")
+        for name in ("frame", "act", "reward", "info", "extras", "policy_state", "action_space", "impl")
         if tree.items(getattr(found, name)) != tree.items(getattr(kept, name))
     ]
     for what, new, old in (
