@@ -127,7 +127,7 @@ class Spec:
     stack_keys: tuple[str, ...] | None = None
     """The parts of a frame that are stacked, or None for all. The others come as their newest frame."""
     impl: str | None = None
-    """`Environment.impl`. A resumed run keeps to it, whatever its device."""
+    """`Environment.impl`, which a resume cannot change."""
 
     @property
     def obs(self) -> Tree:
@@ -164,6 +164,14 @@ class Spec:
         if self.n_frames is None or not is_stacked:
             return leaf
         return ArraySpec(stack_shape(leaf.shape, self.n_frames, self.layout), leaf.dtype)
+
+    def differences(self, before: Spec, names: Sequence[str] = ()) -> list[str]:
+        """For an error: each of those fields, or of all, that is not as it was `before`."""
+        return [
+            f"{name} is {getattr(self, name)}, but was {getattr(before, name)}"
+            for name in names or [field.name for field in dataclasses.fields(self)]
+            if tree.items(getattr(self, name)) != tree.items(getattr(before, name))
+        ]
 
     def to_data(self) -> dict[str, Any]:
         """Plain data, fit for msgpack or JSON."""

@@ -92,6 +92,8 @@ class LaneRules(Rules):
             )
         if env.merge_reset and not ids.takes(env.merge_reset, 3):
             raise JobError("env.merge_reset must take (done, fresh, state), and return a state")
+        if not isinstance(env.impl, str | None):
+            raise JobError(f"env.impl={env.impl!r} must be the simulator's name, as a str, or None")
         self.episode_types: EpisodeState | None = None
         """The shapes and dtypes that an episode's state is cast to. None only while they are being found."""
         episode, stepped = self._trace_environment()

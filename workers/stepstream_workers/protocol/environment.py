@@ -40,8 +40,8 @@ class Environment(NamedTuple):
         takes_turns: Whether each observation is one agent's view, so that frames cannot be stacked.
         merge_reset: Optional: `(done, fresh, state) -> state`, one lane's state for its next step. `fresh` is
             from `reset`. Where `done` is false it must give `state`. By default, `done` selects every leaf.
-        impl: Optional: which simulator computes its steps, as `warp` for MuJoCo Warp. It is stored with the
-            steps, and a run is not resumed on another.
+        impl: Optional: the name of the simulator that computes its steps, which a resume cannot change.
+            `warp` is MuJoCo Warp, for which `pure` does not unroll its loop on a GPU.
 
     Example:
         ```python
@@ -99,7 +99,8 @@ def as_environment(env: object, origin: str = "the argument") -> Environment:
             f"make one with stepstream.envs.Environment({', '.join(_REQUIRED)}), "
             f"or give an environment of one of: {', '.join(SUITES)}"
         )
-    return Environment(**{name: getattr(env, name) for name in Environment._fields if hasattr(env, name)})
+    names = set(Environment._fields) - {"impl"}  # a common name, which an object may use for anything
+    return Environment(**{name: getattr(env, name) for name in names if hasattr(env, name)})
 
 
 def missing_fields(env: object) -> list[str]:

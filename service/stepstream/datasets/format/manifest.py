@@ -31,7 +31,8 @@ from stepstream_proto.step_ids import MAX_STEPS, MAX_WORKERS
 FORMAT_VERSIONS = {"collect": 1, "record": 2, "write": 2}
 """By what made the dataset. A reader of version 1 would take a gap for a missing part."""
 NEWEST_VERSION = 3
-"""That of any dataset whose spec has `stack_keys`, which a reader of version 2 would take for damage."""
+"""That of any dataset whose spec has one of `_NEWEST_FIELDS`, which an older reader would take for damage."""
+_NEWEST_FIELDS = {"stack_keys", "impl"}
 MANIFEST = "_manifest.json"
 PART_NAME = re.compile(r"part-(\d{5})-(\d{10})\.parquet")
 MOST_MANIFEST_BYTES = 128 << 20
@@ -194,7 +195,7 @@ class Manifest(_JsonModel):
         chunks: int,
     ) -> Manifest:
         return Manifest(
-            format_version=NEWEST_VERSION if "stack_keys" in built.spec else FORMAT_VERSIONS[origin],
+            format_version=NEWEST_VERSION if _NEWEST_FIELDS & set(built.spec) else FORMAT_VERSIONS[origin],
             origin=origin,
             workers=workers,
             chunks=chunks,

@@ -10,7 +10,6 @@ from stepstream.datasets.format.manifest import MANIFEST, PART_NAME, Built, Mani
 from stepstream.datasets.format.store import DRAFT_PREFIX, Store
 from stepstream.datasets.write.assignments import Destination
 from stepstream.errors import ConfigError
-from stepstream_proto import tree
 from stepstream_proto.spec import Spec
 from stepstream_workers.loading.job import JAX_SETTINGS
 
@@ -81,12 +80,8 @@ def check_settings(manifest: Manifest, settings: Mapping[str, object], label: st
 
 def check_built(manifest: Manifest, built: Built, label: str) -> None:
     """Refuses a worker that built other shapes or parameters, as when the code behind an id has changed."""
-    found, kept = Spec.from_data(built.spec), Spec.from_data(manifest.spec)
-    differences = [
-        f"{name} is {getattr(found, name)}, but was {getattr(kept, name)}"
-        for name in ("frame", "act", "reward", "info", "extras", "policy_state", "action_space", "impl")
-        if tree.items(getattr(found, name)) != tree.items(getattr(kept, name))
-    ]
+    names = "frame", "act", "reward", "info", "extras", "policy_state", "action_space", "impl"
+    differences = Spec.from_data(built.spec).differences(Spec.from_data(manifest.spec), names)
     for what, new, old in (
         ("the policy's weights", built.weights_sha256, manifest.weights_sha256),
         ("the environment's params", built.env_params_sha256, manifest.env_params_sha256),

@@ -61,11 +61,14 @@ class Shard(abc.ABC):
         """The table, which is made when its shape is first known."""
         if self.table is None:
             self.table = Table(self.settings, shape, self._node, self._sharing)
-        spec, table = Spec.from_data(shape.spec), self.table
-        if (table.spec, table.shape.state_bytes) != (spec, shape.state_bytes):
+        table = self.table
+        differences = Spec.from_data(shape.spec).differences(table.spec)
+        if shape.state_bytes != (held := table.shape.state_bytes):
+            differences.append(f"the lanes' state takes {shape.state_bytes} bytes, but took {held}")
+        if differences:
             raise ConfigError(
-                f"a worker makes {spec} with {shape.state_bytes} bytes of state, but the replay holds "
-                f"{table.spec} with {table.shape.state_bytes}; the code must be the same"
+                f"a worker does not match what replay holds: {'; '.join(differences)}. The factories must "
+                "build the same on every worker, and in every run that resumes a checkpoint"
             )
         return table
 
