@@ -84,12 +84,14 @@ def rows(bench: Bench) -> Iterator[Row]:
         config = bench.config("S", {"replay.mode": "queue"})
         return Figure.of(bench.on_ray("streamed", lambda: service.streamed(config, bench.collect_s)))
 
+    uncompressed = BETWEEN_NODES | {"replay.compress": False}  # blank frames would shrink to nothing
+
     def ingest() -> Figure:
-        found = bench.stored("blank", BETWEEN_NODES)
+        found = bench.stored("blank", uncompressed)
         return Figure.of(found.steps, "blank 84×84 frames, through Ray", found.bytes_per_step / 1e9)
 
     def ingest_per_core() -> Figure:
-        cores = bench.stored("blank", BETWEEN_NODES).shard_cores
+        cores = bench.stored("blank", uncompressed).shard_cores
         return Figure(ingest().value / cores, "for each core that the shard's own process takes")
 
     def ray_call() -> Figure:
