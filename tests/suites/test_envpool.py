@@ -74,6 +74,26 @@ def test_a_limit_above_envpools_replaces_it():
     assert np.flatnonzero(batch.step.is_truncated).tolist() == [204]
 
 
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [
+        ("MountainCar-v0", 200),
+        ("Taxi-v3", 200),
+        ("MiniGrid-Empty-16x16-v0", 1024),
+        ("Reacher-v4", 50),
+        ("CartpoleBalance-v1", 1000),
+        ("FetchReach-v4", 50),
+        ("Roundabout-v0", 11),
+        ("Sokoban-v0", 120),
+    ],
+)
+def test_each_familys_own_time_limit_is_a_truncation(name, limit):
+    [batch] = chunks(1, env=f"envpool/{name}", envs=4, unroll=limit)
+    lasted = ~done(batch.step)[:-1].any(axis=0)
+    assert lasted.any() and batch.step.is_truncated[-1, lasted].all()
+    assert not batch.step.is_terminated[-1, lasted].any()
+
+
 @pytest.mark.parametrize(("name", "limit"), [("SpaceInvaders-v5", 27_000), ("Breakout-v5", 110)])
 def test_the_learner_gets_clipped_lives_and_scores_are_whole_games(name, limit):
     job = {"env": f"envpool/{name}", "env_kwargs": LIVES, "envs": 1, "max_episode_steps": limit}
@@ -172,6 +192,8 @@ def off_the_scale(env, key):
     [
         ("Cartpole-v1", {}, "did you mean 'CartPole-v1'"),
         ("TicTacToe-v1", {}, "has 2 players"),
+        ("Maze-v0", {}, "time limits and terminations.*use jumanji/Maze-v0"),
+        ("Jumanji/Game2048-v1", {}, "time limits and terminations.*use jumanji/Game2048-v1"),
         ("CartPole-v1", {"env_kwargs": {"max_num_players": 2}}, "one player's game"),
         ("CartPole-v1", {"env_kwargs": {"batch_size": 2}}, "lanes step together"),
         ("CartPole-v1", {"env_kwargs": {"seed": 2}}, "the config's seed"),

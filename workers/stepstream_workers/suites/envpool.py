@@ -24,14 +24,22 @@ _REFUSED = {
 }
 _DRAWING = {"from_pixels": False, "render_width": 0, "render_height": 0, "render_camera_id": 0}
 """What `envpool.make` takes besides a task's config."""
+_JUMANJI = "Jumanji/"
+REFUSED = {
+    name: "EnvPool's ports of Jumanji mix up time limits and terminations, which would bias a learner; "
+    f"use jumanji/{port.removeprefix(_JUMANJI)}"
+    for port in envpool.list_all_envs()
+    if port.startswith(_JUMANJI) and "Sokoban" not in port  # whose ends are right
+    for name in (port, port.removeprefix(_JUMANJI))
+}
 
 # EnvPool gives float32 spaces float64 bounds, which no user can mend.
 warnings.filterwarnings("ignore", ".*precision lowered by casting", module="gymnasium.spaces.box")
 
 
 def names() -> list[str]:
-    """EnvPool's ids."""
-    return list(envpool.list_all_envs())
+    """EnvPool's ids, less those that are refused."""
+    return [name for name in envpool.list_all_envs() if name not in REFUSED]
 
 
 def make(
@@ -42,7 +50,7 @@ def make(
     **kwargs: Any,
 ) -> Pool:
     """That many lanes of a task. `kwargs` are those of `envpool.make`."""
-    id = check_name("envpool", name, names())
+    id = check_name("envpool", name, names(), REFUSED)
     with blaming(f"{id} cannot be loaded"):  # as for a missing system library
         defaults = envpool.make_spec(name).config._asdict()
     if max_episode_steps is not None:
