@@ -66,16 +66,21 @@ def test_a_worker_that_is_killed_while_its_shard_is_slow_repeats_no_chunk(cluste
 
 
 LEARNER = """
-import itertools, json, os, sys
+import json, os, sys
 import numpy as np, probe, stepstream
 settings, out, life = json.loads(sys.argv[1]), sys.argv[2], int(sys.argv[3])
 with stepstream.start(settings, resume=True) as run:
-    rows, first = [], run.stats().policy_version
-    for count, batch in enumerate(itertools.islice(run.batches(64, prefetch=0), 60), 1):
+    rows, first, past_checkpoint = [], run.stats().policy_version, set()
+    for count, batch in enumerate(run.batches(64, prefetch=0), 1):
         rows.append(np.concatenate([batch.obs, batch.next_obs, batch.policy_version[:, None]], 1))
-        run.publish(probe.weights(first + count))
+        run.publish(probe.weights(first + count + 1000 * life))  # so that the lives' actions differ
         if count == 20:
             run.checkpoint()
+        # Workers share the limiter, so one of them could make every chunk since the checkpoint.
+        lanes = batch.extras["lane"][batch.policy_version > first + 20]
+        past_checkpoint.update(lanes // run.config.workers.envs)
+        if count >= 60 and len(past_checkpoint) == run.config.workers.count:
+            break
     np.save(out, np.concatenate(rows))
     if life == 0:
         os.kill(os.getpid(), 9)
